@@ -1,0 +1,103 @@
+"""`explain`: what each linear layer of a model does, or why it was left alone."""
+
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from lineal import selection
+from lineal.conversion import NOTE
+from lineal.formats import UNSCALED
+from lineal.kernels import describe_matmul
+from lineal.nn.frozen import FrozenLayer
+from lineal.nn.linear import QuantizedLayer, conv1d_base, require_module
+from lineal.recipe import Recipe, activation_scaling, weight_scaling
+from lineal.table import format_table
+
+
+class Row(NamedTuple):
+    """One layer. `recipe` and `kernel` are None, and `note` says why, if it is not converted."""
+
+    name: str
+    shape: tuple[int, ...]
+    recipe: Recipe | None
+    frozen: bool
+    kernel: str | None
+    note: str
+
+
+class Explanation(tuple[Row, ...]):
+    """The rows of `explain`. It prints as a table."""
+
+    def __repr__(self) -> str:
+        cells = [
+            (
+                row.name or "(root)",
+                " x ".join(map(str, row.shape)),
+                "left alone" if row.recipe is None else f"{row.recipe}{', frozen' * row.frozen}",
+                "; ".join(filter(None, [row.kernel, row.note])),
+            )
+            for row in self
+        ]
+        converted = sum(row.recipe is not None for row in self)
+        table = format_table(("layer", "out x in", "recipe", "kernel, or reason"), cells)
+        return f"{table}\n{converted} of {len(self)} converted"
+
+
+def explain(model: nn.Module, *, tokens: int = 4096) -> Explanation:
+    """List each linear layer with its recipe and its forward kernel for `tokens` input rows."""
+    require_module(model)
+    if isinstance(tokens, bool) or not isinstance(tokens, int) or tokens < 1:
+        raise ValueError(f"tokens is {tokens!r}; pass a positive integer")
+    layers, obstacles = selection.linears(model), selection.obstacles(model)
+    rows = []
+    for name, module in model.named_modules():
+        if isinstance(module, QuantizedLayer):
+            rows.append(_converted(name, module, tokens))
+        elif module in layers:
+            reason = obstacles.get(module) or module.__dict__.get(NOTE, "convert has not seen it")
+            rows.append(Row(name, _shape(module), None, False, None, reason))
+        else:
+            rows += _bare_weights(name, module)
+    return Explanation(rows)
+
+
+def _shape(layer: nn.Module) -> tuple[int, ...]:
+    if conv1d_base(type(layer)):
+        return tuple(reversed(layer.weight.shape))  # type: ignore[arg-type]
+    return layer.out_features, layer.in_features  # type: ignore[return-value]
+
+
+def _converted(name: str, layer: QuantizedLayer, tokens: int) -> Row:
+    recipe, weight = layer.recipe, layer._matrix()
+    if weight_scaling(recipe) == UNSCALED:
+        kernel = "torch's own matmul"
+    else:
+        kernel = describe_matmul(
+            (tokens, *weight.shape),
+            (activation_scaling(recipe), weight_scaling(recipe)),
+            recipe.accumulate,
+            weight.dtype,
+            weight.device,
+        )
+    frozen = isinstance(layer, FrozenLayer)
+    note = "" if frozen else layer.__dict__.get(NOTE, "")
+    return Row(name, tuple(weight.shape), recipe, frozen, kernel, note)
+
+
+def _bare_weights(name: str, module: nn.Module) -> list[Row]:
+    """Matmul weights that no linear layer holds, which a user might take for converted."""
+    kind = type(module).__name__
+    if isinstance(module, torch.nn.MultiheadAttention):
+        reason = "nn.MultiheadAttention multiplies by it directly"
+    elif "expert" in kind.lower() or "expert" in name.rpartition(".")[2]:
+        reason = "fused experts are not linear layers"
+    elif "router" in kind.lower():
+        reason = "a mixture-of-experts router"
+    else:
+        return []
+    return [
+        Row(f"{name}.{key}".lstrip("."), tuple(weight.shape), None, False, None, reason)
+        for key, weight in module.named_parameters(recurse=False)
+        if weight.dim() >= 2 and "bias" not in key
+    ]

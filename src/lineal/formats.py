@@ -1,0 +1,109 @@
+"""Formats as data: which elements share a scale, and how that scale is rounded."""
+
+from typing import Literal, NamedTuple
+
+import torch
+
+E4M3 = torch.float8_e4m3fn
+E8M0 = torch.float8_e8m0fnu
+E4M3_MAX = 448.0
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+WHOLE = 0
+"""A block extent that covers its whole dimension."""
+
+Role = Literal["activation", "weight"]
+
+
+class Scaling(NamedTuple):
+    """The block of a matrix that shares one scale, and the rule that gives the scale."""
+
+    name: str
+    rows: int
+    columns: int
+    rule: Literal["none", "fp32", "round-up", "round-down"]
+    rebased: bool = False
+    """Blocks were already shifted to their row's scale, as far as the device's matmul wants."""
+
+    @property
+    def power_of_two(self) -> bool:
+        return self.rule in ("round-up", "round-down")
+
+    @property
+    def scale_dtype(self) -> torch.dtype:
+        return E8M0 if self.power_of_two else torch.float32
+
+    def scale_shape(self, rows: int, columns: int) -> tuple[int, int]:
+        return _block_count(rows, self.rows), _block_count(columns, self.columns)
+
+    def for_matmul(self) -> "Scaling":
+        """The variant for an operand that only a matmul will read, which may skip a pass."""
+        return SCALINGS.get(self.name + "-rebased", self)
+
+
+def _block_count(length: int, block: int) -> int:
+    return 1 if block == WHOLE else (length + block - 1) // block
+
+
+SCALINGS = {
+    scaling.name: scaling
+    for scaling in (
+        Scaling("none", WHOLE, WHOLE, "none"),
+        Scaling("tensor", WHOLE, WHOLE, "fp32"),
+        Scaling("row", 1, WHOLE, "fp32"),
+        Scaling("1x128", 1, 128, "fp32"),
+        Scaling("128x128", 128, 128, "fp32"),
+        Scaling("mx", 1, 32, "round-up"),
+        Scaling("mx-rebased", 1, 32, "round-up", rebased=True),
+        Scaling("mx-ocp", 1, 32, "round-down"),
+        Scaling("mx-ocp-rebased", 1, 32, "round-down", rebased=True),
+    )
+}
+UNSCALED = SCALINGS["none"]
+
+
+class Format(NamedTuple):
+    """How a format scales activations (gradients too) and weights."""
+
+    activation: Scaling
+    weight: Scaling
+
+
+FORMATS = {
+    "fp8": Format(SCALINGS["row"], SCALINGS["row"]),
+    "fp8-tensor": Format(SCALINGS["tensor"], SCALINGS["tensor"]),
+    "fp8-block": Format(SCALINGS["1x128"], SCALINGS["128x128"]),
+    "mxfp8": Format(SCALINGS["mx"], SCALINGS["mx"]),
+    "mxfp8-ocp": Format(SCALINGS["mx-ocp"], SCALINGS["mx-ocp"]),
+    "none": Format(UNSCALED, UNSCALED),
+}
+ACCUMULATIONS = ("precise", "fast", "exact")
+
+
+def scaling_of(format: str, role: str) -> Scaling:
+    require_choice("format", format, tuple(FORMATS))
+    require_choice("role", role, Format._fields)
+    return FORMATS[format].weight if role == "weight" else FORMATS[format].activation
+
+
+def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        error = ValueError if isinstance(value, str) else TypeError
+        raise error(f"unknown {name} {value!r}; use one of {', '.join(map(repr, choices))}")
+
+
+def require_float_dtype(name: str, dtype: object) -> None:
+    if dtype not in FLOAT_DTYPES:
+        raise TypeError(
+            f"{name} is {dtype}, but lineal takes torch.bfloat16, torch.float16 or "
+            "torch.float32; cast to one of them"
+        )
+
+
+def require_float_tensor(name: str, value: object) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}; pass a torch.Tensor")
+    if value.layout != torch.strided or value.is_nested:
+        kind = "nested" if value.is_nested else value.layout
+        raise TypeError(f"{name} is a {kind} tensor; make it a dense one first")
+    require_float_dtype(name, value.dtype)

@@ -1,0 +1,69 @@
+"""What a plan needs to know of a GPU, and a way to force another GPU's kernels on it."""
+
+import functools
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+
+from lineal.formats import require_choice
+
+FAMILIES = ("hopper", "portable", "portable-no-fp8")
+"""Kernel families, from the most demanding down. A GPU can run its own and those after it."""
+
+
+class Gpu(NamedTuple):
+    family: str
+    multiprocessors: int
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.family != "portable-no-fp8"
+
+
+_forced = os.environ.get("LINEAL_KERNELS") or None
+
+
+def gpu_of(device: torch.device) -> Gpu | None:
+    """Describe a CUDA device; None if it can run no kernel."""
+    return _describe(torch.cuda.current_device() if device.index is None else device.index, _forced)
+
+
+def families_for(device: torch.device) -> tuple[str, ...]:
+    """The kernel families that this device can run, its own first."""
+    if device.type != "cuda" or torch.version.hip:
+        return ()
+    capability = torch.cuda.get_device_capability(device)
+    if capability[0] == 9:
+        return FAMILIES
+    return FAMILIES[1:] if capability >= (8, 9) else FAMILIES[2:] if capability[0] == 8 else ()
+
+
+@contextmanager
+def force_family(family: str) -> Iterator[None]:
+    """Use this family on every GPU and thread, as the variable LINEAL_KERNELS does."""
+    global _forced
+    before, _forced = _forced, family
+    try:
+        yield
+    finally:
+        _forced = before
+
+
+@functools.cache
+def _describe(index: int, forced: str | None) -> Gpu | None:
+    properties = torch.cuda.get_device_properties(index)
+    families = families_for(torch.device("cuda", index))
+    if not families:
+        warnings.warn(
+            f"lineal has no kernels for {properties.name} and uses its slow reference; "
+            "the kernels need an NVIDIA GPU of compute capability 8.0 or later",
+            stacklevel=2,
+        )
+        return None
+    if forced is not None:
+        require_choice(f"LINEAL_KERNELS for {properties.name}:", forced, families)
+    return Gpu(forced or families[0], properties.multi_processor_count)

@@ -1,0 +1,2 @@
+def plan_matmul(*a):
+    raise NotImplementedError

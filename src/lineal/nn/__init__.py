@@ -1,0 +1,1 @@
+"""Layers: autograd, the modules, their frozen form and the weight cache."""

@@ -1,0 +1,93 @@
+"""The weight cache behind `reuse_weights` and `is_first_microbatch`."""
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from lineal import ops
+from lineal.formats import Scaling
+from lineal.operand import Operand, present
+
+_FILLED: "weakref.WeakSet[WeightCache]" = weakref.WeakSet()
+
+
+class WeightCache:
+    """The quantized copies of one layer's weight, kept while the user promises reuse.
+
+    A lookup makes whatever copy is missing, so no order of calls can leave a piece out. Copies
+    are replaced and never overwritten, because a pending backward may still hold them.
+    """
+
+    def __init__(self) -> None:
+        self.open_scopes = 0
+        self.rowwise: Operand | None = None
+        self.columnwise: Operand | None = None
+        self._source: Tensor | None = None
+        self._stamp: tuple[Any, ...] = ()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """Copies and pickles of a layer start with an empty cache."""
+        return WeightCache, ()
+
+    def clear(self) -> None:
+        self.rowwise = self.columnwise = self._source = None
+
+    def begin_call(self, weight: Tensor, is_first_microbatch: bool | None) -> bool:
+        """Drop what this call must not see, and say whether it uses the cache."""
+        reuses = is_first_microbatch is not None or self.open_scopes > 0
+        # A traced or captured graph outlives the promise, so it quantizes on every run.
+        if reuses and (not ops.is_direct(weight) or _is_capturing(weight)):
+            reuses = False
+        if self._source is not None and (is_first_microbatch or not reuses):
+            self.clear()
+        return reuses
+
+    def copies(
+        self, weight: Tensor, scaling: Scaling, columnwise: bool, *, transposed: bool
+    ) -> tuple[Operand, Operand | None]:
+        """The copies of `weight`, or of its transpose, making those that are missing."""
+        stamp = (scaling, *_state_of(weight))
+        if self._source is not weight or self._stamp != stamp:
+            self.clear()
+            self._source, self._stamp = weight, stamp
+            _watch_optimizers()
+            _FILLED.add(self)
+        lacks_rowwise = self.rowwise is None
+        lacks_columnwise = columnwise and self.columnwise is None
+        if lacks_rowwise or lacks_columnwise:
+            matrix = weight.T if transposed else weight
+            # Copies made for validation must be fit for the training step that follows.
+            with torch.inference_mode(False):
+                made = ops.quantize(
+                    matrix, scaling, rowwise=lacks_rowwise, columnwise=lacks_columnwise
+                )
+            self.rowwise, self.columnwise = self.rowwise or made[0], self.columnwise or made[1]
+        return present(self.rowwise), self.columnwise if columnwise else None
+
+
+def _is_capturing(weight: Tensor) -> bool:
+    return weight.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _state_of(weight: Tensor) -> tuple[Any, ...]:
+    """All that shows a change of the weight, and the stream on which its copies are ready."""
+    version = None if weight.is_inference() else weight._version
+    stream = torch._C._cuda_getCurrentRawStream(weight.get_device()) if weight.is_cuda else None
+    return version, weight.data_ptr(), weight.dtype, weight.shape, weight.device, stream
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    """Any step empties every cache: fused optimizers leave no trace on the weight, and sharded
+    or mixed-precision ones do not even hold it."""
+
+    def clear_all(*_: object) -> None:
+        for cache in list(_FILLED):
+            cache.clear()
+        _FILLED.clear()
+
+    register_optimizer_step_post_hook(clear_all)

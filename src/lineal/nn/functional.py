@@ -1,0 +1,225 @@
+"""The differentiable linear function: three matmuls on quantized operands."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from lineal import ops
+from lineal.formats import UNSCALED, Scaling, require_float_tensor
+from lineal.operand import Operand, plain, present
+from lineal.recipe import Recipe, activation_scaling, as_recipe, weight_scaling
+from lineal.tensors import QuantizedTensor, check_product, rowwise_operand
+
+
+class Weight(NamedTuple):
+    """The forms of a weight that one call can use."""
+
+    rowwise: Operand
+    columnwise: Operand | None = None
+    original: Tensor | None = None
+    """Gets the gradient, and gives the columnwise copy in backward. None if frozen."""
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor | QuantizedTensor,
+    bias: Tensor | None = None,
+    *,
+    recipe: Recipe | str = "fp8",
+) -> Tensor:
+    """`x @ weight.T + bias` by `recipe`, with gradients for every plain tensor.
+
+    A quantized weight is used in its own format; the recipe then applies to the activations.
+    """
+    recipe = as_recipe(recipe)
+    if not isinstance(weight, QuantizedTensor):
+        return dense_linear(x, weight, bias, recipe)
+    rowwise = rowwise_operand(weight, "weight")
+    check_input(x, rowwise.data, bias, weight.shape)
+    columnwise = None if weight.columnwise is None else rowwise_operand(weight.T, "weight.T")
+    return apply(x, Weight(rowwise, columnwise), bias, recipe)
+
+
+def dense_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    recipe: Recipe,
+    cached: Callable[[Scaling, bool], Weight] | None = None,
+) -> Tensor:
+    """`linear` for an unquantized weight. `cached(scaling, columnwise)` may supply its copies."""
+    scaling = weight_scaling(recipe)
+    if scaling == UNSCALED:
+        return F.linear(x, weight, bias)
+    require_float_tensor("weight", weight)
+    check_input(x, weight, bias, weight.shape)
+    if x.dtype != weight.dtype and _autocast_dtype(x) is None:
+        raise TypeError(
+            f"x is {x.dtype} but weight is {weight.dtype}; cast one of them, or use torch.autocast"
+        )
+    if cached is not None:
+        return apply(x, cached(scaling, x.requires_grad and torch.is_grad_enabled()), bias, recipe)
+    return apply(x, Weight(ops.quantize_one(weight, scaling), None, weight), bias, recipe)
+
+
+def check_input(x: Tensor, weight: Tensor, bias: Tensor | None, shape: torch.Size) -> None:
+    if isinstance(x, Tensor) and x.is_nested:
+        x = x.values() if x.layout == torch.jagged else x.unbind()[0]
+    require_float_tensor("x", x)
+    if x.dim() == 0:
+        raise ValueError("x has no feature dimension; pass x.reshape(1)")
+    check_product(x, weight, bias, names=("x", "weight"), right_shape=shape)
+
+
+def apply(x: Tensor, weight: Weight, bias: Tensor | None, recipe: Recipe) -> Tensor:
+    """The layer's computation on checked arguments."""
+    if x.is_nested:
+        return _map_nested(x, lambda rows: apply(rows, weight, bias, recipe))
+    dtype = _autocast_dtype(x) or x.dtype
+    is_matrix = x.dim() == 2
+    rows = x if is_matrix else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    if _needs_autograd(x, weight.original, bias):
+        columnwise = weight.columnwise or (None, None)
+        y = _QuantizedLinear.apply(
+            *(rows, weight.original, bias),
+            *(weight.rowwise.data, weight.rowwise.scale, columnwise[0], columnwise[1]),
+            *(weight.rowwise.scaling, recipe, dtype),
+        )
+    else:
+        scaling = activation_scaling(recipe)
+        activations = ops.quantize_one(_as_computed(rows, scaling, dtype), scaling)
+        y = ops.matmul_nt(activations, weight.rowwise, bias, dtype, recipe.accumulate)
+    # The view is made outside the Function, so that users may change the result in place.
+    return y if is_matrix else y.view(*x.shape[:-1], y.shape[1])
+
+
+def _autocast_dtype(x: Tensor) -> torch.dtype | None:
+    device = "cuda" if x.is_cuda else x.device.type
+    if device != "meta" and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return None
+
+
+def _as_computed(x: Tensor, scaling: Scaling, dtype: torch.dtype) -> Tensor:
+    """Autocast applies to what stays unquantized; the quantizer reads any dtype directly."""
+    return x.to(dtype) if scaling == UNSCALED else x
+
+
+def _needs_autograd(*tensors: Tensor | None) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    # Under forward-mode autograd the Function raises, where skipping it would drop the tangent.
+    return forward_ad._current_level >= 0
+
+
+def _map_nested(x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+    if x.layout == torch.jagged:
+        jagged: Any = x
+        return torch.nested.nested_tensor_from_jagged(
+            function(x.values()), jagged.offsets(), jagged.lengths(), jagged._ragged_idx
+        )
+    parts = x.unbind()
+    rows = [part.reshape(-1, part.shape[-1]) for part in parts]
+    results = function(torch.cat(rows)).split([len(part) for part in rows])
+    return torch.nested.as_nested_tensor(
+        [y.view(*part.shape[:-1], y.shape[1]) for y, part in zip(results, parts, strict=True)]
+    )
+
+
+class _QuantizedLinear(torch.autograd.Function):
+    """y = x @ W.T, dx = dy @ W and dW = dy.T @ x, each as a matmul_nt of suitable copies.
+
+    Backward keeps x as its columnwise copy alone. It quantizes W's columnwise copy anew, which
+    saves its memory and lets FSDP free the weight between the passes.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        weight_data: Tensor,
+        weight_scale: Tensor | None,
+        transposed_data: Tensor | None,
+        transposed_scale: Tensor | None,
+        weight_scaling: Scaling,
+        recipe: Recipe,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        needs_dx, needs_dw = ctx.needs_input_grad[:2]
+        scaling = activation_scaling(recipe)
+        saves_quantized = needs_dw and recipe.quantize_weight_grad
+        x_rows, x_columns = ops.quantize(
+            _as_computed(x, scaling, dtype), scaling, columnwise=saves_quantized
+        )
+        if needs_dw and not saves_quantized:
+            x_columns = plain(x.to(dtype).T)
+
+        ctx.recipe, ctx.weight_scaling = recipe, weight_scaling
+        ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in (x, weight, bias)]
+        ctx.frozen, ctx.cached, ctx.transposed = weight is None, None, False
+        for_dx: tuple[Tensor | None, Tensor | None] = (None, None)
+        if needs_dx and weight is None:
+            ctx.transposed = transposed_data is not None
+            for_dx = (
+                (transposed_data, transposed_scale)
+                if ctx.transposed
+                else (weight_data, weight_scale)
+            )
+        elif needs_dx and weight is not None and transposed_data is not None:
+            # Checkpointing may recompute after the cache has gone, and must find the same saved
+            # tensors. So the cached copy stays outside them, and an untracked alias stands in.
+            ctx.cached = Operand(transposed_data, transposed_scale, weight_scaling)
+            for_dx = (weight.data, None)
+        elif needs_dx:
+            for_dx = (weight, None)
+        for_dw = (None, None) if x_columns is None else (x_columns.data, x_columns.scale)
+        ctx.save_for_backward(*for_dx, *for_dw)
+
+        rowwise = Operand(weight_data, weight_scale, weight_scaling)
+        return ops.matmul_nt(present(x_rows), rowwise, bias, dtype, recipe.accumulate)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            raise RuntimeError(
+                "a quantized linear has no second derivative; drop create_graph=True, "
+                "or leave this layer unconverted"
+            )
+        needs_dx, needs_dw, needs_db = ctx.needs_input_grad[:3]
+        weight_data, weight_scale, x_data, x_scale = ctx.saved_tensors
+        scaling, accumulate = activation_scaling(ctx.recipe), ctx.recipe.accumulate
+        quantized_dw = x_scale is not None
+        dx = dw = db = dy_rows = dy_columns = None
+        if needs_dx or quantized_dw:
+            dy_rows, dy_columns = ops.quantize(
+                dy, scaling, rowwise=needs_dx, columnwise=quantized_dw
+            )
+        if needs_dx:
+            transposed = _transposed_weight(ctx, weight_data, weight_scale)
+            dx = ops.matmul_nt(present(dy_rows), transposed, None, ctx.dtypes[0], accumulate)
+        if quantized_dw:
+            x_columns = Operand(x_data, x_scale, scaling)
+            dw = ops.matmul_nt(present(dy_columns), x_columns, None, ctx.dtypes[1], accumulate)
+        elif needs_dw:
+            dw = ops.matmul_nt(plain(dy.T), plain(x_data), None, dy.dtype, accumulate)
+        if needs_db:
+            db = dy.sum(0, dtype=torch.promote_types(dy.dtype, ctx.dtypes[2]))
+        return dx, dw, db, None, None, None, None, None, None, None
+
+
+def _transposed_weight(ctx: Any, data: Tensor, scale: Tensor | None) -> Operand:
+    if ctx.cached is not None:
+        return ctx.cached
+    if not ctx.frozen:
+        return ops.quantize_one(data, ctx.weight_scaling, columnwise=True)
+    saved = Operand(data, scale, ctx.weight_scaling)
+    return saved if ctx.transposed else ops.transpose(saved)
