@@ -1,0 +1,1 @@
+"""The `lineal` program: one module a command."""
