@@ -1,6 +1,7 @@
 """The public tensor interface: `quantize`, `QuantizedTensor` and `matmul_nt`."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -286,5 +287,9 @@ def _refill(
             if kept is None
             else _as_matrix(kept, torch.Size((columns, rows)), "out's columnwise copy")
         )
-    ops.quantize_into(matrix, (first, second), amax_limit)
+    copies = (first, second)
+    # A copy that validation made under inference mode can only be written under it.
+    is_inference = ops.is_direct(matrix) and any(c and c.data.is_inference() for c in copies)
+    with torch.inference_mode() if is_inference else nullcontext():
+        ops.quantize_into(matrix, copies, amax_limit)
     out.rowwise, out.columnwise = _shaped(first, out.shape), second
