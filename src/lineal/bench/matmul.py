@@ -1,0 +1,131 @@
+"""The suites `matmul` and `block`: products of quantized operands, with bf16 output."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+from lineal.bench import peers
+from lineal.bench.checks import product_check, reference_copy, reference_values
+from lineal.bench.contest import CONTROL, Bench, Case, Contender
+from lineal.bench.tables import Table, control_ratio, ratio_cell, speedup, time_cell
+from lineal.bench.timing import Call
+from lineal.formats import FORMATS
+from lineal.operand import Operand, scale_of
+from lineal.tensors import QuantizedTensor, matmul_nt
+
+Shape = tuple[int, int, int]
+Product = Callable[[Operand, Operand], Call]
+
+# M, N, K: squares, then the layers of an 8B Llama from training down to decoding.
+SHAPES: Sequence[Shape] = (
+    (8192, 8192, 8192),
+    (4096, 4096, 4096),
+    (8192, 6144, 4096),
+    (8192, 28672, 4096),
+    (8192, 4096, 14336),
+    (4096, 2048, 1024),
+    (512, 4096, 4096),
+    (128, 14336, 4096),
+    (16, 4096, 4096),
+    (16, 14336, 4096),
+    (16, 4096, 14336),
+    (1, 4096, 4096),
+    (1, 28672, 4096),
+)
+BLOCK_SHAPES = tuple(shape for shape in SHAPES if shape[0] >= 128)
+
+
+def measure_rowwise(bench: Bench, shapes: Sequence[Shape] = SHAPES) -> list[Case]:
+    products: dict[str, Product] = {
+        "_scaled_mm": peers.scaled_mm,
+        "FBGEMM": peers.fbgemm_matmul,
+        "lineal": partial(_ours, "fp8", "precise"),
+        "_scaled_mm fast": partial(peers.scaled_mm, fast=True),
+        "FBGEMM fast": partial(peers.fbgemm_matmul, fast=True),
+        "lineal fast": partial(_ours, "fp8", "fast"),
+        "bf16": _bf16,
+    }
+    return [_measure(bench, shape, "fp8", products) for shape in shapes]
+
+
+def measure_block(bench: Bench, shapes: Sequence[Shape] = BLOCK_SHAPES) -> list[Case]:
+    products: dict[str, Product] = {
+        "_scaled_mm": peers.scaled_mm,
+        "lineal": partial(_ours, "fp8-block", "precise"),
+        "bf16": _bf16,
+    }
+    return [_measure(bench, shape, "fp8-block", products) for shape in shapes]
+
+
+def rowwise_tables(cases: Sequence[Case]) -> list[Table]:
+    precise, fast = ["_scaled_mm", "FBGEMM"], ["_scaled_mm fast", "FBGEMM fast"]
+    return [
+        _table("Rowwise FP8 matmul, precise accumulation", cases, "lineal", precise),
+        _table("Rowwise FP8 matmul, fast accumulation", cases, "lineal fast", fast),
+    ]
+
+
+def block_tables(cases: Sequence[Case]) -> list[Table]:
+    return [_table("FP8 matmul, 1x128 by 128x128 blocks", cases, "lineal", ["_scaled_mm"])]
+
+
+def _measure(bench: Bench, shape: Shape, format: str, products: dict[str, Product]) -> Case:
+    m, n, k = shape
+    a = reference_copy(bench.normal(m, k), FORMATS[format].activation)
+    b = reference_copy(bench.normal(n, k), FORMATS[format].weight)
+    inputs = [(_clone(a), _clone(b)) for _ in range(bench.copies_past_cache((m + n) * k))]
+    check = product_check(a, b)
+
+    def calls(product: Product) -> list[Call]:
+        return [product(*pair) for pair in inputs]
+
+    contenders = [
+        Contender(name, partial(calls, product), check, ours=name.startswith("lineal"))
+        for name, product in products.items()
+    ]
+    return bench.contest(f"{m}, {n}, {k}", contenders)
+
+
+def _clone(operand: Operand) -> Operand:
+    return Operand(operand.data.clone(), scale_of(operand).clone(), operand.scaling)
+
+
+def _ours(format: str, accumulate: str, a: Operand, b: Operand) -> Call:
+    left = QuantizedTensor(a.data.shape, torch.bfloat16, format, "activation", a, None)
+    right = QuantizedTensor(b.data.shape, torch.bfloat16, format, "weight", b, None)
+    return lambda: [matmul_nt(left, right, accumulate=accumulate)]
+
+
+def _bf16(a: Operand, b: Operand) -> Call:
+    left, right = reference_values(a, torch.bfloat16), reference_values(b, torch.bfloat16)
+    return lambda: [F.linear(left, right)]
+
+
+def _table(title: str, cases: Sequence[Case], ours: str, rivals: Sequence[str]) -> Table:
+    timed = ["bf16", *rivals, ours]
+    ratios = {
+        "vs best peer": [speedup(case, ours, rivals) for case in cases],
+        "vs bf16": [speedup(case, ours, ["bf16"]) for case in cases],
+        CONTROL: [control_ratio(case) for case in cases],
+    }
+    rows = [
+        [
+            case["name"],
+            *(time_cell(case["entries"][name]) for name in timed),
+            *(ratio_cell(column[index]) for column in ratios.values()),
+        ]
+        for index, case in enumerate(cases)
+    ]
+    for label, summary in (("geometric mean", statistics.geometric_mean), ("worst shape", min)):
+        cells = [_summary_cell(summary, column) for column in ratios.values()]
+        rows.append([label, *[""] * len(timed), *cells])
+    return Table(f"{title} (µs)", ["M, N, K", *timed, *ratios], rows)
+
+
+def _summary_cell(summary: Callable[[list[float]], float], ratios: list[float | None]) -> str:
+    """A summary of only some shapes would pass for one of them all, so there is none."""
+    known = [ratio for ratio in ratios if ratio is not None]
+    return ratio_cell(summary(known) if len(known) == len(ratios) else None)

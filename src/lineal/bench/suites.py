@@ -1,0 +1,22 @@
+"""The suites by name."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from lineal.bench import matmul, memory, mlp, quantize
+from lineal.bench.contest import Bench, Case
+from lineal.bench.tables import Table
+
+
+class Suite(NamedTuple):
+    measure: Callable[[Bench], list[Case]]
+    tables: Callable[[Sequence[Case]], list[Table]]
+
+
+SUITES = {
+    "matmul": Suite(matmul.measure_rowwise, matmul.rowwise_tables),
+    "block": Suite(matmul.measure_block, matmul.block_tables),
+    "quantize": Suite(quantize.measure, quantize.tables),
+    "mlp": Suite(mlp.measure, mlp.tables),
+    "memory": Suite(memory.measure, memory.tables),
+}

@@ -1,0 +1,32 @@
+from functools import partial
+
+import pytest
+import torch
+
+from lineal.bench import matmul, memory, mlp, quantize
+from lineal.bench.contest import Bench
+from lineal.bench.suites import SUITES
+
+SIZES = mlp.Sizes(width=128, hidden=256, tokens=128, few_tokens=4)
+TINY = {
+    "matmul": partial(matmul.measure_rowwise, shapes=[(128, 256, 512), (1, 128, 256)]),
+    "block": partial(matmul.measure_block, shapes=[(128, 256, 512)]),
+    "quantize": partial(quantize.measure, shapes=[(128, 256)]),
+    "mlp": partial(mlp.measure, sizes=SIZES),
+    "memory": partial(memory.measure, sizes=SIZES),
+}
+
+
+@pytest.fixture
+def bench():
+    """The CPU, with a clock on which every call takes 10 microseconds."""
+    torch.manual_seed(0)
+    return Bench(torch.device("cpu"), 2**15, timer=lambda calls, check, graph: lambda: 10.0)
+
+
+@pytest.fixture
+def suites(monkeypatch):
+    """The real suites, on tiny shapes."""
+    for name, suite in SUITES.items():
+        monkeypatch.setitem(SUITES, name, suite._replace(measure=TINY[name]))
+    return SUITES
