@@ -1,0 +1,1 @@
+"""What a recipe costs and gains on a Hugging Face language model. Needs the "try" extra."""
