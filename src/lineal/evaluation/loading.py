@@ -13,13 +13,14 @@ from safetensors import SafetensorError
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+_BAD_FILE_ERRORS = (OSError, ValueError, KeyError, TypeError, SafetensorError, StrictDataclassError)
+
 
 def quieten_transformers() -> None:
     """What its warnings about loading say, the checks here raise as errors."""
-    logging: Any = transformers.logging
-    logging.set_verbosity_error()
+    transformers.logging.set_verbosity_error()
     if not sys.stderr.isatty():
-        logging.disable_progress_bar()
+        transformers.logging.disable_progress_bar()
 
 
 def load_config(name: str) -> PreTrainedConfig:
@@ -28,7 +29,7 @@ def load_config(name: str) -> PreTrainedConfig:
     if path.exists() and not (path / "config.json").is_file():
         raise ValueError(f"{name} is not a folder with a config.json; pass the model's folder")
     with _loading("configuration", name):
-        settings, _ = _config_settings(name)
+        settings = _config_settings(name)
         if "auto_map" in settings and settings.get("model_type") not in transformers.CONFIG_MAPPING:
             raise ValueError("it needs the repository's own code, which lineal never runs")
         config: PreTrainedConfig = transformers.AutoConfig.from_pretrained(
@@ -59,8 +60,7 @@ def load_model(name: str, config: PreTrainedConfig, device: torch.device) -> nn.
     """The model in eval mode: in 16 bits on a GPU, and in float32, which is faster, on the CPU."""
     half = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
     with _loading("weights", name):
-        model: nn.Module
-        model, outcome = transformers.AutoModelForCausalLM.from_pretrained(
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             name,
             dtype=half if device.type == "cuda" else torch.float32,
             trust_remote_code=False,
@@ -68,6 +68,7 @@ def load_model(name: str, config: PreTrainedConfig, device: torch.device) -> nn.
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
+    model, outcome = loaded
     misshapen = [key for key, *_ in outcome["mismatched_keys"]]
     for keys, fault in ((outcome["missing_keys"], "missing"), (misshapen, "of the wrong shape")):
         if keys:
@@ -78,9 +79,9 @@ def load_model(name: str, config: PreTrainedConfig, device: torch.device) -> nn.
     return model.to(device).eval()
 
 
-def _config_settings(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
+def _config_settings(name: str) -> dict[str, Any]:
     try:
-        return PreTrainedConfig.get_config_dict(name)
+        return PreTrainedConfig.get_config_dict(name)[0]
     except (OSError, HFValidationError) as error:
         if Path(name).exists():
             raise
@@ -104,6 +105,6 @@ def _is_causal(config: PreTrainedConfig) -> bool:
 def _loading(part: str, name: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, SafetensorError, StrictDataclassError) as error:
+    except _BAD_FILE_ERRORS as error:
         cause = str(error).strip().partition("\n\n")[0]
         raise ValueError(f"cannot load the {part} of {name}: {cause}") from error

@@ -66,7 +66,7 @@ def as_text(report: Report) -> str:
         f"{report.tokens} tokens of {report.text}, in sequences of {report.sequence_length}",
         _summary(report),
         _legend(report),
-        _left_alone(report.trials[0].left_alone),
+        _left_alone({name: why for t in report.trials for name, why in t.left_alone.items()}),
     ]
     # Recipes often share a finding, which is then said once.
     for describe in (_worst_layers, _small_layers, _kernels):
@@ -128,7 +128,7 @@ def _legend(report: Report) -> str:
 
 def _left_alone(reasons: Mapping[str, str]) -> str:
     lines = dict.fromkeys(f"{_glob(name)}: {reason}" for name, reason in reasons.items())
-    return _section("Left alone by lineal.convert", "\n".join(lines)) if lines else ""
+    return _section("Layers that did not run quantized", "\n".join(lines)) if lines else ""
 
 
 def _worst_layers(trial: Trial, report: Report) -> str:

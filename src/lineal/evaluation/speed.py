@@ -56,7 +56,7 @@ def time_decode(models: Pair, batch: Tensor) -> Timing:
     mask = torch.ones_like(prompt)
     for model in models:
         # The checkpoint's own settings could sample, compile, or stop at an end token.
-        model.generation_config = GenerationConfig()  # type: ignore[assignment, no-untyped-call]
+        model.generation_config = GenerationConfig()  # type: ignore[assignment]
 
     def decode(model: Any) -> None:
         model.generate(prompt, attention_mask=mask, max_new_tokens=DECODED_TOKENS)
@@ -67,7 +67,7 @@ def time_decode(models: Pair, batch: Tensor) -> Timing:
 def time_training(models: Pair, batch: Tensor) -> Timing:
     """Forward, loss and backward. No optimizer runs, so the weights stay as they are."""
 
-    @torch.enable_grad()  # type: ignore[no-untyped-call]
+    @torch.enable_grad()
     def step(model: nn.Module) -> None:
         try:
             model(batch, labels=batch, use_cache=False).loss.backward()

@@ -51,15 +51,19 @@ def try_recipe(
     accuracy = measure_accuracy(
         model, twin, [row.name for row in quantized], progress(windows, f"{recipe} accuracy")
     )
-    kernels = {"accuracy": _kernels(twin, len(windows[0]))}
+    uncalled = [row.name for row in quantized if row.name not in accuracy.layer_errors]
+    quantized = [row for row in quantized if row.name not in uncalled]
+    token_counts = {"accuracy": len(windows[0])}
     if timed:
         timings["prefill"] = _if_it_fits(speed.time_prefill, pair, batch)
         timings["decode"] = _if_it_fits(speed.time_decode, pair, batch)
-        kernels |= {"prefill": _kernels(twin, batch.numel()), "decode": _kernels(twin, 1)}
+        token_counts |= {"prefill": batch.numel(), "decode": 1}
         shapes = measure_shapes(quantized, batch.numel(), model, twin)
     else:
         shapes = estimate_shapes(quantized, batch.numel())
+    kernels = {work: _kernels(twin, tokens, uncalled) for work, tokens in token_counts.items()}
     left_alone = {row.name: row.note for row in rows if row.recipe is None}
+    left_alone |= dict.fromkeys(uncalled, "converted, but the model never called it")
     return Trial(recipe, accuracy, weight_bytes(twin), timings, shapes, kernels, left_alone)
 
 
@@ -90,5 +94,6 @@ def _if_it_fits(
         return None
 
 
-def _kernels(model: nn.Module, tokens: int) -> dict[str, int]:
-    return dict(Counter(row.kernel for row in explain(model, tokens=tokens) if row.kernel))
+def _kernels(model: nn.Module, tokens: int, uncalled: Sequence[str]) -> dict[str, int]:
+    rows = explain(model, tokens=tokens)
+    return dict(Counter(row.kernel for row in rows if row.kernel and row.name not in uncalled))

@@ -1,0 +1,31 @@
+# Each target sets up what it needs in $(VENV). Example: make demo ARGS="--recipe mxfp8"
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install
+# The release that the project is tested with, and the Triton that it was made for.
+TORCH := torch==2.13.0
+TRITON := 'triton==3.7.1; sys_platform == "linux"'
+
+.PHONY: demo test lint
+
+demo: $(VENV)/installed-try
+	$(BIN)/lineal try $(ARGS)
+
+test: $(VENV)/installed-test
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 $(ARGS)
+
+lint: $(VENV)/installed-test $(VENV)/installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+$(VENV)/installed-test: PINS := $(TRITON)
+
+$(VENV)/installed-%: pyproject.toml Makefile | $(BIN)/pip
+	$(INSTALL) $(TORCH) $(PINS) --editable '.[$*]'
+	touch $@
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
