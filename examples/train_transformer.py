@@ -84,8 +84,8 @@ class Block(nn.Module):
             q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), is_causal=True
         )
         x = x + self.mix(heads.transpose(1, 2).flatten(2))
-        x = x + self.mlp(x)
-        return x
+        update: Tensor = self.mlp(x)
+        return x + update
 
 
 class Transformer(nn.Module):

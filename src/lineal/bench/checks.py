@@ -69,7 +69,7 @@ def segment_check(expected: dict[str, Tensor]) -> Check:
     """Holds each piece of each row close to what bf16 gave. Rows are multiples of `SEGMENT`."""
 
     def norms(matrix: Tensor) -> Tensor:
-        return torch.linalg.vector_norm(matrix.float().unflatten(1, (-1, SEGMENT)), dim=2)
+        return torch.unflatten(matrix.float(), 1, (-1, SEGMENT)).square().sum(2).sqrt()
 
     def check(results: Sequence[Tensor]) -> None:
         for got, (name, want) in zip(results, expected.items(), strict=True):

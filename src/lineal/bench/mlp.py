@@ -48,10 +48,11 @@ class GatedMLP(nn.Module):
         self.down_proj = linear(sizes.hidden, sizes.width)
 
     def hidden(self, x: Tensor) -> Tensor:
-        return F.silu(self.gate_proj(x)) * self.up_proj(x)
+        return F.silu(self.gate_proj(x)).mul(self.up_proj(x))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(self.hidden(x))
+        y: Tensor = self.down_proj(self.hidden(x))
+        return y
 
 
 def measure(bench: Bench, sizes: Sizes = SIZES) -> list[Case]:

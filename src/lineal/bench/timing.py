@@ -50,4 +50,4 @@ def _elapsed_us(work: Callable[[], object], repeats: int) -> float:
         work()
     end.record()
     end.synchronize()
-    return start.elapsed_time(end) * 1e3
+    return float(start.elapsed_time(end)) * 1e3
