@@ -1,0 +1,100 @@
+"""Pieces that all kernels share, in Triton and in Gluon: FP8 bytes, scales and tile order."""
+
+import triton
+import triton.language as tl
+
+INFINITY_BITS = tl.constexpr(0x7F800000)
+NAN_BITS = tl.constexpr(0x7FC00000)
+NAN_EXPONENT = tl.constexpr(0xFF)
+
+
+@triton.jit
+def follow_previous_kernel(OVERLAPS: tl.constexpr):
+    """With a programmatic dependent launch, a kernel starts while the one before it ends.
+
+    It must call this before it touches global memory.
+    """
+    if OVERLAPS:
+        tl.inline_asm_elementwise(
+            "griddepcontrol.wait; griddepcontrol.launch_dependents; // $0",
+            "=r",
+            [],
+            dtype=tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+
+
+@triton.jit
+def tile_position(tile, tiles_down, tiles_across, GROUP: tl.constexpr):
+    """Go down GROUP tiles before moving across, so that tiles in flight share their data in L2."""
+    first = tile // (GROUP * tiles_across) * GROUP
+    height = tl.minimum(tiles_down - first, GROUP)
+    within = tile % (GROUP * tiles_across)
+    return first + within % height, within // height
+
+
+@triton.jit
+def as_float(bits):
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def magnitude_bits(x):
+    """|x| as an integer: it orders like the float, and a maximum of these keeps NaN."""
+    return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def encode(x, HAS_FP8: tl.constexpr):
+    """fp32 to E4M3 bytes: saturated, rounded to nearest even, and 0x7F for NaN."""
+    if HAS_FP8:
+        code = x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    else:
+        magnitude = magnitude_bits(x)
+        clamped = tl.minimum(magnitude, 0x43E00000)  # 448
+        normal = ((clamped + 0x7FFFF + ((clamped >> 20) & 1)) >> 20) - ((127 - 7) << 3)
+        # The last place of 2^14 is E4M3's smallest step, so this sum does the rounding.
+        subnormal = (as_float(clamped) + 16384.0).to(tl.int32, bitcast=True) & 0xFF
+        sign = (x.to(tl.int32, bitcast=True) >> 24) & 0x80
+        signed = tl.where(clamped < 0x3C800000, subnormal, normal) | sign  # 2^-6
+        code = tl.where(magnitude > INFINITY_BITS, 0x7F, signed).to(tl.uint8)
+    return code
+
+
+@triton.jit
+def decode(code, HAS_FP8: tl.constexpr):
+    """E4M3 bytes to fp16, which holds them all."""
+    if HAS_FP8:
+        x = code.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    else:
+        wide = code.to(tl.int32)
+        bits = ((wide & 0x7F) << 7) | ((wide & 0x80) << 8)
+        bits = tl.where((wide & 0x7F) == 0x7F, 0x7E00, bits)
+        x = bits.to(tl.uint16).to(tl.float16, bitcast=True) * 256.0
+    return x
+
+
+@triton.jit
+def scale_value(stored):
+    """A stored scale, fp32 or E8M0, as fp32."""
+    if stored.dtype == tl.uint8:
+        exponent = stored.to(tl.int32)
+        bits = tl.where(exponent == 0, 1 << 22, exponent << 23)
+        value = as_float(tl.where(exponent == NAN_EXPONENT, NAN_BITS, bits))
+    else:
+        value = stored
+    return value
+
+
+@triton.jit
+def rebase_block(amax, exponent, row_exponent):
+    """A block's new exponent and the fp16 factor for its elements; see `reference.rebase`."""
+    factor = as_float(tl.maximum(exponent - row_exponent + 127, 1) << 23)
+    shifts = (amax * factor >= 1.0) | (amax == 0.0) | (row_exponent == NAN_EXPONENT)
+    return tl.where(shifts, row_exponent, exponent), tl.where(shifts, factor, 1.0).to(tl.float16)
+
+
+@triton.jit
+def shifted(code, factor):
+    return (decode(code, True) * factor).to(tl.float8e4nv).to(tl.uint8, bitcast=True)

@@ -1,0 +1,62 @@
+"""Compile the kernels that a call would launch, for any GPU, on a machine that has none."""
+
+import re
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from lineal.kernels import dispatch
+from lineal.kernels.gpu import Gpu
+from lineal.kernels.launch import Kernel
+
+FAMILY = {80: "portable-no-fp8", 89: "portable", 90: "hopper", 100: "portable"}
+
+
+class OfflineDriver:
+    def __init__(self, capability):
+        self.capability = capability
+
+    def get_current_device(self):
+        # Triton keeps one target for each device.
+        return f"sm_{self.capability}"
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+
+@contextmanager
+def compiling_for(capability, family=None):
+    """Inside, `dispatch` takes CPU tensors and compiles in place of launching."""
+    binaries = []
+
+    def compile_only(self, device, programs, options, *arguments):
+        binaries.append(self.run(programs, options, arguments, warmup=True))
+
+    gpu = Gpu(family or FAMILY[capability], 132)
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", OfflineDriver(capability)),
+        mock.patch.object(Kernel, "__call__", compile_only),
+        mock.patch.object(dispatch, "gpu_of", lambda device: gpu),
+    ):
+        yield binaries
+
+
+def cuobjdump(binary, flag):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, flag, file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def resources(binary):
+    """Registers a thread, and the bytes of stack that spills take."""
+    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", cuobjdump(binary, "-res-usage")).groups()
+    return int(registers), int(stack)
