@@ -84,8 +84,7 @@ class Block(nn.Module):
             q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), is_causal=True
         )
         x = x + self.mix(heads.transpose(1, 2).flatten(2))
-        update: Tensor = self.mlp(x)
-        return x + update
+        return torch.add(x, self.mlp(x))
 
 
 class Transformer(nn.Module):
