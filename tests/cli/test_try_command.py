@@ -2,7 +2,6 @@ import json
 import math
 import sys
 
-import httpx
 import huggingface_hub
 import pytest
 import torch
@@ -115,10 +114,10 @@ def test_a_short_text_is_used_whole(folder, tmp_path, output_of):
 
 
 def test_the_default_model_keeps_its_accuracy_in_fp8(output_of):
+    url = huggingface_hub.hf_hub_url(DEFAULT_MODEL, "config.json")
     try:
-        url = huggingface_hub.hf_hub_url(DEFAULT_MODEL, "config.json")
         huggingface_hub.get_session().head(url, timeout=5)
-    except (httpx.TransportError, huggingface_hub.errors.OfflineModeIsEnabled) as error:
+    except Exception as error:  # Its class depends on the hub client's HTTP library.
         pytest.skip(f"the Hugging Face hub cannot be reached: {error}")
     report = json.loads(output_of("--json", "--tokens", 1024))
     assert report["original"]["perplexity"] < 30
