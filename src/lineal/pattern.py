@@ -1,0 +1,98 @@
+"""Which blocks of a matrix are kept, and a matmul operand that holds only those."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lineal.formats import E4M3, Scaling
+
+BLOCK_SIZES = (16, 32, 64, 128)
+
+
+class Pattern(NamedTuple):
+    """The kept blocks of a matrix, indexed from both sides. Kernels trust it unchecked.
+
+    Blocks are stored in the row-major order of the matrix that `pattern_of` was given. The
+    transpose keeps that order and only reads the other half of `index`.
+    """
+
+    index: Tensor
+    """int32. For the matrix and then for its transpose: starts, order, rows, columns, slots."""
+    shape: tuple[int, int]
+    block: tuple[int, int]
+    transposed: bool = False
+
+    @property
+    def T(self) -> "Pattern":
+        (n, k), (height, width) = self.shape, self.block
+        return Pattern(self.index, (k, n), (width, height), not self.transposed)
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """Blocks down and across. A ragged last block is stored whole, padded with zeros."""
+        return -(-self.shape[0] // self.block[0]), -(-self.shape[1] // self.block[1])
+
+    @property
+    def kept(self) -> int:
+        return (self.index.shape[0] - 2 * sum(self.grid) - 2) // 6
+
+    @property
+    def offset(self) -> int:
+        """Where this side's arrays begin in `index`."""
+        return 2 * self.grid[1] + 1 + 3 * self.kept if self.transposed else 0
+
+    def arrays(self) -> "PatternArrays":
+        down, kept = self.grid[0], self.kept
+        side = self.index.narrow(0, self.offset, 2 * down + 1 + 3 * kept)
+        return PatternArrays(*side.split([down + 1, down, kept, kept, kept]))
+
+
+class PatternArrays(NamedTuple):
+    """One side of a pattern. Its entries are the kept blocks in row-major order."""
+
+    starts: Tensor
+    """Block row r has the entries from starts[r] up to starts[r + 1]."""
+    order: Tensor
+    """The block rows from the longest to the shortest, by which kernels share out their work."""
+    rows: Tensor
+    columns: Tensor
+    slots: Tensor
+    """Where each entry's block is stored."""
+
+
+class SparseOperand(NamedTuple):
+    """Kept blocks `data` [kept, *pattern.block], quantized as their dense matrix would be.
+
+    fp32 scales have the dense matrix's shape. MXFP8's are kept by block, [kept, rows,
+    columns / 32]. `scale` is None where the data is not quantized.
+    """
+
+    data: Tensor
+    scale: Tensor | None
+    scaling: Scaling
+    pattern: Pattern
+
+
+def pattern_of(mask: Tensor, shape: tuple[int, int], block: tuple[int, int]) -> Pattern:
+    """The pattern of a boolean mask with one entry a block. It is valid by construction."""
+    slots = mask.flatten().cumsum(0).view(mask.shape) - 1
+    arrays = []
+    for side, side_slots in ((mask, slots), (mask.T, slots.T)):
+        lengths = side.sum(1)
+        rows, columns = side.nonzero(as_tuple=True)
+        starts = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+        order = lengths.argsort(descending=True, stable=True)
+        arrays += [starts, order, rows, columns, side_slots[rows, columns]]
+    return Pattern(torch.cat(arrays).int(), shape, block)
+
+
+def empty_sparse_operand(pattern: Pattern, scaling: Scaling) -> SparseOperand:
+    """An uninitialised, contiguous quantized operand."""
+    device, shape = pattern.index.device, (pattern.kept, *pattern.block)
+    scale_shape: tuple[int, ...] = scaling.scale_shape(*pattern.shape)
+    if scaling.power_of_two:
+        scale_shape = (*shape[:2], shape[2] // scaling.columns)
+    data = torch.empty(shape, dtype=E4M3, device=device)
+    scale = torch.empty(scale_shape, dtype=scaling.scale_dtype, device=device)
+    return SparseOperand(data, scale, scaling, pattern)
