@@ -1,0 +1,194 @@
+"""Dispatch for block-sparse operands, as `ops` does it for dense ones."""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lineal import kernels, ops, sparse_reference
+from lineal.formats import SCALINGS, UNSCALED, Scaling
+from lineal.operand import Operand
+from lineal.pattern import Pattern, SparseOperand, empty_sparse_operand
+
+
+def quantize(values: Tensor, pattern: Pattern, scaling: Scaling) -> SparseOperand:
+    """Quantize the kept blocks `values`. Their columnwise copy is that of `values.mT` and
+    `pattern.T`."""
+    if scaling == UNSCALED:
+        return SparseOperand(values, None, scaling, pattern)
+    if ops.is_direct(values):
+        return _quantize_now(values, pattern, scaling)
+    data, scale = torch.ops.lineal.quantize_sparse(
+        values.detach(), scaling.name, *_flatten(pattern)
+    )
+    return SparseOperand(data, scale, scaling, pattern)
+
+
+def dequantize(operand: SparseOperand, dtype: torch.dtype) -> Tensor:
+    """The values of the kept blocks."""
+    data, scale, scaling, pattern = operand
+    if scale is None:
+        return data.to(dtype)
+    call = _dequantize if ops.is_direct(data, scale) else torch.ops.lineal.dequantize_sparse
+    return call(data, scale, scaling.name, dtype, *_flatten(pattern))
+
+
+def transpose(operand: SparseOperand) -> SparseOperand:
+    """The columnwise copy of a matrix of which only the rowwise copy is left."""
+    values = operand.data if operand.scale is None else dequantize(operand, torch.bfloat16)
+    return quantize(values.mT, operand.pattern.T, operand.scaling)
+
+
+def matmul_nt(
+    a: Operand, b: SparseOperand, bias: Tensor | None, dtype: torch.dtype, accumulate: str
+) -> Tensor:
+    """`a @ b.T + bias` in a new contiguous matrix, with no gradient."""
+    if a.scale is None and b.scale is None and a.data.dtype != b.data.dtype:
+        b = b._replace(data=b.data.to(a.data.dtype))
+    if ops.is_direct(a.data, b.data, bias):
+        return _matmul_nt_now(a, b, bias, dtype, accumulate)
+    return torch.ops.lineal.sparse_matmul_nt(
+        *(a.data.detach(), a.scale, a.scaling.name),
+        *(b.data.detach(), b.scale, b.scaling.name),
+        *(None if bias is None else bias.detach(), dtype, accumulate),
+        *_flatten(b.pattern),
+    )
+
+
+def sampled_matmul_nt(
+    a: Operand, b: Operand, pattern: Pattern, dtype: torch.dtype, accumulate: str
+) -> Tensor:
+    """The kept blocks of `a @ b.T`, with no gradient."""
+    if ops.is_direct(a.data, b.data):
+        return sampled_matmul_nt_now(a, b, pattern, dtype, accumulate)
+    return torch.ops.lineal.sampled_matmul_nt(
+        *(a.data.detach(), a.scale, a.scaling.name),
+        *(b.data.detach(), b.scale, b.scaling.name),
+        *(dtype, accumulate, *_flatten(pattern)),
+    )
+
+
+def sampled_matmul_nt_now(
+    a: Operand, b: Operand, pattern: Pattern, dtype: torch.dtype, accumulate: str
+) -> Tensor:
+    """The direct call, for real tensors."""
+    out = _empty_blocks(pattern, dtype)
+    _backend(out, a.data).sampled_matmul_nt(a, b, pattern, out, accumulate)
+    return out
+
+
+def _quantize_now(values: Tensor, pattern: Pattern, scaling: Scaling) -> SparseOperand:
+    out = empty_sparse_operand(pattern, scaling)
+    _backend(values, values).quantize_sparse(values, out)
+    return out
+
+
+def _matmul_nt_now(
+    a: Operand, b: SparseOperand, bias: Tensor | None, dtype: torch.dtype, accumulate: str
+) -> Tensor:
+    out = a.data.new_empty((a.data.shape[0], b.pattern.shape[0]), dtype=dtype)
+    _backend(out, b.data).sparse_matmul_nt(a, b, bias, out, accumulate)
+    return out
+
+
+def _backend(out: Tensor, operand: Tensor) -> ModuleType:
+    """The GPU kernels, or the reference, which also takes every empty case."""
+    if out.is_cuda and out.numel() > 0 and operand.numel() > 0:
+        return kernels.backend(out.device) or sparse_reference
+    return sparse_reference
+
+
+def _empty_blocks(pattern: Pattern, dtype: torch.dtype) -> Tensor:
+    return pattern.index.new_empty((pattern.kept, *pattern.block), dtype=dtype)
+
+
+def _flatten(pattern: Pattern) -> tuple[Tensor, list[int]]:
+    return pattern.index, [*pattern.shape, *pattern.block, int(pattern.transposed)]
+
+
+def _pattern(index: Tensor, geometry: list[int]) -> Pattern:
+    rows, columns, height, width, transposed = geometry
+    return Pattern(index, (rows, columns), (height, width), bool(transposed))
+
+
+def _tensors(operand: SparseOperand) -> list[Tensor]:
+    return [x for x in (operand.data, operand.scale) if x is not None]
+
+
+def _quantize(values: Tensor, scaling: str, index: Tensor, geometry: list[int]) -> list[Tensor]:
+    return _tensors(_quantize_now(values, _pattern(index, geometry), SCALINGS[scaling]))
+
+
+def _dequantize(
+    data: Tensor,
+    scale: Tensor,
+    scaling: str,
+    dtype: torch.dtype,
+    index: Tensor,
+    geometry: list[int],
+) -> Tensor:
+    out = data.new_empty(data.shape, dtype=dtype)
+    operand = SparseOperand(data, scale, SCALINGS[scaling], _pattern(index, geometry))
+    _backend(out, data).dequantize_sparse(operand, out)
+    return out
+
+
+def _matmul_nt(
+    a: Tensor,
+    a_scale: Tensor | None,
+    a_scaling: str,
+    b: Tensor,
+    b_scale: Tensor | None,
+    b_scaling: str,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    accumulate: str,
+    index: Tensor,
+    geometry: list[int],
+) -> Tensor:
+    right = SparseOperand(b, b_scale, SCALINGS[b_scaling], _pattern(index, geometry))
+    return _matmul_nt_now(Operand(a, a_scale, SCALINGS[a_scaling]), right, bias, dtype, accumulate)
+
+
+def _fake_matmul_nt(a: Tensor, *rest: Any) -> Tensor:
+    *_, dtype, _accumulate, _index, geometry = rest
+    return a.new_empty((a.shape[0], geometry[0]), dtype=dtype)
+
+
+def _sampled_matmul_nt(
+    a: Tensor,
+    a_scale: Tensor | None,
+    a_scaling: str,
+    b: Tensor,
+    b_scale: Tensor | None,
+    b_scaling: str,
+    dtype: torch.dtype,
+    accumulate: str,
+    index: Tensor,
+    geometry: list[int],
+) -> Tensor:
+    left, right = Operand(a, a_scale, SCALINGS[a_scaling]), Operand(b, b_scale, SCALINGS[b_scaling])
+    return sampled_matmul_nt_now(left, right, _pattern(index, geometry), dtype, accumulate)
+
+
+ops.register(
+    "quantize_sparse",
+    _quantize,
+    lambda values, scaling, index, geometry: _tensors(
+        empty_sparse_operand(_pattern(index, geometry), SCALINGS[scaling])
+    ),
+)
+ops.register(
+    "dequantize_sparse",
+    _dequantize,
+    lambda data, scale, scaling, dtype, index, geometry: data.new_empty(data.shape, dtype=dtype),
+)
+ops.register("sparse_matmul_nt", _matmul_nt, _fake_matmul_nt)
+ops.register(
+    "sampled_matmul_nt",
+    _sampled_matmul_nt,
+    lambda a, a_scale, a_scaling, b, b_scale, b_scaling, dtype, accumulate, index, geometry: (
+        _empty_blocks(_pattern(index, geometry), dtype)
+    ),
+)
