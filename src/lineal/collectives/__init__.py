@@ -1,0 +1,24 @@
+"""Functional collectives: each returns at once, and its result waits by itself when first used."""
+
+from lineal.collectives.functions import (
+    all_gather,
+    all_reduce,
+    all_to_all,
+    broadcast,
+    permute,
+    reduce_scatter,
+    wait,
+)
+from lineal.collectives.groups import Group, resolve_group
+
+__all__ = [
+    "Group",
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
+    "broadcast",
+    "permute",
+    "reduce_scatter",
+    "resolve_group",
+    "wait",
+]
