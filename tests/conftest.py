@@ -29,10 +29,6 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and is skipped without one")
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and DEVICE.type != "cuda":
         pytest.skip("needs a CUDA GPU")

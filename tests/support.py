@@ -44,6 +44,14 @@ def every_finite_bf16(device):
     return values[values.isfinite()].to(device)
 
 
+def scale_edges():
+    """fp32 values within two steps of each amax at which a scale changes, and the largest."""
+    edges = torch.tensor([[448], [256]]) * power_of_two(torch.arange(-152, 120))
+    near = edges.float().view(torch.int32).reshape(-1, 1) + torch.arange(-2, 3, dtype=torch.int32)
+    largest = torch.full((16,), torch.finfo(torch.float32).max)
+    return torch.cat([near.view(torch.float32).flatten(), largest])
+
+
 LAYOUTS = ("transposed", "sliced", "stepped", "expanded", "offset")
 
 
@@ -247,3 +255,73 @@ def assert_all(got, value):
     """Every element is `value`, which is a sum of products of one sign."""
     exact = torch.full(got.shape, float(value), dtype=torch.float64, device=got.device)
     assert_within(got, exact, exact.abs() * TOLERANCE)
+
+
+def ones_layer(recipe, device, *, bias=False, dtype=BF16):
+    """128 x 128 ones. On a row of ones its output is 128, and so is the gradient of the sum."""
+    layer = lineal.Linear(128, 128, bias, device, dtype, recipe=recipe)
+    torch.nn.init.ones_(layer.weight)
+    return layer
+
+
+def varied_layer(recipe, device, *, features=(128, 256), dtype=BF16):
+    layer = lineal.Linear(*features, device=device, dtype=dtype, recipe=recipe)
+    with torch.no_grad():
+        layer.weight.copy_(varied(*layer.weight.shape, device=device, dtype=dtype) / 16)
+    return layer
+
+
+def mlp(device):
+    """A small model that is not converted."""
+    layers = torch.nn.Linear(128, 256), torch.nn.ReLU(), torch.nn.Linear(256, 128)
+    return torch.nn.Sequential(*layers).to(device, BF16)
+
+
+def training_step(function, x, parameters, dy=None):
+    """The output, then the gradients of `x` and of each parameter. By default dy is the output."""
+    x, parameters = x.detach().requires_grad_(), list(parameters)
+    for parameter in parameters:
+        parameter.grad = None
+    y = function(x)
+    y.backward(y.detach() if dy is None else dy)
+    return [y.detach(), x.grad, *(parameter.grad for parameter in parameters)]
+
+
+def assert_same_results(got, expected):
+    for ours, theirs in zip(got, expected, strict=True):
+        assert_same_bits(ours, theirs)
+
+
+def assert_layer_product(got, left, right, recipe, bias=None):
+    """`got` is right for activations or gradients `left` times a weight `right`, by `recipe`."""
+    format = "none" if recipe.weight_only else recipe.format
+    rebased = [may_rebase(name, got.device, recipe.accumulate) for name in (format, recipe.format)]
+    a, b = rounded(left, format), rounded(right, recipe.format, "weight")
+    assert_product(got, a, b, bias, rebased=rebased)
+
+
+def assert_training_step(results, x, weight, bias, dy, recipe):
+    """The output and all three gradients are what `recipe` gives in float64."""
+    y, dx, dw, db = results
+    assert (y.shape, dx.shape) == (dy.shape, x.shape)
+    assert_layer_product(y, x, weight, recipe, bias)
+    assert_layer_product(dx, dy, weight.T, recipe)
+    format = recipe.format if recipe.quantize_weight_grad and not recipe.weight_only else "none"
+    x, dy = as_matrix(x), as_matrix(dy)
+    rebased = [may_rebase(format, x.device, recipe.accumulate)] * 2
+    assert_product(dw, rounded(dy.T, format), rounded(x.T, format), rebased=rebased)
+    assert_within(db, dy.double().sum(0), dy.double().abs().sum(0) * 2.0**-20)
+
+
+def held_bytes(tensors):
+    """The memory that these tensors keep alive."""
+    storages = [tensor.untyped_storage() for tensor in tensors]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def saved_by(function, x):
+    """The tensors that autograd saves during `function(x)`."""
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        function(x)
+    return saved

@@ -21,6 +21,7 @@ from support import (
     laid_out,
     ones,
     randn,
+    scale_edges,
     scale_values,
     values_of,
     varied,
@@ -80,11 +81,7 @@ def test_every_bf16_value_that_e4m3_spans_rounds_to_nearest_even(format, device,
 
 @every_format
 def test_fp32_amax_at_the_edges_of_the_scale_range_is_scaled_as_documented(format, device):
-    edges = torch.tensor([[448.0], [256.0]], dtype=torch.float64) * 2.0 ** torch.arange(-152, 120)
-    near = edges.float().view(torch.int32).reshape(-1, 1) + torch.arange(-2, 3, dtype=torch.int32)
-    amax = near.view(torch.float32).flatten()
-    amax = torch.cat([amax, amax.new_full((16,), torch.finfo(torch.float32).max)])
-    x = (amax[:, None] * torch.linspace(-1, 0.9, 128)).to(device)
+    x = (scale_edges()[:, None] * torch.linspace(-1, 0.9, 128)).to(device)
     assert_quantized(both(x, format), x)
 
 

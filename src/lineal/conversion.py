@@ -63,7 +63,8 @@ def convert(
             make_quantized(layer, recipe)
         elif not isinstance(layer, QuantizedLayer):
             layer.__dict__[NOTE] = left[layer]
-    _disable_fused_encoders(model)
+    for layer in bypassed_layers(model):
+        layer.register_forward_pre_hook(_must_be_called)
     return model
 
 
@@ -124,14 +125,16 @@ def _tied_elsewhere(model: nn.Module, freezing: set[QuantizedLayer]) -> dict[Qua
     return {layer: holders[id(layer.weight)] for layer in freezing if id(layer.weight) in holders}
 
 
-def _disable_fused_encoders(model: nn.Module) -> None:
+def bypassed_layers(model: nn.Module) -> list[nn.Module]:
     """In eval mode nn.TransformerEncoderLayer bypasses its linears, unless one has a hook."""
-    for module in model.modules():
-        if isinstance(module, nn.TransformerEncoderLayer):
-            for layer in module.children():
-                hooks = layer._forward_pre_hooks.values()
-                if isinstance(layer, QuantizedLayer) and _must_be_called not in hooks:
-                    layer.register_forward_pre_hook(_must_be_called)
+    return [
+        layer
+        for module in model.modules()
+        if isinstance(module, nn.TransformerEncoderLayer)
+        for layer in module.children()
+        if isinstance(layer, QuantizedLayer)
+        and _must_be_called not in layer._forward_pre_hooks.values()
+    ]
 
 
 def _must_be_called(module: nn.Module, arguments: object) -> None:

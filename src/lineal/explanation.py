@@ -6,13 +6,15 @@ import torch
 from torch import nn
 
 from lineal import selection
-from lineal.conversion import NOTE
+from lineal.conversion import NOTE, bypassed_layers
 from lineal.formats import UNSCALED
 from lineal.kernels import describe_matmul
 from lineal.nn.frozen import FrozenLayer
 from lineal.nn.linear import QuantizedLayer, conv1d_base, require_module
 from lineal.recipe import Recipe, activation_scaling, weight_scaling
 from lineal.table import format_table
+
+_BYPASSED = "its encoder may bypass it in eval mode; call lineal.convert on the whole model"
 
 
 class Row(NamedTuple):
@@ -50,10 +52,12 @@ def explain(model: nn.Module, *, tokens: int = 4096) -> Explanation:
     if isinstance(tokens, bool) or not isinstance(tokens, int) or tokens < 1:
         raise ValueError(f"tokens is {tokens!r}; pass a positive integer")
     layers, obstacles = selection.linears(model), selection.obstacles(model)
+    bypassed = bypassed_layers(model)
     rows = []
     for name, module in model.named_modules():
         if isinstance(module, QuantizedLayer):
-            rows.append(_converted(name, module, tokens))
+            row = _converted(name, module, tokens)
+            rows.append(row._replace(note=_BYPASSED) if module in bypassed else row)
         elif module in layers:
             reason = obstacles.get(module) or module.__dict__.get(NOTE, "convert has not seen it")
             rows.append(Row(name, _shape(module), None, False, None, reason))

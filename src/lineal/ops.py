@@ -30,7 +30,7 @@ def is_direct(*tensors: Tensor | None) -> bool:
         or torch._C._get_tracing_state()
     ):
         return False
-    for tensor in tensors:  # noqa: SIM110 (a generator costs twice as much)
+    for tensor in tensors:
         if type(tensor) not in _PLAIN_TYPES or (tensor is not None and tensor.is_meta):
             return False
     return True
@@ -47,9 +47,7 @@ def quantize(
     if scaling == UNSCALED:
         return plain(x) if rowwise else None, plain(x.T) if columnwise else None
     if is_direct(x):
-        copies = _empty_copies(x, scaling, rowwise, columnwise)
-        _backend(x).quantize(x, *copies, amax_limit)
-        return copies
+        return quantize_now(x, scaling, rowwise, columnwise, amax_limit)
     flat = torch.ops.lineal.quantize(x.detach(), scaling.name, rowwise, columnwise, amax_limit)
     return (
         Operand(flat[0], flat[1], scaling) if rowwise else None,
@@ -57,9 +55,19 @@ def quantize(
     )
 
 
+def quantize_now(
+    x: Tensor, scaling: Scaling, rowwise: bool, columnwise: bool, amax_limit: float | None = None
+) -> Copies:
+    """The direct call, for real tensors."""
+    copies = _empty_copies(x, scaling, rowwise, columnwise)
+    _backend(x).quantize(x, *copies, amax_limit)
+    return copies
+
+
 def quantize_one(x: Tensor, scaling: Scaling, *, columnwise: bool = False) -> Operand:
     """The rowwise copy alone, or the columnwise copy alone."""
-    return present(quantize(x, scaling, rowwise=not columnwise, columnwise=columnwise)[columnwise])
+    copies = quantize(x, scaling, rowwise=not columnwise, columnwise=columnwise)
+    return present(copies[1] if columnwise else copies[0])
 
 
 def empty_like(x: Tensor, scaling: Scaling) -> Operand:
@@ -111,14 +119,21 @@ def matmul_nt(
     if a.scale is None and b.scale is None:
         return _unquantized_matmul_nt(a.data, b.data, bias, dtype)
     if is_direct(a.data, b.data, bias):
-        out = _empty_product(a.data, b.data, dtype)
-        _backend(out).matmul_nt(a, b, bias, out, accumulate)
-        return out
+        return matmul_nt_now(a, b, bias, dtype, accumulate)
     return torch.ops.lineal.matmul_nt(
         *(a.data.detach(), a.scale, a.scaling.name),
         *(b.data.detach(), b.scale, b.scaling.name),
         *(None if bias is None else bias.detach(), dtype, accumulate),
     )
+
+
+def matmul_nt_now(
+    a: Operand, b: Operand, bias: Tensor | None, dtype: torch.dtype, accumulate: str
+) -> Tensor:
+    """The direct call, for real tensors."""
+    out = _empty_product(a.data, b.data, dtype)
+    _backend(out).matmul_nt(a, b, bias, out, accumulate)
+    return out
 
 
 def matmul_nt_into(
@@ -190,9 +205,7 @@ def _flatten(copies: Copies) -> list[Tensor]:
 def _quantize(
     x: Tensor, scaling: str, rowwise: bool, columnwise: bool, amax_limit: float | None
 ) -> list[Tensor]:
-    copies = _empty_copies(x, SCALINGS[scaling], rowwise, columnwise)
-    _backend(x).quantize(x, *copies, amax_limit)
-    return _flatten(copies)
+    return _flatten(quantize_now(x, SCALINGS[scaling], rowwise, columnwise, amax_limit))
 
 
 def _dequantize(data: Tensor, scale: Tensor, scaling: str, dtype: torch.dtype) -> Tensor:
@@ -213,33 +226,31 @@ def _matmul_nt(
     accumulate: str,
 ) -> Tensor:
     left, right = Operand(a, a_scale, SCALINGS[a_scaling]), Operand(b, b_scale, SCALINGS[b_scaling])
-    out = _empty_product(a, b, dtype)
-    _backend(out).matmul_nt(left, right, bias, out, accumulate)
-    return out
+    return matmul_nt_now(left, right, bias, dtype, accumulate)
 
 
 _LIBRARY = torch.library.Library("lineal", "DEF")
 
 
-def _register(name: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
+def register(name: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
     _LIBRARY.define(name + torch.library.infer_schema(real, mutates_args=()))
     _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"lineal::{name}", fake, lib=_LIBRARY)
 
 
-_register(
+register(
     "quantize",
     _quantize,
     lambda x, scaling, rowwise, columnwise, amax_limit: _flatten(
         _empty_copies(x, SCALINGS[scaling], rowwise, columnwise)
     ),
 )
-_register(
+register(
     "dequantize",
     _dequantize,
     lambda data, scale, scaling, dtype: data.new_empty(data.shape, dtype=dtype),
 )
-_register(
+register(
     "matmul_nt",
     _matmul_nt,
     lambda a, a_scale, a_scaling, b, b_scale, b_scaling, bias, dtype, accumulate: _empty_product(

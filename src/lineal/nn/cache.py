@@ -38,8 +38,12 @@ class WeightCache:
 
     def begin_call(self, weight: Tensor, is_first_microbatch: bool | None) -> bool:
         """Drop what this call must not see, and say whether it uses the cache."""
-        reuses = is_first_microbatch is not None or self.open_scopes > 0
         # A traced or captured graph outlives the promise, so it quantizes on every run.
+        if torch.compiler.is_compiling():
+            if is_first_microbatch and self._source is not None:
+                self.clear()
+            return False
+        reuses = is_first_microbatch is not None or self.open_scopes > 0
         if reuses and (not ops.is_direct(weight) or _is_capturing(weight)):
             reuses = False
         if self._source is not None and (is_first_microbatch or not reuses):
@@ -77,7 +81,9 @@ def _state_of(weight: Tensor) -> tuple[Any, ...]:
     """All that shows a change of the weight, and the stream on which its copies are ready."""
     version = None if weight.is_inference() else weight._version
     stream = torch._C._cuda_getCurrentRawStream(weight.get_device()) if weight.is_cuda else None
-    return version, weight.data_ptr(), weight.dtype, weight.shape, weight.device, stream
+    # An address alone proves nothing, since new memory may get that of the old.
+    memory = weakref.ref(weight.untyped_storage()), weight.data_ptr()
+    return version, memory, weight.dtype, weight.shape, weight.stride(), stream
 
 
 @functools.cache

@@ -141,7 +141,6 @@ def make_frozen(layer: QuantizedLayer, buffers: tuple[Tensor, Tensor]) -> None:
     layer._weight_cache.clear()
     del layer._parameters["weight"]
     made_by_convert = "_mixin" in type(layer).__dict__ or type(layer) is Linear
-    layer.__class__ = layer_class(
-        FrozenLayer, layer._plain_class if made_by_convert else type(layer)
-    )
+    plain_class: type = layer._plain_class if made_by_convert else type(layer)
+    layer.__class__ = layer_class(FrozenLayer, plain_class)
     FrozenLayer._store(layer, buffers)  # type: ignore[arg-type]

@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 
 from lineal import ops
 from lineal.formats import UNSCALED, Scaling, require_float_tensor
+from lineal.nn import packed
 from lineal.operand import Operand, plain, present
 from lineal.recipe import Recipe, activation_scaling, as_recipe, weight_scaling
 from lineal.tensors import QuantizedTensor, check_product, rowwise_operand
@@ -157,9 +158,14 @@ class _QuantizedLinear(torch.autograd.Function):
         needs_dx, needs_dw = ctx.needs_input_grad[:2]
         scaling = activation_scaling(recipe)
         saves_quantized = needs_dw and recipe.quantize_weight_grad
-        x_rows, x_columns = ops.quantize(
-            _as_computed(x, scaling, dtype), scaling, columnwise=saves_quantized
-        )
+        ctx.packed = saves_quantized and torch.compiler.is_compiling() and scaling != UNSCALED
+        if ctx.packed:
+            ctx.features = x.shape[1]
+            x_rows, x_columns = packed.quantize(x, scaling, rowwise=True)
+        else:
+            x_rows, x_columns = ops.quantize(
+                _as_computed(x, scaling, dtype), scaling, columnwise=saves_quantized
+            )
         if needs_dw and not saves_quantized:
             x_columns = plain(x.to(dtype).T)
 
@@ -199,7 +205,9 @@ class _QuantizedLinear(torch.autograd.Function):
         scaling, accumulate = activation_scaling(ctx.recipe), ctx.recipe.accumulate
         quantized_dw = x_scale is not None
         dx = dw = db = dy_rows = dy_columns = None
-        if needs_dx or quantized_dw:
+        if ctx.packed:
+            dy_rows, dy_columns = packed.quantize(dy, scaling, rowwise=needs_dx)
+        elif needs_dx or quantized_dw:
             dy_rows, dy_columns = ops.quantize(
                 dy, scaling, rowwise=needs_dx, columnwise=quantized_dw
             )
@@ -207,8 +215,12 @@ class _QuantizedLinear(torch.autograd.Function):
             transposed = _transposed_weight(ctx, weight_data, weight_scale)
             dx = ops.matmul_nt(present(dy_rows), transposed, None, ctx.dtypes[0], accumulate)
         if quantized_dw:
-            x_columns = Operand(x_data, x_scale, scaling)
-            dw = ops.matmul_nt(present(dy_columns), x_columns, None, ctx.dtypes[1], accumulate)
+            left, right = present(dy_columns), Operand(x_data, x_scale, scaling)
+            if ctx.packed:
+                shape = (dy.shape[1], ctx.features, dy.shape[0])
+                dw = packed.matmul_nt(left, right, shape, ctx.dtypes[1], accumulate)
+            else:
+                dw = ops.matmul_nt(left, right, None, ctx.dtypes[1], accumulate)
         elif needs_dw:
             dw = ops.matmul_nt(plain(dy.T), plain(x_data), None, dy.dtype, accumulate)
         if needs_db:

@@ -46,19 +46,18 @@ class QuantizedLayer(nn.Module):
         """Apply the layer. `is_first_microbatch`: True refreshes the cached weight, False
         reuses it, and None caches nothing outside `reuse_weights`."""
         require_microbatch_flag(is_first_microbatch)
-        matrix = self._matrix()
+        weight = self.weight  # Read once: a parametrization computes it on every read.
+        matrix = weight.T if self._stores_transposed else weight
         cached = None
-        if not torch.compiler.is_compiling() and self._weight_cache.begin_call(
-            matrix, is_first_microbatch
-        ):
-            cached = functools.partial(self._cached_weight, matrix)
+        if self._weight_cache.begin_call(weight, is_first_microbatch):
+            cached = functools.partial(self._cached_weight, weight, matrix)
         return functional.dense_linear(input, matrix, self.bias, self._recipe, cached)
 
     def _cached_weight(
-        self, matrix: Tensor, scaling: Scaling, columnwise: bool
+        self, weight: Tensor, matrix: Tensor, scaling: Scaling, columnwise: bool
     ) -> functional.Weight:
         copies = self._weight_cache.copies(
-            self.weight, scaling, columnwise, transposed=self._stores_transposed
+            weight, scaling, columnwise, transposed=self._stores_transposed
         )
         return functional.Weight(*copies, matrix)
 
@@ -73,13 +72,15 @@ class QuantizedLayer(nn.Module):
         self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
     ) -> None:
         self._weight_cache.clear()
-        errors: list[str] = rest[-1]
-        try:
-            self._load_weight(state_dict, prefix, metadata, missing=rest[1])
-        except state.CheckpointError as error:
-            errors.append(str(error))
-            return
-        super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
+        _, missing, _, errors = rest
+        # As the last hook, this sees the keys as the user's own hooks have left them.
+        with self.register_load_state_dict_pre_hook(
+            lambda *_: self._load_weight(state_dict, prefix, metadata, missing)
+        ):
+            try:
+                super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
+            except state.CheckpointError as error:
+                errors.append(str(error))
 
     def _load_weight(
         self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], missing: list[str]
@@ -134,14 +135,17 @@ def conv1d_base(cls: type) -> type | None:
 
 
 @functools.cache
-def layer_class(mixin: type[QuantizedLayer], plain_class: type[nn.Module]) -> type[QuantizedLayer]:
+def layer_class(mixin: type, plain_class: type) -> type[QuantizedLayer]:
     """The subclass of `plain_class` that behaves as `mixin`; `isinstance` checks keep working."""
     if mixin is QuantizedLayer and plain_class is nn.Linear:
         return Linear
     bases: tuple[type, ...] = (plain_class,)
     if issubclass(plain_class, nn.Linear) and not issubclass(plain_class, Linear):
         bases = (Linear,) if plain_class is nn.Linear else (Linear, plain_class)
-    if not issubclass(bases[0], mixin):
+    if issubclass(plain_class, Linear):
+        # A user's subclass comes first, so that its own forward still runs.
+        bases = (plain_class, mixin)
+    elif not issubclass(bases[0], mixin):
         bases = (mixin, *bases)
     prefix = "Quantized" if mixin is QuantizedLayer else mixin.__name__.removesuffix("Layer")
     attributes = {
@@ -153,7 +157,7 @@ def layer_class(mixin: type[QuantizedLayer], plain_class: type[nn.Module]) -> ty
     return type(prefix + plain_class.__name__, bases, attributes)
 
 
-def _new_layer(mixin: type[QuantizedLayer], plain_class: type[nn.Module], version: int) -> Any:
+def _new_layer(mixin: type, plain_class: type, version: int) -> Any:
     """Pickles name this function, so it keeps its name, module and arguments."""
     state.require_known_version(version, "this pickled layer")
     return object.__new__(layer_class(mixin, plain_class))
@@ -162,7 +166,8 @@ def _new_layer(mixin: type[QuantizedLayer], plain_class: type[nn.Module], versio
 def make_quantized(module: nn.Module, recipe: Recipe) -> None:
     """Change the module's class in place, which keeps its hooks, Parameters and aliases."""
     if not isinstance(module, QuantizedLayer):
-        module.__class__ = layer_class(QuantizedLayer, type(module))
+        plain_class: type = type(module)
+        module.__class__ = layer_class(QuantizedLayer, plain_class)
         module.__dict__["_weight_cache"] = WeightCache()
     module.__dict__["_recipe"] = recipe
 

@@ -37,8 +37,9 @@ class ReadOnlyWeight(Tensor):
             return func(args[0]._values(), *args[1:], **(kwargs or {}))
         if name == "data_ptr":
             raise RuntimeError("a frozen weight has no memory of its own; .clone() it first")
-        if name in ("__set__", "requires_grad_") and (len(args) == 1 or args[1] is not False):
-            if (kwargs or {}).get("requires_grad", True):
+        if name in ("__set__", "requires_grad_"):
+            value = args[1] if len(args) > 1 else (kwargs or {}).get("requires_grad", True)
+            if value is not False:
                 raise RuntimeError(_READ_ONLY)
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
@@ -75,7 +76,15 @@ class ReadOnlyWeight(Tensor):
         ]
 
 
-_READS_MEMORY = ("numpy", "tolist", "__array__", "__deepcopy__", "__reduce_ex__", "__repr__")
+_READS_MEMORY = (
+    "numpy",
+    "tolist",
+    "__array__",
+    "__deepcopy__",
+    "__reduce_ex__",
+    "__repr__",
+    "__format__",
+)
 _READ_ONLY = (
     "a frozen layer's weight is read-only and takes no gradient; give it new values with "
     "load_state_dict, or change it before lineal.freeze"

@@ -1,0 +1,88 @@
+"""The weight gradient's operands as flat buffers, so that one graph serves every token count.
+
+A columnwise copy has padded rows, and one scale for so many tokens. Shown such matrices, the
+compiler makes a graph for each answer to "is there padding?" and "is there just one block?".
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from lineal import ops
+from lineal.formats import E4M3, SCALINGS, Scaling
+from lineal.operand import Operand, empty_operand, padded_length, present, scale_of
+
+
+def quantize(x: Tensor, scaling: Scaling, rowwise: bool) -> ops.Copies:
+    """The rowwise copy if it is asked for, and the packed columnwise copy."""
+    flat = torch.ops.lineal.quantize_packed(x.detach(), scaling.name, rowwise)
+    rows = Operand(flat[2], flat[3], scaling) if rowwise else None
+    return rows, Operand(flat[0], flat[1], scaling)
+
+
+def matmul_nt(
+    a: Operand, b: Operand, shape: tuple[int, int, int], dtype: torch.dtype, accumulate: str
+) -> Tensor:
+    """The product, of `shape` (M, N, K), of two packed copies that have one scaling."""
+    return torch.ops.lineal.matmul_packed(
+        a.data, a.scale, b.data, b.scale, a.scaling.name, *shape, dtype, accumulate
+    )
+
+
+def _lengths(x: Tensor, scaling: Scaling) -> tuple[int, int]:
+    tokens, features = x.shape
+    return features * padded_length(tokens), math.prod(scaling.scale_shape(features, tokens))
+
+
+def _quantize(x: Tensor, scaling: str, rowwise: bool) -> list[Tensor]:
+    rows, columns = ops.quantize_now(x, SCALINGS[scaling], rowwise, True)
+    parts = zip(_tensors(present(columns)), _lengths(x, SCALINGS[scaling]), strict=True)
+    return [part.as_strided((length,), (1,)) for part, length in parts] + _tensors(rows)
+
+
+def _fake_quantize(x: Tensor, scaling: str, rowwise: bool) -> list[Tensor]:
+    kind = SCALINGS[scaling]
+    parts = zip(_lengths(x, kind), (E4M3, kind.scale_dtype), strict=True)
+    rows = ops.empty_like(x, kind) if rowwise else None
+    return [x.new_empty(length, dtype=dtype) for length, dtype in parts] + _tensors(rows)
+
+
+def _tensors(copy: Operand | None) -> list[Tensor]:
+    return [] if copy is None else [copy.data, scale_of(copy)]
+
+
+def _unpack(data: Tensor, scale: Tensor, rows: int, columns: int, scaling: Scaling) -> Operand:
+    like = _tensors(empty_operand(rows, columns, scaling, torch.device("meta")))
+    return Operand(
+        data.as_strided(like[0].shape, like[0].stride()),
+        scale.as_strided(like[1].shape, like[1].stride()),
+        scaling,
+    )
+
+
+def _matmul_nt(
+    a: Tensor,
+    a_scale: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    scaling: str,
+    m: int,
+    n: int,
+    k: int,
+    dtype: torch.dtype,
+    accumulate: str,
+) -> Tensor:
+    kind = SCALINGS[scaling]
+    left, right = _unpack(a, a_scale, m, k, kind), _unpack(b, b_scale, n, k, kind)
+    return ops.matmul_nt_now(left, right, None, dtype, accumulate)
+
+
+ops.register("quantize_packed", _quantize, _fake_quantize)
+ops.register(
+    "matmul_packed",
+    _matmul_nt,
+    lambda a, a_scale, b, b_scale, scaling, m, n, k, dtype, accumulate: a.new_empty(
+        (m, n), dtype=dtype
+    ),
+)

@@ -1,0 +1,128 @@
+"""The `.weight` of a frozen layer."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import (
+    BF16,
+    assert_same_bits,
+    assert_same_results,
+    every_format,
+    rounded,
+    training_step,
+    varied,
+    varied_layer,
+)
+from torch import nn
+
+import lineal
+from lineal import ops
+
+both_modes = pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+
+
+def frozen_and_values(format, device):
+    layer = varied_layer(format, device)
+    values = rounded(layer.weight, format, "weight").float().to(BF16)
+    return lineal.freeze(layer), values
+
+
+@every_format
+@both_modes
+def test_the_weight_keeps_its_shape_dtype_and_device_and_has_right_values(format, mode, device):
+    layer, values = frozen_and_values(format, device)
+    with mode():
+        weight = layer.weight
+        assert (weight.shape, weight.dtype, weight.device) == ((256, 128), BF16, device)
+        assert_same_bits(weight.clone(), values)
+
+
+READS = {
+    "linear": lambda w: F.linear(torch.ones_like(w), w),
+    "matmul": lambda w: w.T @ w,
+    "embedding": lambda w: F.embedding(torch.arange(3, device=w.device), w),
+    "cast": lambda w: w.float(),
+    "same dtype": lambda w: w.to(w.dtype) + 1,
+    "cpu": lambda w: w.cpu(),
+    "data": lambda w: w.data * 2,
+    "detach": lambda w: w.detach().sum(),
+    "slices": lambda w: w[3:][2:, ::2].contiguous(),
+    "index": lambda w: w[[5, 1]],
+    "chunks": lambda w: torch.cat(w.chunk(2)[::-1]),
+    "reshape": lambda w: w.T.reshape(-1, 64),
+    "view": lambda w: w.view(2, -1).unbind()[1],
+    "bits": lambda w: w.view(torch.int16),
+    "source of a copy": lambda w: torch.empty_like(w).copy_(w),
+    "item": lambda w: torch.tensor(w[1, 2].item()),
+    "tolist": lambda w: torch.tensor(w[0].tolist()),
+    "numpy": lambda w: torch.from_numpy(w.float().cpu().numpy()),
+    "repr": lambda w: torch.tensor(list(repr(w).encode())),
+    "format": lambda w: torch.tensor(list(f"{w[0, 0]:.3f}".encode())),
+    "deepcopy": copy.deepcopy,
+    "pickle": lambda w: pickle.loads(pickle.dumps(w)),
+    "new Parameter": lambda w: nn.Parameter(w.clone()),
+    "quantize": lambda w: lineal.quantize(w).dequantize(),
+}
+
+
+@both_modes
+@pytest.mark.parametrize("read", READS)
+def test_code_that_reads_the_weight_gets_its_values(read, mode, device):
+    layer, values = frozen_and_values("fp8", device)
+    with mode():
+        assert_same_bits(READS[read](layer.weight).clone(), READS[read](values))
+
+
+def test_gradients_flow_past_code_that_reads_the_weight(device):
+    (layer, values), x = frozen_and_values("fp8", device), varied(16, 128, device=device)
+    results = training_step(lambda x: F.linear(x, layer.weight), x, [])
+    assert_same_results(results, training_step(lambda x: F.linear(x, values), x, []))
+
+
+@both_modes
+def test_reading_its_shape_or_dtype_dequantizes_nothing(mode, monkeypatch):
+    layer, _ = frozen_and_values("fp8", "cpu")
+    monkeypatch.delattr(ops, "dequantize")
+    with mode():
+        weight = layer.weight.T
+        assert (weight.shape, weight.dtype, weight.is_cpu) == ((128, 256), BF16, True)
+
+
+WRITES = {
+    "in place": lambda w: w.mul_(2),
+    "data": lambda w: w.data.zero_(),
+    "new data": lambda w: setattr(w, "data", torch.ones_like(w)),
+    "item": lambda w: w.__setitem__(0, 1),
+    "view": lambda w: w.T[3].zero_(),
+    "reshape": lambda w: w.reshape(-1).zero_(),
+    "chunk": lambda w: w.chunk(2)[1].zero_(),
+    "out": lambda w: torch.add(w, 1, out=w),
+    "foreach": lambda w: torch._foreach_zero_([w]),
+    "init": nn.init.kaiming_uniform_,
+    "requires_grad_": lambda w: w.requires_grad_(),
+    "requires_grad": lambda w: setattr(w, "requires_grad", True),
+    "Parameter": nn.Parameter,
+}
+
+
+@both_modes
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_raises_rather_than_being_lost(write, mode):
+    layer, values = frozen_and_values("fp8", "cpu")
+    with mode(), pytest.raises(RuntimeError, match="read-only"):
+        WRITES[write](layer.weight)
+    assert_same_bits(layer.weight.clone(), values)
+
+
+def test_turning_its_gradient_off_is_allowed():
+    weight = frozen_and_values("fp8", "cpu")[0].weight
+    weight.requires_grad = False
+    assert not weight.requires_grad_(False).requires_grad_(requires_grad=False).requires_grad
+
+
+def test_no_kernel_is_handed_a_null_pointer():
+    with pytest.raises(RuntimeError, match="clone"):
+        frozen_and_values("fp8", "cpu")[0].weight.data_ptr()
