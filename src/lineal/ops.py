@@ -12,8 +12,16 @@ import torch
 from torch import Tensor
 
 from lineal import kernels, reference
-from lineal.formats import SCALINGS, UNSCALED, Scaling
-from lineal.operand import Operand, copy_operand, empty_operand, plain, present, scale_of
+from lineal.formats import E4M3, SCALINGS, UNSCALED, Scaling
+from lineal.operand import (
+    Operand,
+    copy_operand,
+    empty_matrix,
+    empty_operand,
+    plain,
+    present,
+    scale_of,
+)
 
 Copies = tuple[Operand | None, Operand | None]
 """The rowwise and the columnwise copy of a matrix."""
@@ -68,6 +76,13 @@ def quantize_one(x: Tensor, scaling: Scaling, *, columnwise: bool = False) -> Op
     """The rowwise copy alone, or the columnwise copy alone."""
     copies = quantize(x, scaling, rowwise=not columnwise, columnwise=columnwise)
     return present(copies[1] if columnwise else copies[0])
+
+
+def quantize_static(x: Tensor, scale: Tensor) -> Operand:
+    """Quantize with one given fp32 scale, saturating. NaN and infinity give NaN bytes."""
+    scale = scale.reshape(1, 1)
+    call = _quantize_static if is_direct(x, scale) else torch.ops.lineal.quantize_static
+    return Operand(call(x.detach(), scale), scale, SCALINGS["tensor"])
 
 
 def empty_like(x: Tensor, scaling: Scaling) -> Operand:
@@ -206,6 +221,12 @@ def _quantize(
     x: Tensor, scaling: str, rowwise: bool, columnwise: bool, amax_limit: float | None
 ) -> list[Tensor]:
     return _flatten(quantize_now(x, SCALINGS[scaling], rowwise, columnwise, amax_limit))
+
+
+def _quantize_static(x: Tensor, scale: Tensor) -> Tensor:
+    data = empty_matrix(x.shape[0], x.shape[1], E4M3, x.device)
+    _backend(x).quantize_static(x, scale, data)
+    return data
 
 
 def _dequantize(data: Tensor, scale: Tensor, scaling: str, dtype: torch.dtype) -> Tensor:

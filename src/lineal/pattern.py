@@ -8,6 +8,8 @@ from torch import Tensor
 from lineal.formats import E4M3, Scaling
 
 BLOCK_SIZES = (16, 32, 64, 128)
+_BAND_ROWS = 16
+"""At half density, the 132 blocks that an H100 works on at once then form a square."""
 
 
 class Pattern(NamedTuple):
@@ -18,7 +20,7 @@ class Pattern(NamedTuple):
     """
 
     index: Tensor
-    """int32. For the matrix and then for its transpose: starts, order, rows, columns, slots."""
+    """int32. For the matrix and then for its transpose: the arrays of `PatternArrays`."""
     shape: tuple[int, int]
     block: tuple[int, int]
     transposed: bool = False
@@ -35,17 +37,17 @@ class Pattern(NamedTuple):
 
     @property
     def kept(self) -> int:
-        return (self.index.shape[0] - 2 * sum(self.grid) - 2) // 6
+        return (self.index.shape[0] - 2 * sum(self.grid) - 2) // 8
 
     @property
     def offset(self) -> int:
         """Where this side's arrays begin in `index`."""
-        return 2 * self.grid[1] + 1 + 3 * self.kept if self.transposed else 0
+        return 2 * self.grid[1] + 1 + 4 * self.kept if self.transposed else 0
 
     def arrays(self) -> "PatternArrays":
         down, kept = self.grid[0], self.kept
-        side = self.index.narrow(0, self.offset, 2 * down + 1 + 3 * kept)
-        return PatternArrays(*side.split([down + 1, down, kept, kept, kept]))
+        side = self.index.narrow(0, self.offset, 2 * down + 1 + 4 * kept)
+        return PatternArrays(*side.split([down + 1, down, kept, kept, kept, kept]))
 
 
 class PatternArrays(NamedTuple):
@@ -59,6 +61,8 @@ class PatternArrays(NamedTuple):
     columns: Tensor
     slots: Tensor
     """Where each entry's block is stored."""
+    walk: Tensor
+    """The entries in bands of rows, column by column, so that neighbours share operands in L2."""
 
 
 class SparseOperand(NamedTuple):
@@ -83,7 +87,8 @@ def pattern_of(mask: Tensor, shape: tuple[int, int], block: tuple[int, int]) -> 
         rows, columns = side.nonzero(as_tuple=True)
         starts = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
         order = lengths.argsort(descending=True, stable=True)
-        arrays += [starts, order, rows, columns, side_slots[rows, columns]]
+        walk = (rows // _BAND_ROWS * side.shape[1] + columns).argsort(stable=True)
+        arrays += [starts, order, rows, columns, side_slots[rows, columns], walk]
     return Pattern(torch.cat(arrays).int(), shape, block)
 
 

@@ -24,6 +24,12 @@ def quantize(
 
 
 @torch.no_grad()
+def quantize_static(x: Tensor, scale: Tensor, data: Tensor) -> None:
+    scaled = x.float() * (torch.ones_like(scale) / scale)
+    data.copy_(_to_e4m3(torch.where(x.isfinite(), scaled, torch.nan)))
+
+
+@torch.no_grad()
 def dequantize(operand: Operand, out: Tensor) -> None:
     out.copy_(operand.data.float() * _scale_per_element(operand))
 
