@@ -98,7 +98,10 @@ def test_every_order_of_calls_matches_a_layer_without_cache(format, scoped, chan
                 if (index, recipe) not in expected:
                     expected[index, recipe] = call(copy.deepcopy(layer), x, torch.enable_grad)
                 results = call(layer, x, mode, flag)
-                assert all(map(torch.equal, results, expected[index, recipe])), (calls, position)
+                same = [
+                    (a == b).all() for a, b in zip(results, expected[index, recipe], strict=False)
+                ]
+                assert torch.stack(same).all(), (calls, position)
 
 
 @every_format

@@ -75,8 +75,15 @@ def test_inductor_gives_the_bits_of_eager_in_every_format(frozen, device):
     model = nn.Sequential(*layers[:2], nn.ReLU(), *layers[2:])
     counter = CompileCounterWithBackend("inductor")
     function = compiled(lineal.freeze(model) if frozen else model, counter, dynamic=True)
-    for rows in (273, 17, 256):
-        assert_trains_alike(function, model, varied(rows, 250, device=device))
+    # Probing the CPU's vector units takes a minute, and a cached graph could hide a fault.
+    options = {
+        "cpp.vec_isa_ok": False,
+        "cpp_cache_precompile_headers": False,
+        "fx_graph_cache": False,
+    }
+    with torch._inductor.config.patch(options):
+        for rows in (273, 17, 256):
+            assert_trains_alike(function, model, varied(rows, 250, device=device))
     assert counter.frame_count == 1
 
 
