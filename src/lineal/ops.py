@@ -267,6 +267,11 @@ register(
     ),
 )
 register(
+    "quantize_static",
+    _quantize_static,
+    lambda x, scale: empty_matrix(x.shape[0], x.shape[1], E4M3, x.device),
+)
+register(
     "dequantize",
     _dequantize,
     lambda data, scale, scaling, dtype: data.new_empty(data.shape, dtype=dtype),

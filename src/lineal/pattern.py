@@ -40,6 +40,11 @@ class Pattern(NamedTuple):
         return (self.index.shape[0] - 2 * sum(self.grid) - 2) // 8
 
     @property
+    def density(self) -> float:
+        down, across = self.grid
+        return self.kept / max(down * across, 1)
+
+    @property
     def offset(self) -> int:
         """Where this side's arrays begin in `index`."""
         return 2 * self.grid[1] + 1 + 4 * self.kept if self.transposed else 0

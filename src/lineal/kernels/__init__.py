@@ -7,9 +7,10 @@ from types import ModuleType
 
 import torch
 
-from lineal.formats import Scaling
-from lineal.kernels.gpu import gpu_of
-from lineal.kernels.plan import plan_matmul
+from lineal.formats import UNSCALED, Scaling
+from lineal.kernels.gpu import Gpu, gpu_of
+from lineal.kernels.plan import Product, dense_is_faster, plan_matmul, plan_signals, plan_sparse
+from lineal.pattern import Pattern
 
 
 def backend(device: torch.device) -> ModuleType | None:
@@ -36,7 +37,44 @@ def describe_matmul(
     device: torch.device,
 ) -> str:
     """The kernel for a product of `shape` (M, N, K), whose unquantized side has `dtype`."""
-    gpu = gpu_of(device) if device.type == "cuda" else None
+    gpu = _gpu_or_none(device)
     if gpu is None:
         return f"reference ({device.type})"
-    return str(plan_matmul(shape[0], shape[1], *scalings, dtype, accumulate, gpu))
+    return str(plan_matmul(shape[0], shape[1], Product(*scalings, dtype, accumulate), gpu))
+
+
+def describe_sparse_matmul(
+    tokens: int,
+    pattern: Pattern,
+    scalings: tuple[Scaling, Scaling],
+    accumulate: str,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> str:
+    gpu = _gpu_or_none(device)
+    if gpu is None:
+        return f"reference ({device.type})"
+    plan = plan_sparse(tokens, pattern.block, Product(*scalings, dtype, accumulate), gpu)
+    if scalings[1].power_of_two or not dense_is_faster(
+        plan, tokens, pattern.block[0], pattern.density
+    ):
+        return f"sparse {plan}"
+    dense = "cuBLAS"
+    if scalings != (UNSCALED, UNSCALED):
+        dense = describe_matmul((tokens, *pattern.shape), scalings, accumulate, dtype, device)
+    return f"dense is faster here: {dense}"
+
+
+def overlaps_signals(
+    scalings: tuple[Scaling, Scaling], accumulate: str, dtype: torch.dtype, device: torch.device
+) -> bool:
+    """Whether a matmul behind signals starts before all of them have come."""
+    gpu = _gpu_or_none(device)
+    return (
+        gpu is not None
+        and plan_signals(1, 1, Product(*scalings, dtype, accumulate), gpu) is not None
+    )
+
+
+def _gpu_or_none(device: torch.device) -> Gpu | None:
+    return gpu_of(device) if device.type == "cuda" else None

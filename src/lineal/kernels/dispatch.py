@@ -1,19 +1,24 @@
-"""The reference's three functions on a GPU: prepare the operands and follow the plan."""
+"""The functions of `reference` and `sparse_reference`, on a GPU."""
 
 import torch
 from torch import Tensor
 
 from lineal import reference
-from lineal.formats import SCALINGS, UNSCALED, WHOLE
-from lineal.kernels import matmul_hopper, matmul_portable
+from lineal.formats import SCALINGS
+from lineal.kernels import blocks, matmul
 from lineal.kernels.dequantize import dequantize as launch_dequantize
 from lineal.kernels.gpu import Gpu, gpu_of
-from lineal.kernels.plan import HopperPlan, plan_matmul
+from lineal.kernels.plan import (
+    dense_is_faster,
+    plan_matmul,
+    plan_sampled,
+    plan_signals,
+    plan_sparse,
+)
 from lineal.kernels.quantize import quantize as launch_quantize
-from lineal.kernels.rebase import rebase
-from lineal.operand import Operand, padded_length, plain, with_aligned_rows
-
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+from lineal.kernels.signals import arrivals, wait_for_all
+from lineal.operand import Operand, has_aligned_rows, plain, scale_of
+from lineal.pattern import Pattern, SparseOperand
 
 
 def quantize(
@@ -22,66 +27,122 @@ def quantize(
     launch_quantize(x.resolve_neg() if x.is_neg() else x, rowwise, columnwise, amax_limit, _gpu(x))
 
 
+def quantize_static(x: Tensor, scale: Tensor, data: Tensor) -> None:
+    copy = Operand(data, torch.empty_like(scale), SCALINGS["tensor"])
+    launch_quantize(x, copy, None, None, _gpu(x), scale)
+
+
 def dequantize(operand: Operand, out: Tensor) -> None:
     launch_dequantize(operand, out, _gpu(out))
 
 
 def matmul_nt(a: Operand, b: Operand, bias: Tensor | None, out: Tensor, accumulate: str) -> None:
     if a.data.shape[1] == 0:
-        return reference.matmul_nt(a, b, bias, out, accumulate)
-    gpu = _gpu(out)
-    dtype = (a if a.scale is None else b).data.dtype
-    plan = plan_matmul(*out.shape, a.scaling, b.scaling, dtype, accumulate, gpu)
-    a, b = _aligned(a), _aligned(b)
-    if not isinstance(plan, HopperPlan):
-        matmul_portable.matmul_nt(a, b, bias, out, plan, gpu)
-    elif plan.rebases:
-        _rebased_matmul(a, b, bias, out, plan, gpu)
-    else:
-        if plan.element != "fp8":
-            a, b = (_widened(side, _DTYPES[plan.element], gpu) for side in (a, b))
-        if a.scaling.columns != WHOLE or b.scaling.columns != WHOLE:
-            a, b = _with_scale(a), _with_scale(b)
-        matmul_hopper.matmul_nt(a, b, bias, out, plan, gpu)
+        reference.matmul_nt(a, b, bias, out, accumulate)
+        return
+    gpu, (m, n) = _gpu(out), out.shape
+    matmul.run(a, b, bias, out, plan_matmul(m, n, matmul.product_of(a, b, accumulate), gpu), gpu)
 
 
-def _rebased_matmul(
-    a: Operand, b: Operand, bias: Tensor | None, out: Tensor, plan: HopperPlan, gpu: Gpu
+def async_matmul_nt(
+    a: Operand,
+    b: Operand,
+    out: Tensor,
+    signals: Tensor,
+    pivot: int,
+    timeout: float,
+    expired: Tensor,
+    accumulate: str,
 ) -> None:
-    """MXFP8. Both paths are launched, and a flag on the device lets exactly one of them work."""
-    uneven = torch.zeros(1, dtype=torch.int32, device=out.device)
-    a, b = rebase(a, uneven), rebase(b, uneven)
-    # Where all of a row's scales are equal, the first one stands for them.
-    by_row = [Operand(side.data, side.scale, SCALINGS["row"]) for side in (a, b)]
-    matmul_hopper.matmul_nt(by_row[0], by_row[1], bias, out, plan, gpu, uneven, runs_if=0)
-    a, b = (_widened(side, torch.bfloat16, gpu, uneven) for side in (a, b))
-    matmul_hopper.matmul_nt(a, b, bias, out, plan._replace(promotes=False), gpu, uneven, runs_if=1)
+    gpu, (m, n) = _gpu(out), out.shape
+    waits = arrivals(signals, m, pivot, timeout, expired)
+    product = matmul.product_of(a, b, accumulate)
+    plan = plan_signals(m, n, product, gpu)
+    if plan is not None and has_aligned_rows(a.data):
+        matmul.run(a, b, None, out, plan, gpu, signals=waits)
+        return
+
+    def multiply(health: Tensor) -> None:
+        _dense_matmul_nt(a, b, None, out, accumulate)
+        out.mul_(health)
+
+    # Loading a kernel can wait for the running ones, and so for a signal that this thread has
+    # yet to send. A rehearsal, whose result is overwritten, loads them before anything spins.
+    call = (product, out.dtype, out.device, m, n, a.data.shape[1], a.data.stride(), gpu)
+    if call not in _REHEARSED:
+        _REHEARSED.add(call)
+        multiply(torch.ones((m, 1), dtype=torch.float32, device=out.device))
+    multiply(wait_for_all(waits, out))
 
 
-def _widened(operand: Operand, dtype: torch.dtype, gpu: Gpu, gate: Tensor | None = None) -> Operand:
-    """The same values with 16-bit elements. Only power-of-two scales fold in without rounding."""
-    data, scale, scaling = operand
-    if scale is None:
-        return operand
-    rows, columns = data.shape
-    wide = torch.empty((rows, padded_length(columns)), dtype=dtype, device=data.device)
-    folds = scaling.power_of_two
-    launch_dequantize(operand if folds else plain(data), wide, gpu, gate)
-    if wide.shape[1] != columns:
-        wide = wide[:, :columns]
-    return plain(wide) if folds else Operand(wide, scale, scaling)
+def quantize_sparse(values: Tensor, out: SparseOperand) -> None:
+    if out.scaling.power_of_two:
+        quantize(values.flatten(0, 1), _stacked(out), None, None)
+    else:
+        blocks.quantize_blocks(values, out, scale_of(_stacked(out)), _gpu(values))
 
 
-def _with_scale(operand: Operand) -> Operand:
-    if operand.scaling != UNSCALED:
-        return operand
-    one = torch.ones((1, 1), dtype=torch.float32, device=operand.data.device)
-    return Operand(operand.data, one, SCALINGS["tensor"])
+def dequantize_sparse(operand: SparseOperand, out: Tensor) -> None:
+    if operand.scaling.power_of_two:
+        dequantize(_stacked(operand), out.flatten(0, 1))
+    else:
+        blocks.dequantize_blocks(operand, scale_of(_stacked(operand)), out, _gpu(out))
 
 
-def _aligned(operand: Operand) -> Operand:
-    data = with_aligned_rows(operand.data)
-    return operand if data is operand.data else operand._replace(data=data)
+def sparse_matmul_nt(
+    a: Operand, b: SparseOperand, bias: Tensor | None, out: Tensor, accumulate: str
+) -> None:
+    gpu, pattern = _gpu(out), b.pattern
+    plan = plan_sparse(out.shape[0], pattern.block, matmul.product_of(a, b, accumulate), gpu)
+    expands = dense_is_faster(plan, out.shape[0], pattern.block[0], pattern.density)
+    if expands and not b.scaling.power_of_two:
+        dense = Operand(blocks.to_dense(b.data, pattern), b.scale, b.scaling)
+        _dense_matmul_nt(a, dense, bias, out, accumulate)
+        return
+    transposed = b.scale is None and b.data.mT.is_contiguous()
+    stacked = plain(b.data.mT.flatten(0, 1)) if transposed else _stacked(b)
+    matmul.run(a, stacked, bias, out, plan, gpu, pattern=pattern, transposed=(False, transposed))
+
+
+def sampled_matmul_nt(
+    a: Operand, b: Operand, pattern: Pattern, out: Tensor, accumulate: str
+) -> None:
+    gpu = _gpu(out)
+    plan = plan_sampled(pattern.block, matmul.product_of(a, b, accumulate), gpu)
+    if dense_is_faster(plan, a.data.shape[1], min(pattern.block), pattern.density):
+        dense = out.new_empty(pattern.shape)
+        _dense_matmul_nt(a, b, None, dense, accumulate)
+        blocks.from_dense(dense, pattern, out)
+        return
+    transposed = tuple(side.scale is None and side.data.stride(0) == 1 for side in (a, b))
+    a, b = (plain(x.data.T) if flip else x for x, flip in zip((a, b), transposed, strict=True))
+    matmul.run(a, b, None, out.flatten(0, 1), plan, gpu, pattern=pattern, transposed=transposed)
+
+
+_REHEARSED: set[tuple[object, ...]] = set()
+
+
+def _dense_matmul_nt(
+    a: Operand, b: Operand, bias: Tensor | None, out: Tensor, accumulate: str
+) -> None:
+    """`matmul_nt`, but by cuBLAS where nothing is quantized and all has one dtype."""
+    dtypes = {x.dtype for x in (a.data, b.data, out, bias) if x is not None}
+    if len(dtypes) > 1:
+        matmul_nt(a, b, bias, out, accumulate)
+        return
+    left, right = a.data.detach(), b.data.detach().T
+    if bias is None:
+        torch.mm(left, right, out=out)
+    else:
+        torch.addmm(bias.detach(), left, right, out=out)
+
+
+def _stacked(operand: SparseOperand) -> Operand:
+    """The blocks one below another, as a contiguous matrix."""
+    data, scale, scaling, _ = operand
+    if scale is not None and scaling.power_of_two:
+        scale = scale.contiguous().flatten(0, 1)
+    return Operand(data.contiguous().flatten(0, 1), scale, scaling)
 
 
 def _gpu(tensor: Tensor) -> Gpu:

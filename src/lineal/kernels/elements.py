@@ -1,11 +1,13 @@
 """Pieces that all kernels share, in Triton and in Gluon: FP8 bytes, scales and tile order."""
 
+import torch
 import triton
 import triton.language as tl
 
 INFINITY_BITS = tl.constexpr(0x7F800000)
 NAN_BITS = tl.constexpr(0x7FC00000)
 NAN_EXPONENT = tl.constexpr(0xFF)
+NO_LIMIT = torch.finfo(torch.float32).max
 
 
 @triton.jit
@@ -26,11 +28,11 @@ def follow_previous_kernel(OVERLAPS: tl.constexpr):
 
 
 @triton.jit
-def tile_position(tile, tiles_down, tiles_across, GROUP: tl.constexpr):
-    """Go down GROUP tiles before moving across, so that tiles in flight share their data in L2."""
-    first = tile // (GROUP * tiles_across) * GROUP
-    height = tl.minimum(tiles_down - first, GROUP)
-    within = tile % (GROUP * tiles_across)
+def tile_position(tile, tiles_down, tiles_across, group):
+    """Go down `group` tiles before moving across, so that tiles in flight share their data in L2."""
+    first = tile // (group * tiles_across) * group
+    height = tl.minimum(tiles_down - first, group)
+    within = tile % (group * tiles_across)
     return first + within % height, within // height
 
 
@@ -73,6 +75,32 @@ def decode(code, HAS_FP8: tl.constexpr):
         bits = tl.where((wide & 0x7F) == 0x7F, 0x7E00, bits)
         x = bits.to(tl.uint16).to(tl.float16, bitcast=True) * 256.0
     return x
+
+
+@triton.jit
+def scale_rule(amax_bits, limit, RULE: tl.constexpr):
+    """The scale to store (fp32, or an exponent) and its inverse; see `reference._quantized`.
+
+    Under the rule "given", `amax_bits` holds the scale itself.
+    """
+    finite = amax_bits < INFINITY_BITS
+    bits = tl.minimum(amax_bits, magnitude_bits(limit))
+    if RULE == "given":
+        scale = as_float(amax_bits)
+        inverse = tl.div_rn(1.0, scale)
+    elif RULE == "fp32":
+        scale = tl.maximum(magnitude_bits(tl.div_rn(as_float(bits), 448.0)), 1 << 23)  # 2^-126
+        scale = as_float(tl.where(finite, scale, NAN_BITS))
+        inverse = tl.div_rn(1.0, scale)
+    else:
+        if RULE == "round-down":
+            exponent = tl.maximum((bits >> 23) - 8, 0)
+        else:
+            target = magnitude_bits(as_float(bits) * (1 / 448))
+            exponent = tl.where(target <= 1 << 22, 0, (target + 0x7FFFFF) >> 23)  # 2^-127
+        scale = tl.where(finite, exponent, NAN_EXPONENT)
+        inverse = as_float(tl.where(finite, (254 - exponent) << 23, NAN_BITS))
+    return scale, inverse
 
 
 @triton.jit

@@ -1,6 +1,8 @@
 """Launching a kernel in a third of the host time that Triton's own call takes."""
 
+import functools
 import threading
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +28,25 @@ class Options(NamedTuple):
     num_stages: int = 1
     launch_pdl: bool = False
     maxnreg: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Constants:
+    """A base for what is fixed when a kernel compiles. Make instances in a cached function:
+    they compare by identity, which keeps the launch cheap."""
+
+
+class _CompileTime:
+    """`Constants` as a kernel reads them."""
+
+    def __init__(self, constants: Constants) -> None:
+        self._text = repr(constants)
+        for name, value in vars(constants).items():
+            setattr(self, name, gl.constexpr(value))
+
+    def __repr__(self) -> str:
+        """Triton keys its caches by this."""
+        return self._text
 
 
 class Tiled:
@@ -100,7 +121,12 @@ class Kernel:
         return self.function.run(*converted, grid=(programs,), warmup=warmup, **options._asdict())
 
 
+_compile_time = functools.cache(_CompileTime)
+
+
 def _for_triton(argument: Any) -> Any:
+    if isinstance(argument, Constants):
+        return _compile_time(argument)
     if isinstance(argument, Tiled):
         return argument.descriptor()
     if isinstance(argument, Tensor) and argument.dtype in (E4M3, E8M0):

@@ -1,31 +1,102 @@
-"""The matmul in plain Triton: for GPUs other than Hopper, and for few rows on all of them."""
+"""The matmul in plain Triton: for GPUs other than Hopper, and there for few rows and small blocks.
+
+Every tile is computed as its transpose. The instruction's first operand has at least 64 rows
+and its second as few as 8, so the weight goes first and few tokens waste nothing.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from lineal.formats import Scaling
 from lineal.kernels.elements import decode, follow_previous_kernel, scale_value, tile_position
 from lineal.kernels.gpu import Gpu
-from lineal.kernels.launch import Kernel, Options
+from lineal.kernels.launch import Constants, Kernel, Options
+from lineal.kernels.patterns import PATTERN_SIZES, pattern_arguments, pattern_arrays
 from lineal.kernels.plan import PortablePlan
 from lineal.operand import Operand
+from lineal.pattern import Pattern
+
+
+@dataclass(frozen=True, eq=False)
+class _Config(Constants):
+    """All that is fixed when a kernel compiles."""
+
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    step: int
+    element: str
+    promotes: bool
+    a_scale_rows: int
+    a_scale_columns: int
+    b_scale_rows: int
+    b_scale_columns: int
+    block_rows: int
+    block_columns: int
+    a_transposed: bool
+    b_transposed: bool
+    ragged: bool
+    """The last block column of a sparse b reaches past K."""
+    has_fp8: bool
+    overlaps: bool
+
+
+class _Side(NamedTuple):
+    """Pointers to the start of a tile's rows and to their first scales, and the steps along K."""
+
+    rows: Any
+    step: Any
+    scales: Any
+    scale_step: Any
 
 
 def matmul_nt(
-    a: Operand, b: Operand, bias: Tensor | None, out: Tensor, plan: PortablePlan, gpu: Gpu
+    a: Operand,
+    b: Operand,
+    bias: Tensor | None,
+    out: Tensor,
+    plan: PortablePlan,
+    gpu: Gpu,
+    *,
+    pattern: Pattern | None = None,
+    transposed: tuple[bool, bool] = (False, False),
 ) -> None:
-    """`out = a @ b.T + bias`, for operands with aligned rows and a contiguous `out`."""
+    """`out = a @ b.T + bias`; the arguments are those of the Hopper matmul."""
+    k = a.data.shape[not transposed[0]]
+    block = pattern.block if pattern else (plan.tile_n, plan.tile_k)
+    ragged = plan.walk == "sparse" and k % block[1] != 0
+    config = _config(plan, a.scaling, b.scaling, block, transposed, ragged, gpu)
+    device, options = out.get_device(), Options(plan.warps, plan.stages, config.overlaps)
+    operands = (*_side(a), *_side(b), *pattern_arguments(pattern))
+    if pattern and plan.walk == "sampled":
+        tiles = pattern.kept * (block[0] // plan.tile_m) * (block[1] // plan.tile_n)
+        _SAMPLED(device, tiles, options, *operands, out, *pattern.shape, k, config)
+        return
     m, n = out.shape
-    overlaps = gpu.family == "hopper"
-    _MATMUL(
-        out.get_device(),
-        -(-m // plan.tile_m) * -(-n // plan.tile_n),
-        Options(plan.warps, plan.stages, overlaps),
-        *(*_side(a), *_side(b), bias, 0 if bias is None else bias.stride(0)),
-        *(out, m, n, a.data.shape[1]),
-        *(a.scaling.rows, a.scaling.columns, b.scaling.rows, b.scaling.columns),
+    tiles = -(-m // plan.tile_m) * -(-n // block[0]) * (block[0] // plan.tile_n)
+    bias_stride = 0 if bias is None else bias.stride(0)
+    _MATMUL(device, tiles, options, *operands, bias, bias_stride, out, m, n, k, config)
+
+
+@functools.cache
+def _config(
+    plan: PortablePlan,
+    a: Scaling,
+    b: Scaling,
+    block: tuple[int, int],
+    transposed: tuple[bool, bool],
+    ragged: bool,
+    gpu: Gpu,
+) -> _Config:
+    return _Config(
         *(plan.tile_m, plan.tile_n, plan.tile_k, plan.step, plan.element, plan.promotes),
-        *(gpu.has_fp8, overlaps),
+        *(a.rows, a.columns, b.rows, b.columns, *block, *transposed),
+        *(ragged, gpu.has_fp8, gpu.family == "hopper"),
     )
 
 
@@ -40,53 +111,57 @@ def _element_type(name):
 
 
 @triton.jit
-def _load(pointers, inside, ELEMENT: tl.constexpr, HAS_FP8: tl.constexpr):
+def _side_at(
+    data,
+    pitch,
+    scales,
+    scale_stride,
+    scale_step,
+    row,
+    scale_row,
+    TRANSPOSED: tl.constexpr,
+    SCALE_ROWS: tl.constexpr,
+    C: tl.constexpr,
+):
+    if C.element == "fp8":
+        data = data.to(tl.pointer_type(tl.float8e4nv))
+    first_scales = ()
+    if scales is not None:
+        shared = scale_row // SCALE_ROWS if SCALE_ROWS else scale_row * 0
+        first_scales = scales + shared.to(tl.int64) * scale_stride
+    if TRANSPOSED:
+        return _Side(data + row, tl.cast(pitch, tl.int64), first_scales, scale_step.to(tl.int64))
+    else:
+        return _Side(
+            data + row.to(tl.int64) * pitch,
+            tl.cast(1, tl.int32),
+            first_scales,
+            scale_step.to(tl.int64),
+        )
+
+
+@triton.jit
+def _load(pointers, inside, C: tl.constexpr):
     tile = tl.load(pointers) if inside is None else tl.load(pointers, inside, 0.0)
     if tile.dtype == tl.uint8:
-        tile = decode(tile, HAS_FP8)
-    return tile.to(_element_type(ELEMENT))
+        tile = decode(tile, C.has_fp8)
+    return tile.to(_element_type(C.element))
 
 
 @triton.jit
-def _row_scales(scales, row, row_stride, BLOCK_ROWS: tl.constexpr):
-    """Pointers to the first scale of each row."""
-    return scales + (row // BLOCK_ROWS if BLOCK_ROWS else row * 0) * row_stride
-
-
-@triton.jit
-def _multiply(
-    total,
-    a,
-    b,
-    a_scales,
-    a_scale_step,
-    b_scales,
-    b_scale_step,
-    start,
-    k,
-    A_BLOCK: tl.constexpr,
-    B_BLOCK: tl.constexpr,
-    STEP: tl.constexpr,
-    ELEMENT: tl.constexpr,
-    PROMOTES: tl.constexpr,
-    HAS_FP8: tl.constexpr,
-    RAGGED: tl.constexpr,
-):
-    """Add STEP products to each sum. They lie within one scale block of either operand."""
-    depth = start + tl.arange(0, STEP)
-    left = _load(
-        b[:, None] + depth[None, :], (depth < k)[None, :] if RAGGED else None, ELEMENT, HAS_FP8
-    )
-    right = _load(
-        a[None, :] + depth[:, None], (depth < k)[:, None] if RAGGED else None, ELEMENT, HAS_FP8
-    )
-    PRECISION: tl.constexpr = "tf32x3" if ELEMENT == "fp32" else None
-    if PROMOTES:
+def _multiply(total, a, b, a_start, b_start, b_scale_index, a_inside, b_inside, C: tl.constexpr):
+    """Add `C.step` products to each sum. They lie within one scale block of either operand."""
+    depth = tl.arange(0, C.step)
+    left = _load(b.rows[:, None] + (b_start + depth)[None, :] * b.step, b_inside, C)
+    right = _load(a.rows[None, :] + (a_start + depth)[:, None] * a.step, a_inside, C)
+    PRECISION: tl.constexpr = "tf32x3" if C.element == "fp32" else None
+    if C.promotes:
         factor = tl.full((1, 1), 1.0, tl.float32)
-        if A_BLOCK:
-            factor *= scale_value(tl.load(a_scales + start // A_BLOCK * a_scale_step))[None, :]
-        if B_BLOCK:
-            factor *= scale_value(tl.load(b_scales + start // B_BLOCK * b_scale_step))[:, None]
+        if C.a_scale_columns:
+            a_scale = tl.load(a.scales + a_start // C.a_scale_columns * a.scale_step)
+            factor *= scale_value(a_scale)[None, :]
+        if C.b_scale_columns:
+            factor *= scale_value(tl.load(b.scales + b_scale_index * b.scale_step))[:, None]
         # Triton would fold a plain sum back into the instruction's short accumulator.
         total = tl.fma(tl.dot(left, right, input_precision=PRECISION), factor, total)
     else:
@@ -94,125 +169,206 @@ def _multiply(
     return total
 
 
-@triton.jit(
-    do_not_specialize=[
-        "a_scale_row_stride",
-        "a_scale_step",
-        "b_scale_row_stride",
-        "b_scale_step",
-        "bias_stride",
-        "m",
-        "k",
-    ]
-)
+@triton.jit
+def _scale_index(start, C: tl.constexpr):
+    return start // C.b_scale_columns if C.b_scale_columns else 0
+
+
+@triton.jit
+def _sum_dense(a, b, k, a_inside, b_inside, C: tl.constexpr):
+    total = tl.zeros((C.tile_n, C.tile_m), tl.float32)
+    for tile in range(k // C.tile_k):
+        for offset in tl.static_range(0, C.tile_k, C.step):
+            start = tile * C.tile_k + offset
+            total = _multiply(
+                total, a, b, start, start, _scale_index(start, C), a_inside, b_inside, C
+            )
+    # Only this last piece needs a mask along K, so that K never causes a compile.
+    for step in tl.range(k // C.tile_k * (C.tile_k // C.step), tl.cdiv(k, C.step), num_stages=1):
+        first = step * C.step
+        before_end = first + tl.arange(0, C.step) < k
+        a_mask = before_end[:, None] if a_inside is None else before_end[:, None] & a_inside
+        b_mask = before_end[None, :] if b_inside is None else before_end[None, :] & b_inside
+        total = _multiply(total, a, b, first, first, _scale_index(first, C), a_mask, b_mask, C)
+    return total
+
+
+@triton.jit
+def _sum_sparse(a, b, pattern, block_row, k, C: tl.constexpr):
+    """b points into the first stored block, and each entry moves it on to its own."""
+    STEPS: tl.constexpr = C.block_columns // C.step
+    BLOCK: tl.constexpr = C.block_rows * C.block_columns
+    total = tl.zeros((C.tile_n, C.tile_m), tl.float32)
+    for index in range(
+        tl.load(pattern.starts + block_row) * STEPS, tl.load(pattern.starts + block_row + 1) * STEPS
+    ):
+        within = index % STEPS * C.step
+        start = tl.load(pattern.columns + index // STEPS) * C.block_columns + within
+        slot = tl.load(pattern.slots + index // STEPS).to(tl.int64)
+        a_inside = None
+        if C.ragged:
+            a_inside = (start + tl.arange(0, C.step) < k)[:, None]
+            # A step past the edge adds nothing, but its scales must exist.
+            start = tl.minimum(start, (k - 1) // C.step * C.step)
+        if C.b_scale_columns == 32:
+            scale_index = slot * (BLOCK // 32) + within // 32
+        else:
+            scale_index = _scale_index(start, C)
+        block = _Side(b.rows + slot * BLOCK, b.step, b.scales, b.scale_step)
+        total = _multiply(total, a, block, start, within, scale_index, a_inside, None, C)
+    return total
+
+
+@triton.jit
+def _final_factor(a, b, HAS_A: tl.constexpr, HAS_B: tl.constexpr, C: tl.constexpr):
+    """The scales that span all of K. Their product comes first, so that huge and tiny cancel."""
+    factor = tl.full((1, 1), 1.0, tl.float32)
+    if HAS_A and C.a_scale_columns == 0:
+        factor *= tl.load(a.scales)[None, :]
+    if HAS_B and C.b_scale_columns == 0:
+        factor *= tl.load(b.scales)[:, None]
+    return factor
+
+
+_SCALE_STRIDES = ["a_scale_stride", "a_scale_step", "b_scale_stride", "b_scale_step"]
+
+
+@triton.jit(do_not_specialize=[*_SCALE_STRIDES, *PATTERN_SIZES, "bias_stride", "m", "k"])
 def _matmul_kernel(
     a,
     a_pitch,
     a_scales,
-    a_scale_row_stride,
+    a_scale_stride,
     a_scale_step,
     b,
     b_pitch,
     b_scales,
-    b_scale_row_stride,
+    b_scale_stride,
     b_scale_step,
+    pattern_index,
+    pattern_offset,
+    block_rows,
+    kept,
     bias,
     bias_stride,
     out,
     m,
     n,
     k,
-    A_BLOCK_ROWS: tl.constexpr,
-    A_BLOCK: tl.constexpr,
-    B_BLOCK_ROWS: tl.constexpr,
-    B_BLOCK: tl.constexpr,
-    TILE_M: tl.constexpr,
-    TILE_N: tl.constexpr,
-    TILE_K: tl.constexpr,
-    STEP: tl.constexpr,
-    ELEMENT: tl.constexpr,
-    PROMOTES: tl.constexpr,
-    HAS_FP8: tl.constexpr,
-    OVERLAPS: tl.constexpr,
+    C: tl.constexpr,
 ):
-    """One tile of out [m, n] from a [m, k] and b [n, k], computed as its transpose.
+    """One tile of out [m, n] from a [m, k] and b [n, k]. Rows past the edge repeat the last."""
+    follow_previous_kernel(C.overlaps)
+    PARTS: tl.constexpr = C.block_rows // C.tile_n
+    tiles_across = tl.cdiv(n, C.block_rows) * PARTS
+    down, across = tile_position(tl.program_id(0), tl.cdiv(m, C.tile_m), tiles_across, 8)
+    block_row, within = across // PARTS, across % PARTS * C.tile_n + tl.arange(0, C.tile_n)
+    if pattern_index is not None:
+        pattern = pattern_arrays(pattern_index, pattern_offset, block_rows, kept)
+        block_row = tl.load(pattern.order + block_row)
+    row, column = down * C.tile_m + tl.arange(0, C.tile_m), block_row * C.block_rows + within
+    a_row, b_row = tl.minimum(row, m - 1), tl.minimum(column, n - 1)
+    stored_row = b_row if pattern_index is None else within
+    # A sparse operand keeps MXFP8's scales by block, and all others by row of the dense matrix.
+    scale_row = stored_row if C.b_scale_columns == 32 else b_row
+    left = _side_at(
+        a, a_pitch, a_scales, a_scale_stride, a_scale_step, a_row, a_row, False, C.a_scale_rows, C
+    )
+    right = _side_at(
+        b,
+        b_pitch,
+        b_scales,
+        b_scale_stride,
+        b_scale_step,
+        stored_row,
+        scale_row,
+        C.b_transposed,
+        C.b_scale_rows,
+        C,
+    )
+    if C.tile_m <= 16:
+        # A short kernel cannot afford to wait for these at its end; a wide tile lacks registers.
+        factor = _final_factor(left, right, a_scales is not None, b_scales is not None, C)
 
-    The instruction's first operand has at least 64 rows and its second as few as 8, so the
-    weight goes first and few tokens waste nothing. Rows past the edge repeat the last one.
-    """
-    follow_previous_kernel(OVERLAPS)
-    down, across = tile_position(tl.program_id(0), tl.cdiv(m, TILE_M), tl.cdiv(n, TILE_N), 8)
-    row = down * TILE_M + tl.arange(0, TILE_M)
-    column = across * TILE_N + tl.arange(0, TILE_N)
-    a_row, b_row = tl.minimum(row, m - 1).to(tl.int64), tl.minimum(column, n - 1).to(tl.int64)
-    if ELEMENT == "fp8":
-        a, b = a.to(tl.pointer_type(tl.float8e4nv)), b.to(tl.pointer_type(tl.float8e4nv))
-    a_rows, b_rows = a + a_row * a_pitch, b + b_row * b_pitch
+    if pattern_index is None:
+        total = _sum_dense(left, right, k, None, None, C)
+    else:
+        total = _sum_sparse(left, right, pattern, block_row, k, C)
 
-    # Scales that span all of K, and the bias, are fetched now and applied at the end.
-    factor = tl.full((1, 1), 1.0, tl.float32)
-    if a_scales is not None:
-        a_scales = _row_scales(a_scales, a_row, a_scale_row_stride, A_BLOCK_ROWS)
-        if A_BLOCK == 0:
-            a_factor = tl.load(a_scales)
-    if b_scales is not None:
-        b_scales = _row_scales(b_scales, b_row, b_scale_row_stride, B_BLOCK_ROWS)
-        if B_BLOCK == 0:
-            b_factor = tl.load(b_scales)
-    if bias is not None:
-        addend = tl.load(bias + b_row * bias_stride)
-
-    total = tl.zeros((TILE_N, TILE_M), tl.float32)
-    a_scale_step, b_scale_step = a_scale_step.to(tl.int64), b_scale_step.to(tl.int64)
-    for tile in range(k // TILE_K):
-        for offset in tl.static_range(0, TILE_K, STEP):
-            total = _multiply(
-                total,
-                a_rows,
-                b_rows,
-                a_scales,
-                a_scale_step,
-                b_scales,
-                b_scale_step,
-                tile * TILE_K + offset,
-                k,
-                A_BLOCK,
-                B_BLOCK,
-                STEP,
-                ELEMENT,
-                PROMOTES,
-                HAS_FP8,
-                False,
-            )
-    for step in tl.range(k // TILE_K * (TILE_K // STEP), tl.cdiv(k, STEP), num_stages=1):
-        total = _multiply(
-            total,
-            a_rows,
-            b_rows,
-            a_scales,
-            a_scale_step,
-            b_scales,
-            b_scale_step,
-            step * STEP,
-            k,
-            A_BLOCK,
-            B_BLOCK,
-            STEP,
-            ELEMENT,
-            PROMOTES,
-            HAS_FP8,
-            True,
-        )
-
-    if a_scales is not None and A_BLOCK == 0:
-        factor *= a_factor[None, :]
-    if b_scales is not None and B_BLOCK == 0:
-        factor *= b_factor[:, None]
+    if C.tile_m > 16:
+        factor = _final_factor(left, right, a_scales is not None, b_scales is not None, C)
     total *= factor
     if bias is not None:
-        total += addend.to(tl.float32)[:, None]
+        total += tl.load(bias + b_row.to(tl.int64) * bias_stride).to(tl.float32)[:, None]
     pointers = out + row.to(tl.int64)[None, :] * n + column[:, None]
     tl.store(pointers, total.to(out.dtype.element_ty), (row < m)[None, :] & (column < n)[:, None])
 
 
+@triton.jit(do_not_specialize=[*_SCALE_STRIDES, *PATTERN_SIZES, "k"])
+def _sampled_kernel(
+    a,
+    a_pitch,
+    a_scales,
+    a_scale_stride,
+    a_scale_step,
+    b,
+    b_pitch,
+    b_scales,
+    b_scale_stride,
+    b_scale_step,
+    pattern_index,
+    pattern_offset,
+    block_rows,
+    kept,
+    out,
+    m,
+    n,
+    k,
+    C: tl.constexpr,
+):
+    """One tile of one kept block of a [m, k] @ b [n, k].T, into out [kept, *block]."""
+    follow_previous_kernel(C.overlaps)
+    ACROSS: tl.constexpr = C.block_columns // C.tile_n
+    TILES: tl.constexpr = C.block_rows // C.tile_m * ACROSS
+    pattern = pattern_arrays(pattern_index, pattern_offset, block_rows, kept)
+    entry, tile = tl.load(pattern.walk + tl.program_id(0) // TILES), tl.program_id(0) % TILES
+    inner_row = tile // ACROSS * C.tile_m + tl.arange(0, C.tile_m)
+    inner_column = tile % ACROSS * C.tile_n + tl.arange(0, C.tile_n)
+    row = tl.load(pattern.rows + entry) * C.block_rows + inner_row
+    column = tl.load(pattern.columns + entry) * C.block_columns + inner_column
+    a_inside, b_inside = (row < m)[None, :], (column < n)[:, None]
+    a_row, b_row = tl.minimum(row, m - 1), tl.minimum(column, n - 1)
+    left = _side_at(
+        a,
+        a_pitch,
+        a_scales,
+        a_scale_stride,
+        a_scale_step,
+        row,
+        a_row,
+        C.a_transposed,
+        C.a_scale_rows,
+        C,
+    )
+    right = _side_at(
+        b,
+        b_pitch,
+        b_scales,
+        b_scale_stride,
+        b_scale_step,
+        column,
+        b_row,
+        C.b_transposed,
+        C.b_scale_rows,
+        C,
+    )
+
+    total = _sum_dense(left, right, k, a_inside, b_inside, C)
+    total *= _final_factor(left, right, a_scales is not None, b_scales is not None, C)
+    out += tl.load(pattern.slots + entry).to(tl.int64) * (C.block_rows * C.block_columns)
+    pointers = out + inner_row[None, :] * C.block_columns + inner_column[:, None]
+    tl.store(pointers, tl.where(a_inside & b_inside, total, 0.0).to(out.dtype.element_ty))
+
+
 _MATMUL = Kernel(_matmul_kernel)
+_SAMPLED = Kernel(_sampled_kernel)

@@ -1,4 +1,7 @@
-"""Plans: pure functions from shapes, formats and the GPU to a kernel and its tiles."""
+"""Plans: pure functions from shapes, formats and the GPU to a kernel and its tiles.
+
+The figures come from an H100 SXM.
+"""
 
 import functools
 from typing import NamedTuple
@@ -14,7 +17,17 @@ PROMOTION_DEPTH = 128
 """Products that the FP8 instruction may sum before fp32 takes over."""
 LONGEST_ROW = 32768
 """The row that 16 warps can hold in registers, at 64 elements a thread."""
-NARROW_TILE_COST = 0.6
+_SMALL_TILE_COST = 0.6
+"""The time of a 128x128 tile over that of one twice its size: it loads more for each product."""
+_TILE_GROUP = 8
+"""Tile rows of 256 that are in flight together. With 16 tile columns they form a square."""
+_DENSIFY_TOKENS = 400
+"""Building a dense weight from its blocks takes as long as multiplying it by this many tokens."""
+_SPARSE_EFFICIENCY = {
+    "hopper": {128: 0.9, 64: 0.55},
+    "portable": {128: 0.5, 64: 0.4, 32: 0.24, 16: 0.1},
+}
+"""A sparse kernel's rate over the dense one's, by the block side that limits its tiles."""
 _ELEMENT_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 
 
@@ -27,13 +40,22 @@ class QuantizePlan(NamedTuple):
     lanes_down: int
     warps_down: int
     warps: int
-    group: int
-    compact: bool
+    registers: int | None
     needs_amax_pass: bool
-    registers: int | None = None
+    rebases: bool
+
+
+class Product(NamedTuple):
+    """What is multiplied. `dtype` is that of the operands without scales, if there are any."""
+
+    a: Scaling
+    b: Scaling
+    dtype: torch.dtype
+    accumulate: str
 
 
 class PortablePlan(NamedTuple):
+    walk: str
     tile_m: int
     tile_n: int
     tile_k: int
@@ -49,72 +71,141 @@ class PortablePlan(NamedTuple):
 
 
 class HopperPlan(NamedTuple):
+    walk: str
+    tile_m: int
     tile_n: int
-    part_n: int
-    stages: int
     element: str
     promotes: bool
     rebases: bool
-    group: int = 16
-    variant: int = 4
+    group: int
+    variant: int = 0
 
     def __str__(self) -> str:
         element = "fp8 rebased, or bf16" if self.rebases else self.element
-        return f"hopper 128x{self.tile_n} {element}"
+        return f"hopper {self.tile_m}x{self.tile_n} {element}"
+
+
+MatmulPlan = HopperPlan | PortablePlan
 
 
 @functools.lru_cache(maxsize=1024)
-def plan_quantize(columns: int, scaling: Scaling, rebases: bool, columnwise: bool) -> QuantizePlan:
+def plan_quantize(columns: int, scaling: Scaling, columnwise: bool, gpu: Gpu) -> QuantizePlan:
+    rebases = scaling.rebased and gpu.family == "hopper"
     spans_rows = scaling.columns == WHOLE or rebases
     if spans_rows and scaling.rows == 1 and not columnwise and columns <= LONGEST_ROW:
         width = max(1 << (columns - 1).bit_length(), 1024)
-        warps = min(max(width // 1024, 4), 16)
-        rows = max(4096 // width, 1)
-        return QuantizePlan(rows, width, 1, 1, rows, warps, 1, False, False)
-    return QuantizePlan(128, 128, 8, 4, 4, 8, 8, True, spans_rows, 128)
+        rows, warps = max(4096 // width, 1), 8 if width <= 8192 else 16
+        return QuantizePlan(rows, width, 1, 1, rows, warps, None, False, rebases)
+    # A thread holds 8 x 8 elements. At 128 registers, 16 warps fit a multiprocessor.
+    registers = 128 if gpu.family == "hopper" else None
+    if scaling.columns == WHOLE:
+        return QuantizePlan(64, 128, 8, 4, 2, 4, registers, True, False)
+    return QuantizePlan(128, 128, 8, 4, 4, 8, registers, spans_rows, rebases)
 
 
 @functools.lru_cache(maxsize=4096)
-def plan_matmul(
-    m: int, n: int, a: Scaling, b: Scaling, dtype: torch.dtype, accumulate: str, gpu: Gpu
-) -> HopperPlan | PortablePlan:
-    """The plan for [m, K] by [n, K]. `dtype` is that of the operand without scales, if any."""
-    if UNSCALED in (a, b):
-        element = _ELEMENT_NAMES[dtype]
-    else:
-        element = "fp8" if gpu.has_fp8 and accumulate != "exact" else "fp16"
-    blocks = [scaling.columns for scaling in (a, b) if scaling.columns != WHOLE]
-    promotes = bool(blocks) or (element == "fp8" and accumulate == "precise")
-    if gpu.family == "hopper" and m > FEW_ROWS:
-        plan = _plan_hopper(m, n, a, b, element, accumulate, gpu)
-        if plan is not None:
-            return plan
-    step = min([{"fp8": PROMOTION_DEPTH, "fp32": 32}.get(element, 64), *blocks])
-    if m > FEW_ROWS:
-        return PortablePlan(128, 64, step, step, element, promotes, 3, 4)
-    tile_m = 16 if m <= 16 else 64
-    stages = 6 if gpu.family == "hopper" and tile_m == 16 else 3
-    return PortablePlan(tile_m, 64, 2 * step, step, element, promotes, stages, 4)
+def plan_matmul(m: int, n: int, product: Product, gpu: Gpu) -> MatmulPlan:
+    """The plan for a dense [m, K] by a dense [n, K]."""
+    plan = _plan_hopper("dense", m, n, product, gpu) if m > FEW_ROWS else None
+    return plan or _plan_portable("dense", m, product, gpu)
 
 
-def _plan_hopper(
-    m: int, n: int, a: Scaling, b: Scaling, element: str, accumulate: str, gpu: Gpu
-) -> HopperPlan | None:
-    """None where the operands have no common 8- or 16-bit type."""
-    rebases = element == "fp8" and a.power_of_two and b.power_of_two
-    if (a.power_of_two or b.power_of_two) and not rebases:
-        # Scales of 32 columns go into the elements, which takes bf16's range.
-        if element == "fp16" and UNSCALED in (a, b):
-            return None
-        element = "fp32" if element == "fp32" else "bf16"
-    if element == "fp32":
+@functools.lru_cache(maxsize=1024)
+def plan_signals(m: int, n: int, product: Product, gpu: Gpu) -> HopperPlan | None:
+    """The plan that reads a's rows as they arrive; None if they need a pass of their own first."""
+    plan = _plan_hopper("signals", m, n, product, gpu)
+    if plan is None or plan.rebases or (plan.element != "fp8" and product.a != UNSCALED):
         return None
-    blockwise = PROMOTION_DEPTH in (a.columns, b.columns)
-    promotes = blockwise or (element == "fp8" and accumulate == "precise")
+    return plan
 
-    def waves(tile_n: int) -> int:
-        return -(-(-(-m // 128) * -(-n // tile_n)) // gpu.multiprocessors)
 
-    if waves(128) * NARROW_TILE_COST < waves(256):
-        return HopperPlan(128, 128, 5, element, promotes, rebases)
-    return HopperPlan(256, 128, 4, element, promotes, rebases)
+@functools.lru_cache(maxsize=4096)
+def plan_sparse(m: int, block: tuple[int, int], product: Product, gpu: Gpu) -> MatmulPlan:
+    """The plan for a dense [m, K] by a matrix of these blocks."""
+    element = _hopper_element(product, gpu, rebases=False)
+    if element is None or m <= FEW_ROWS or min(block) < 64:
+        return _plan_portable("sparse", m, product, gpu, block)
+    promotes = _promotes(product, element, folds=True)
+    if block[0] == 64 and PROMOTION_DEPTH in (product.a.columns, product.b.columns):
+        return _plan_portable("sparse", m, product, gpu, block)
+    return HopperPlan("sparse", 128 if m <= 128 else 256, block[0], element, promotes, False, 4)
+
+
+@functools.lru_cache(maxsize=1024)
+def plan_sampled(block: tuple[int, int], product: Product, gpu: Gpu) -> MatmulPlan:
+    """The plan for the kept blocks of a product."""
+    element = _hopper_element(product, gpu, rebases=False)
+    if element is not None and block == (128, 128):
+        promotes = _promotes(product, element, folds=True)
+        return HopperPlan("sampled", *block, element, promotes, False, 1)
+    plan = _plan_portable("sampled", 128, product, gpu)
+    tile_m, tile_n = min(block[0], 64), min(block[1], 64)
+    return plan._replace(tile_m=tile_m, tile_n=tile_n, warps=4 if tile_m * tile_n > 512 else 2)
+
+
+def dense_is_faster(plan: MatmulPlan, tokens: int, side: int, density: float) -> bool:
+    """Whether to expand the blocks and multiply densely. `side` is the limiting block side."""
+    efficiency = _SPARSE_EFFICIENCY["hopper" if isinstance(plan, HopperPlan) else "portable"][side]
+    return tokens > FEW_ROWS and density / efficiency > 1 + _DENSIFY_TOKENS / tokens
+
+
+def _native_element(product: Product, gpu: Gpu) -> str:
+    if UNSCALED in (product.a, product.b):
+        return _ELEMENT_NAMES[product.dtype]
+    return "fp8" if gpu.has_fp8 and product.accumulate != "exact" else "fp16"
+
+
+def _hopper_element(product: Product, gpu: Gpu, *, rebases: bool) -> str | None:
+    """The type that the Hopper kernel multiplies; None if no 8- or 16-bit one holds both sides."""
+    element = _native_element(product, gpu)
+    if gpu.family != "hopper" or element == "fp32":
+        return None
+    if rebases or not (product.a.power_of_two or product.b.power_of_two):
+        return element
+    # Scales of 32 columns go into the elements, which takes bf16's range.
+    return None if element == "fp16" and UNSCALED in (product.a, product.b) else "bf16"
+
+
+def _promotes(product: Product, element: str, *, folds: bool) -> bool:
+    """Whether partial sums go to fp32. `folds`: power-of-two scales are gone from the loop."""
+    blockwise = any(
+        side.columns != WHOLE and not (folds and side.power_of_two)
+        for side in (product.a, product.b)
+    )
+    return blockwise or (element == "fp8" and product.accumulate == "precise")
+
+
+def _plan_hopper(walk: str, m: int, n: int, product: Product, gpu: Gpu) -> HopperPlan | None:
+    both_mx = product.a.power_of_two and product.b.power_of_two
+    rebases = both_mx and product.accumulate != "exact"
+    element = _hopper_element(product, gpu, rebases=rebases)
+    if element is None:
+        return None
+    promotes = _promotes(product, element, folds=True)
+    # Promotion needs parts of 128 columns. Without it, one wide instruction reads least.
+    large = (256, 128) if promotes else (128, 256)
+
+    def waves(tile_m: int, tile_n: int) -> int:
+        return -(-(-(-m // tile_m) * -(-n // tile_n)) // gpu.multiprocessors)
+
+    tile_m, tile_n = (128, 128) if waves(128, 128) * _SMALL_TILE_COST < waves(*large) else large
+    return HopperPlan(walk, tile_m, tile_n, element, promotes, rebases, _TILE_GROUP * 256 // tile_m)
+
+
+def _plan_portable(
+    walk: str, m: int, product: Product, gpu: Gpu, block: tuple[int, int] = (128, 128)
+) -> PortablePlan:
+    element = _native_element(product, gpu)
+    if element == "fp8" and block[1] < 32:
+        element = "fp16"  # The FP8 instruction is 32 deep.
+    scale_blocks = [side.columns for side in (product.a, product.b) if side.columns != WHOLE]
+    step = min({"fp8": PROMOTION_DEPTH, "fp32": 32}.get(element, 64), block[1], *scale_blocks)
+    promotes = _promotes(product, element, folds=False)
+    tile_n = min(block[0], 64)
+    if m > FEW_ROWS:
+        return PortablePlan(walk, 128, tile_n, step, step, element, promotes, 3, 4)
+    tile_m = 16 if m <= 16 else 64
+    # 80 KiB in flight for each multiprocessor keep the memory bus full. Only Hopper has the room.
+    stages = 6 if gpu.family == "hopper" and tile_m == 16 else 3
+    tile_k = step if walk == "sparse" else 2 * step
+    return PortablePlan(walk, tile_m, tile_n, tile_k, step, element, promotes, stages, 4)

@@ -1,0 +1,188 @@
+"""The kernel's entry point and its consumers."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+
+from lineal.kernels.elements import follow_previous_kernel, scale_value
+from lineal.kernels.hopper.epilogue import is_pointer, split_columns, store_piece
+from lineal.kernels.hopper.loader import load
+from lineal.kernels.hopper.shared import (
+    Problem,
+    Ring,
+    Vector,
+    entry_pointers,
+    flat_layout,
+    lane_layout,
+    sum_layout,
+)
+from lineal.kernels.hopper.sums import sum_directly, sum_promoted
+from lineal.kernels.hopper.walk import tile_count, tile_of
+from lineal.kernels.patterns import PATTERN_SIZES, pattern_arrays
+from lineal.kernels.signals import Arrivals
+
+
+@gluon.jit
+def _consume(out, a_scales, b_scales, bias, ring, problem, FIRST: gl.constexpr, C: gl.constexpr):
+    """Compute the half of each tile that begins at its row FIRST."""
+    PARTS: gl.constexpr = C.tile_m // 128
+    DIRECT: gl.constexpr = is_pointer(out.type)
+    WIDTH: gl.constexpr = 32 if DIRECT else out.block_type.shape[1]
+    PIECES: gl.constexpr = C.tile_n // WIDTH
+    PIECE: gl.constexpr = sum_layout(WIDTH, ring.b.dtype)
+    PER_ROW: gl.constexpr = gl.SliceLayout(1, PIECE)
+    PER_COLUMN: gl.constexpr = gl.SliceLayout(0, PIECE)
+    SIGNALS: gl.constexpr = C.walk == "signals"
+    SCALES_A: gl.constexpr = len(a_scales) > 0 and not C.blockwise
+    SCALES_B: gl.constexpr = len(b_scales) > 0 and not C.blockwise
+    HAS_BIAS: gl.constexpr = len(bias) > 0
+    buffers = ()
+    if not DIRECT:
+        buffers = gl.allocate_shared_memory(out.dtype, [C.buffers, 64, WIDTH], out.layout)
+    if SCALES_B:
+        column_scales = gl.allocate_shared_memory(gl.float32, [C.tile_n], flat_layout())
+    if HAS_BIAS:
+        addends = gl.allocate_shared_memory(gl.float32, [C.tile_n], flat_layout())
+
+    stage, phase = 0, 0
+    for wave in range(tile_count(problem)):
+        tile = tile_of(wave, problem, C)
+        if SIGNALS:
+            # The row scales arrive with the rows, which a full first stage proves to be there.
+            mbarrier.wait(ring.full.index(stage), phase)
+            health = ring.health.index(stage).load(PER_ROW)[:, None]
+        # These loads hide behind the sum, and take few registers until shared memory spreads them.
+        if SCALES_A:
+            row_scales = ()
+            for part in gl.static_range(PARTS):
+                first = tile.row + FIRST + 64 * part
+                pointers = entry_pointers(a_scales, first, problem.m, 64, PER_ROW)
+                row_scales += (gl.load(pointers, volatile=SIGNALS),)
+        if SCALES_B:
+            b_scale = gl.load(
+                entry_pointers(b_scales, tile.column, problem.n, C.tile_n, lane_layout(4))
+            )
+        if HAS_BIAS:
+            addend = gl.load(entry_pointers(bias, tile.column, problem.n, C.tile_n, lane_layout(4)))
+
+        if C.promotes:
+            totals, stage, phase = sum_promoted(
+                ring, stage, phase, tile.steps, problem.m < 0, FIRST, C
+            )
+        else:
+            totals, stage, phase = sum_directly(ring, stage, phase, tile.steps, FIRST, C)
+
+        if SCALES_B:
+            column_scales.store(scale_value(b_scale))
+        if HAS_BIAS:
+            addends.store(addend.to(gl.float32))
+        pieces = split_columns(totals, WIDTH)
+        for index in gl.static_range(PIECES):
+            column_factor = gl.full((1, 1), 1.0, gl.float32, PIECE)
+            if SIGNALS and not SCALES_B:
+                column_factor = health
+            if SCALES_B:
+                column_factor = column_scales.slice(index * WIDTH, WIDTH).load(PER_COLUMN)[None, :]
+            for part in gl.static_range(PARTS):
+                piece = gl.convert_layout(pieces[part * PIECES + index], PIECE, assert_trivial=True)
+                row_factor = gl.full((1, 1), 1.0, gl.float32, PIECE)
+                if SIGNALS and SCALES_B:
+                    row_factor = health
+                if SCALES_A:
+                    row_factor *= scale_value(row_scales[part])[:, None]
+                # Multiplying the scales first lets a huge one and a tiny one cancel.
+                piece *= row_factor * column_factor
+                if HAS_BIAS:
+                    piece += addends.slice(index * WIDTH, WIDTH).load(PER_COLUMN)[None, :]
+                row, column = tile.out_row + FIRST + 64 * part, tile.out_column + index * WIDTH
+                store_piece(out, buffers, piece, row, column, problem, index * PARTS + part)
+    if not DIRECT:
+        tma.store_wait(0)
+        buffers._keep_alive()
+
+
+@gluon.jit
+def _make_ring(a, b, LOADER_WARPS: gl.constexpr, C: gl.constexpr):
+    a_stages = gl.allocate_shared_memory(a.dtype, [C.stages] + a.block_type.shape, a.layout)  # noqa: RUF005
+    b_stages = gl.allocate_shared_memory(b.dtype, [C.stages] + b.block_type.shape, b.layout)  # noqa: RUF005
+    full = gl.allocate_shared_memory(gl.int64, [C.stages, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [C.stages, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(C.stages):
+        # The tiles arrive once, and with block scales so does each thread that copies those.
+        mbarrier.init(full.index(stage), count=1 + (32 * LOADER_WARPS if C.blockwise else 0))
+        mbarrier.init(empty.index(stage), count=2)
+    fence_async_shared()
+    a_scales, b_scales, health = (), (), ()
+    if C.blockwise:
+        a_scales = gl.allocate_shared_memory(gl.float32, [C.stages, C.tile_m], flat_layout())
+        b_scales = gl.allocate_shared_memory(gl.float32, [C.stages, C.tile_n], flat_layout())
+    if C.walk == "signals":
+        health = gl.allocate_shared_memory(gl.float32, [C.stages, 64], flat_layout())
+    return Ring(a_stages, b_stages, full, empty, a_scales, b_scales, health)
+
+
+@gluon.jit(
+    do_not_specialize=[
+        *("a_shift", "a_stride", "a_step", "b_shift", "b_stride", "b_step", "bias_stride"),
+        *("runs_if", "chunk_rows", "pivot", "m", "n", "k", "tiles", "group", *PATTERN_SIZES),
+    ],
+    do_not_specialize_on_alignment=["a_scale", "b_scale", "bias", "flags", "expired"],
+)
+def matmul_kernel(
+    a,
+    b,
+    out,
+    a_scale,
+    a_shift,
+    a_stride,
+    a_step,
+    b_scale,
+    b_shift,
+    b_stride,
+    b_step,
+    bias,
+    bias_stride,
+    gate,
+    runs_if,
+    pattern_index,
+    pattern_offset,
+    block_rows,
+    kept,
+    flags,
+    chunk_rows,
+    pivot,
+    seconds,
+    expired,
+    m,
+    n,
+    k,
+    tiles,
+    group,
+    C: gl.constexpr,
+):
+    """out [m, n] = a [m, k] @ b [n, k].T, times the scales, plus the bias."""
+    LOADER_WARPS: gl.constexpr = 4 if C.blockwise else 1
+    ring = _make_ring(a, b, LOADER_WARPS, C)
+    a_scales = () if a_scale is None else Vector(a_scale, a_shift, a_stride, a_step)
+    b_scales = () if b_scale is None else Vector(b_scale, b_shift, b_stride, b_step)
+    biases = () if bias is None else Vector(bias, gl.to_tensor(0), bias_stride, gl.to_tensor(0))
+    pattern, signals = (), ()
+    if pattern_index is not None:
+        pattern = pattern_arrays(pattern_index, pattern_offset, block_rows, kept)
+    if flags is not None:
+        signals = Arrivals(flags, chunk_rows, pivot, seconds, expired)
+
+    # A kernel that waits for signals must not let the next one take the free multiprocessors.
+    follow_previous_kernel(C.walk != "signals")
+    if gate is not None:
+        tiles = gl.where(gl.load(gate) == runs_if, tiles, 0)
+    problem = Problem(m, n, k, tiles, group, pattern, signals)
+    gl.warp_specialize(
+        [
+            (_consume, (out, a_scales, b_scales, biases, ring, problem, 0, C)),
+            (_consume, (out, a_scales, b_scales, biases, ring, problem, C.tile_m // 2, C)),
+            (load, (a, b, a_scales, b_scales, ring, problem, C)),
+        ],
+        [4, LOADER_WARPS],
+        [240, 24],
+    )

@@ -1,0 +1,74 @@
+"""The loader: it runs ahead of the consumers by as many stages as the ring has."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from lineal.kernels.compat import barrier, copy_to_shared, tma_load
+from lineal.kernels.hopper.shared import advance, entry_pointers, lane_layout
+from lineal.kernels.hopper.walk import step_of, tile_count, tile_of
+from lineal.kernels.signals import deadline_after, wait_for_flags
+
+
+@gluon.jit
+def _finish_scale_copies():
+    async_copy.commit_group()
+    async_copy.wait_group(0)
+
+
+@gluon.jit
+def _wait_for_rows(tile, problem, deadline, C: gl.constexpr):
+    """Wait for every chunk that the tile touches. Returns 1, or NaN if the time ran out."""
+    signals = problem.signals
+    THREADS: gl.constexpr = 32 * gl.num_warps()
+    lanes = gl.arange(0, THREADS, lane_layout(gl.num_warps()))
+    last = (gl.minimum(tile.row + C.tile_m, problem.m) - 1) // signals.chunk_rows
+    arrived = 1
+    for first in range(tile.row // signals.chunk_rows, last + 1, THREADS):
+        flags = wait_for_flags(signals.flags + gl.minimum(first + lanes, last), deadline)
+        arrived &= gl.min(flags.to(gl.int32), 0)
+    # The copy engine reads through another proxy than the one that saw the signal.
+    gl.inline_asm_elementwise(
+        "fence.proxy.async.global; // $0", "=r", [], gl.int32, is_pure=False, pack=1
+    )
+    gl.store(signals.expired, 1, arrived == 0)
+    return gl.where(arrived != 0, 1.0, float("nan"))
+
+
+@gluon.jit
+def load(a, b, a_scales, b_scales, ring, problem, C: gl.constexpr):
+    LANES: gl.constexpr = lane_layout(gl.num_warps())
+    if C.walk == "signals":
+        deadline = deadline_after(problem.signals.seconds)
+    stage, phase = 0, 1
+    for wave in range(tile_count(problem)):
+        tile = tile_of(wave, problem, C)
+        if C.walk == "signals":
+            if C.blockwise:
+                # A copy in flight could leave a stale line in L1 after the signal has cleared it.
+                _finish_scale_copies()
+            health = _wait_for_rows(tile, problem, deadline, C)
+            mbarrier.wait(ring.empty.index(stage), phase)
+            ring.health.index(stage).store(gl.zeros((64,), gl.float32, LANES) + health)
+            barrier()
+        if C.blockwise:
+            a_pointers = entry_pointers(a_scales, tile.row, problem.m, C.tile_m, LANES)
+            b_pointers = entry_pointers(b_scales, tile.column, problem.n, C.tile_n, LANES)
+        for step in range(tile.steps):
+            depth, b_at = step_of(step, tile, problem, C)
+            a_at = (depth, tile.row) if C.a_transposed else (tile.row, depth)
+            arrived = ring.full.index(stage)
+            mbarrier.wait(ring.empty.index(stage), phase)
+            mbarrier.expect(arrived, a.block_type.nbytes + b.block_type.nbytes)
+            tma_load(a, a_at, arrived, ring.a.index(stage))
+            tma_load(b, b_at, arrived, ring.b.index(stage))
+            if C.blockwise:
+                # A block that lies past a ragged edge of K is zero, and takes the last scale.
+                block = (gl.minimum(depth, problem.k - 1) >> 7).to(gl.int64)
+                copy_to_shared(ring.a_scales.index(stage), a_pointers + block * a_scales.step)
+                copy_to_shared(ring.b_scales.index(stage), b_pointers + block * b_scales.step)
+                async_copy.mbarrier_arrive(arrived, increment_count=False)
+            stage, phase = advance(stage, phase, C.stages)
+    if C.blockwise:
+        _finish_scale_copies()

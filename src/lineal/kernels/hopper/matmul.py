@@ -1,0 +1,112 @@
+"""The host side of the Hopper matmul: from operands and a plan to a launch."""
+
+import functools
+
+from torch import Tensor
+
+from lineal.formats import WHOLE
+from lineal.kernels.gpu import Gpu
+from lineal.kernels.hopper.kernel import matmul_kernel
+from lineal.kernels.hopper.shared import Config
+from lineal.kernels.launch import Kernel, Options, Tiled
+from lineal.kernels.patterns import pattern_arguments
+from lineal.kernels.plan import HopperPlan
+from lineal.kernels.signals import NO_ARRIVALS, Arrivals
+from lineal.operand import Operand, has_aligned_rows
+from lineal.pattern import Pattern
+
+_MATMUL = Kernel(matmul_kernel)
+_LINE = 128
+"""Bytes in a row of a stage or of a staged piece of output: the widest swizzle."""
+_SHARED_BYTES = 227 * 1024
+_FREE_MULTIPROCESSORS = 4
+"""Left for the kernels that copy the rows for which a matmul waits."""
+_MOST_STAGES = 6
+
+
+def matmul_nt(
+    a: Operand,
+    b: Operand,
+    bias: Tensor | None,
+    out: Tensor,
+    plan: HopperPlan,
+    gpu: Gpu,
+    *,
+    gate: tuple[Tensor | None, int] = (None, 0),
+    pattern: Pattern | None = None,
+    signals: Arrivals = NO_ARRIVALS,
+    transposed: tuple[bool, bool] = (False, False),
+) -> None:
+    """`out = a @ b.T + bias`, for aligned rows of one dtype and scales constant over a stage.
+
+    Args:
+        gate: a flag on the device and a number; the kernel works only if they are equal.
+        pattern: by `plan.walk`, that of b or of out, which is then its blocks one below another.
+        transposed: whether a's and b's data is stored with K going down; 16-bit types only.
+    """
+    sampled, sparse = plan.walk == "sampled", plan.walk == "sparse"
+    m, n = pattern.shape if pattern and sampled else out.shape
+    blockwise = a.scaling.columns != WHOLE or b.scaling.columns != WHOLE
+    config = _config(
+        plan,
+        a.data.itemsize,
+        pattern.block[1] if pattern and sparse else _LINE,
+        blockwise,
+        blockwise and b.scaling.rows != 1,
+        transposed,
+        (b.scale is not None and not blockwise) + (bias is not None),
+    )
+    tiles = pattern.kept if pattern and sampled else -(-m // plan.tile_m) * -(-n // plan.tile_n)
+    multiprocessors, group, waits = gpu.multiprocessors, plan.group, plan.walk == "signals"
+    if waits:
+        multiprocessors = max(multiprocessors - _FREE_MULTIPROCESSORS, 1)
+        group = max(min(group, signals.chunk_rows // plan.tile_m), 1)
+    _MATMUL(
+        *(out.get_device(), min(tiles, multiprocessors), Options(4, 1, not waits)),
+        _tiled(a.data, plan.tile_m, config.depth, transposed[0]),
+        _tiled(b.data, plan.tile_n, config.depth, transposed[1]),
+        Tiled(out, 64, _LINE // out.itemsize) if has_aligned_rows(out) else out,
+        *(*_scales(a), *_scales(b), bias, 0 if bias is None else bias.stride(0), *gate),
+        *(*pattern_arguments(pattern), *signals),
+        *(m, n, a.data.shape[not transposed[0]], tiles, group, config),
+    )
+
+
+@functools.cache
+def _config(
+    plan: HopperPlan,
+    itemsize: int,
+    block_k: int,
+    blockwise: bool,
+    shared_b_scale: bool,
+    transposed: tuple[bool, bool],
+    column_vectors: int,
+) -> Config:
+    """Shared memory goes to the stages first, and then to a second buffer for the output."""
+    depth = min(_LINE // itemsize, block_k)
+    stage = (plan.tile_m + plan.tile_n) * (depth * itemsize + 4 * blockwise) + 16
+    stage += 64 * 4 * (plan.walk == "signals")
+    buffer = 2 * 64 * _LINE
+    # Triton's own barriers and reductions take a little.
+    free = _SHARED_BYTES - 256 - 2 * 4 * plan.tile_n * column_vectors - buffer
+    stages = min(free // stage, _MOST_STAGES)
+    # A tile of one piece would use the same buffer twice in a row.
+    buffers = 2 if free - stages * stage >= buffer and plan.tile_m * plan.tile_n > 128 * 64 else 1
+    return Config(
+        *(plan.walk, plan.tile_m, plan.tile_n, depth, block_k, stages, plan.promotes),
+        *(blockwise, shared_b_scale, *transposed, buffers, plan.variant),
+    )
+
+
+def _tiled(data: Tensor, rows: int, depth: int, transposed: bool) -> Tiled:
+    return Tiled(data, depth, rows) if transposed else Tiled(data, rows, depth)
+
+
+def _scales(operand: Operand) -> tuple[Tensor | None, int, int, int]:
+    """The fields of a `Vector`, with strides of 0 where the scales do not vary."""
+    _, scale, scaling = operand
+    if scale is None:
+        return None, 0, 0, 0
+    row_stride, step = scale.stride()
+    shift = max(scaling.rows.bit_length() - 1, 0)
+    return scale, shift, row_stride if scaling.rows else 0, step if scaling.columns else 0

@@ -1,0 +1,93 @@
+"""What the loader and the consumers have in common."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from lineal.kernels.launch import Constants
+
+
+@dataclass(frozen=True, eq=False)
+class Config(Constants):
+    """All that is fixed when the kernel compiles."""
+
+    walk: str
+    """"dense"; "signals": a's rows arrive in chunks; "sparse": b holds a pattern's blocks;
+    "sampled": only a pattern's blocks of the output are computed."""
+    tile_m: int
+    tile_n: int
+    depth: int
+    """Elements of K in a stage."""
+    block_k: int
+    """Columns of a sparse block."""
+    stages: int
+    promotes: bool
+    blockwise: bool
+    """Scales change along K, so they travel through the ring."""
+    shared_b_scale: bool
+    a_transposed: bool
+    b_transposed: bool
+    buffers: int
+    variant: int
+
+
+class Ring(NamedTuple):
+    a: Any
+    b: Any
+    full: Any
+    empty: Any
+    a_scales: Any
+    b_scales: Any
+    health: Any
+    """At a tile's first stage: 1, or NaN if the wait for its rows expired."""
+
+
+class Problem(NamedTuple):
+    m: Any
+    n: Any
+    k: Any
+    tiles: Any
+    group: Any
+    """Tiles to go down before moving across."""
+    pattern: Any
+    signals: Any
+
+
+class Vector(NamedTuple):
+    """Scales or a bias: row r has the entry at (r >> shift) * stride, and `step` goes along K."""
+
+    base: Any
+    shift: Any
+    stride: Any
+    step: Any
+
+
+@gluon.constexpr_function
+def sum_layout(columns, element):
+    depth = 256 // element.primitive_bitwidth
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, depth])
+
+
+@gluon.constexpr_function
+def lane_layout(warps):
+    return gl.BlockedLayout([1], [32], [warps], [0])
+
+
+@gluon.constexpr_function
+def flat_layout():
+    return gl.SwizzledSharedLayout(1, 1, 1, [0])
+
+
+@gluon.jit
+def entry_pointers(vector, first, length, COUNT: gl.constexpr, LAYOUT: gl.constexpr):
+    """The first entry of COUNT rows. Rows past the edge repeat the last one."""
+    row = gl.minimum(first + gl.arange(0, COUNT, LAYOUT), length - 1)
+    return vector.base + (row >> vector.shift).to(gl.int64) * vector.stride
+
+
+@gluon.jit
+def advance(stage, phase, STAGES: gl.constexpr):
+    wraps = stage == STAGES - 1
+    return gl.where(wraps, 0, stage + 1), gl.where(wraps, phase ^ 1, phase)

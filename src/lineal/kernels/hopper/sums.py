@@ -1,0 +1,138 @@
+"""A consumer's loop along K. Its rows form parts of 64, the height of one instruction.
+
+The FP8 instruction truncates its sum. To promote it, a consumer multiplies one part by one
+stage, waits, and adds the result to fp32 registers; meanwhile the other consumer has the tensor
+cores. Two parts of 64 x 128 sums and one partial result just fit 240 registers a thread.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_init,
+    warpgroup_mma_wait,
+)
+
+from lineal.kernels.hopper.shared import advance, sum_layout
+
+
+@gluon.jit
+def _rows(ring, stage, FIRST: gl.constexpr, C: gl.constexpr):
+    if C.a_transposed:
+        return ring.a.index(stage).slice(FIRST, 64, dim=1).permute((1, 0))
+    else:
+        return ring.a.index(stage).slice(FIRST, 64)
+
+
+@gluon.jit
+def _columns(ring, stage, C: gl.constexpr):
+    return ring.b.index(stage) if C.b_transposed else ring.b.index(stage).permute((1, 0))
+
+
+@gluon.jit
+def sum_directly(ring, stage, phase, steps, FIRST: gl.constexpr, C: gl.constexpr):
+    """Leave the sums to the instruction, and keep one stage's multiplies in flight."""
+    PARTS: gl.constexpr = C.tile_m // 128
+    SUMS: gl.constexpr = sum_layout(C.tile_n, ring.b.dtype)
+    totals = ()
+    for _ in gl.static_range(PARTS):
+        totals += (warpgroup_mma_init(gl.zeros((64, C.tile_n), gl.float32, SUMS)),)
+    for step in range(steps):
+        mbarrier.wait(ring.full.index(stage), phase)
+        started = ()
+        for part in gl.static_range(PARTS):
+            rows = _rows(ring, stage, FIRST + 64 * part, C)
+            started += (warpgroup_mma(rows, _columns(ring, stage, C), totals[part], is_async=True),)
+        waited = _wait(PARTS, started)
+        totals = ()
+        for part in gl.static_range(PARTS):
+            totals += (warpgroup_mma_init(waited[part]),)
+        mbarrier.arrive(ring.empty.index((stage + C.stages - 1) % C.stages), pred=step > 0)
+        stage, phase = advance(stage, phase, C.stages)
+    results = _wait(0, totals)
+    mbarrier.arrive(ring.empty.index((stage + C.stages - 1) % C.stages), pred=steps > 0)
+    return results, stage, phase
+
+
+@gluon.jit
+def _wait(PENDING: gl.constexpr, totals):
+    if len(totals) == 1:
+        return (warpgroup_mma_wait(PENDING, totals),)
+    else:
+        return warpgroup_mma_wait(PENDING, totals)
+
+
+@gluon.jit
+def _in_order(ASSEMBLY: gl.constexpr, CONSTRAINTS: gl.constexpr, operands):
+    """Arithmetic that stays where it is written. Moved up, it would wait for shared memory
+    between two multiplies; moved down, it would keep two partial results in registers."""
+    return gl.inline_asm_elementwise(
+        ASSEMBLY, CONSTRAINTS, operands, gl.float32, is_pure=False, pack=1
+    )
+
+
+@gluon.jit
+def _load_scales(ring, stage, FIRST: gl.constexpr, SUMS: gl.constexpr, C: gl.constexpr):
+    a_scales = ()
+    for part in gl.static_range(C.tile_m // 128):
+        rows = ring.a_scales.index(stage).slice(FIRST + 64 * part, 64)
+        a_scales += (rows.load(gl.SliceLayout(1, SUMS))[:, None],)
+    if C.shared_b_scale:
+        # Any 64 of the equal scales will do, and this layout takes two loads.
+        b_scale = ring.b_scales.index(stage).slice(0, 64).load(gl.SliceLayout(1, SUMS))[:, None]
+    else:
+        b_scale = ring.b_scales.index(stage).load(gl.SliceLayout(0, SUMS))[None, :]
+    return a_scales, b_scale
+
+
+@gluon.jit
+def sum_promoted(ring, stage, phase, steps, never, FIRST: gl.constexpr, C: gl.constexpr):
+    """Add each stage's products to fp32 sums, times that stage's scales if they vary along K."""
+    PARTS: gl.constexpr = C.tile_m // 128
+    SUMS: gl.constexpr = sum_layout(C.tile_n, ring.b.dtype)
+    totals = ()
+    for _ in gl.static_range(PARTS):
+        totals += (gl.zeros((64, C.tile_n), gl.float32, SUMS),)
+    partial = gl.zeros((64, C.tile_n), gl.float32, SUMS)
+    # A "no" that the assembler cannot foresee makes every partial result use the same registers.
+    accumulates = never if C.variant & 8 else gl.num_programs(1) == 0
+    for _step in range(steps):
+        mbarrier.wait(ring.full.index(stage), phase)
+        if C.blockwise and C.variant & 1:
+            a_scales, b_scale = _load_scales(ring, stage, FIRST, SUMS, C)
+        updated = ()
+        for part in gl.static_range(PARTS):
+            rows, columns = _rows(ring, stage, FIRST + 64 * part, C), _columns(ring, stage, C)
+            pending = warpgroup_mma(rows, columns, partial, use_acc=accumulates, is_async=True)
+            if C.blockwise and not C.variant & 1 and part == 0:
+                a_scales, b_scale = _load_scales(ring, stage, FIRST, SUMS, C)
+            partial = warpgroup_mma_wait(0, (pending,))
+            if C.blockwise and C.variant & 4 and part == 0:
+                mbarrier.wait(ring.full.index(stage), phase, pred=never)
+            if C.blockwise and C.variant & 16 and part == 0:
+                gl.inline_asm_elementwise(
+                    "{ .reg .pred p; setp.ne.u32 p, $1, 0; AGAIN: @p nanosleep.u32 0; @p bra.uni AGAIN; } // $0",
+                    "=r,r",
+                    [never.to(gl.int32)],
+                    gl.int32,
+                    is_pure=False,
+                    pack=1,
+                )
+            if part + 1 == PARTS:
+                mbarrier.arrive(ring.empty.index(stage))
+            if not C.blockwise:
+                total = _in_order("add.rn.f32 $0, $1, $2;", "=f,f,f", (partial, totals[part]))
+            elif C.variant & 2:
+                scaled = _in_order("mul.rn.f32 $0, $1, $2;", "=f,f,f", (partial, a_scales[part]))
+                total = _in_order(
+                    "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", (scaled, b_scale, totals[part])
+                )
+            else:
+                factor = _in_order("mul.rn.f32 $0, $1, $2;", "=f,f,f", (a_scales[part], b_scale))
+                operands = (partial, factor, totals[part])
+                total = _in_order("fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", operands)
+            updated += (total,)
+        totals = updated
+        stage, phase = advance(stage, phase, C.stages)
+    return totals, stage, phase

@@ -1,0 +1,92 @@
+"""Running a matmul plan: bring the operands into the form that its kernel reads, and launch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lineal.formats import SCALINGS, UNSCALED, WHOLE, Scaling
+from lineal.kernels import matmul_portable
+from lineal.kernels.dequantize import dequantize
+from lineal.kernels.gpu import Gpu
+from lineal.kernels.hopper import matmul as matmul_hopper
+from lineal.kernels.plan import HopperPlan, MatmulPlan, Product
+from lineal.kernels.rebase import rebase
+from lineal.operand import Operand, padded_length, plain, with_aligned_rows
+from lineal.pattern import SparseOperand
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def product_of(a: Operand, b: Operand | SparseOperand, accumulate: str) -> Product:
+    return Product(a.scaling, b.scaling, (a if a.scale is None else b).data.dtype, accumulate)
+
+
+def run(
+    a: Operand,
+    b: Operand,
+    bias: Tensor | None,
+    out: Tensor,
+    plan: MatmulPlan,
+    gpu: Gpu,
+    **walk: Any,
+) -> None:
+    """`walk` holds the kernels' keyword arguments for a plan that is not simply dense."""
+    a, b = _aligned(a), _aligned(b)
+    if not isinstance(plan, HopperPlan):
+        matmul_portable.matmul_nt(a, b, bias, out, plan, gpu, **walk)
+    elif plan.rebases:
+        _run_rebased(a, b, bias, out, plan, gpu)
+    else:
+        if plan.element != "fp8":
+            a, b = (_widened(side, _DTYPES[plan.element], gpu) for side in (a, b))
+        if a.scaling.columns != WHOLE or b.scaling.columns != WHOLE:
+            a, b = _with_scale(a), _with_scale(b)
+        matmul_hopper.matmul_nt(a, b, bias, out, plan, gpu, **walk)
+
+
+def _run_rebased(
+    a: Operand, b: Operand, bias: Tensor | None, out: Tensor, plan: HopperPlan, gpu: Gpu
+) -> None:
+    """MXFP8. Both paths are launched, and a flag on the device lets exactly one of them work."""
+    uneven = torch.zeros(1, dtype=torch.int32, device=out.device)
+    a, b = rebase(a, uneven), rebase(b, uneven)
+    # Where all of a row's scales are equal, the first one stands for them.
+    by_row: Scaling = SCALINGS["row"]
+    matmul_hopper.matmul_nt(
+        a._replace(scaling=by_row),
+        b._replace(scaling=by_row),
+        bias,
+        out,
+        plan,
+        gpu,
+        gate=(uneven, 0),
+    )
+    a, b = (_widened(side, torch.bfloat16, gpu, uneven) for side in (a, b))
+    matmul_hopper.matmul_nt(a, b, bias, out, plan._replace(promotes=False), gpu, gate=(uneven, 1))
+
+
+def _widened(operand: Operand, dtype: torch.dtype, gpu: Gpu, gate: Tensor | None = None) -> Operand:
+    """The same values with 16-bit elements. Only power-of-two scales fold in without rounding."""
+    data, scale, scaling = operand
+    if scale is None:
+        return operand
+    rows, columns = data.shape
+    wide = torch.empty((rows, padded_length(columns)), dtype=dtype, device=data.device)
+    folds = scaling.power_of_two
+    dequantize(operand if folds else plain(data), wide, gpu, gate)
+    if wide.shape[1] != columns:
+        wide = wide[:, :columns]
+    return plain(wide) if folds else Operand(wide, scale, scaling)
+
+
+def _with_scale(operand: Operand) -> Operand:
+    if operand.scaling != UNSCALED:
+        return operand
+    one = torch.ones((1, 1), dtype=torch.float32, device=operand.data.device)
+    return Operand(operand.data, one, SCALINGS["tensor"])
+
+
+def _aligned(operand: Operand) -> Operand:
+    data = with_aligned_rows(operand.data)
+    return operand if data is operand.data else operand._replace(data=data)
