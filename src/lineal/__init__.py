@@ -1,8 +1,9 @@
 """Fast FP8 linear layers for PyTorch that are never silently wrong.
 
-The names in `__all__` are the public interface. Submodules are internal.
+The names in `__all__` are the public interface. Other submodules are internal.
 """
 
+from lineal import sparse
 from lineal.conversion import convert, freeze
 from lineal.explanation import explain
 from lineal.nn.functional import linear
@@ -23,4 +24,5 @@ __all__ = [
     "matmul_nt",
     "quantize",
     "reuse_weights",
+    "sparse",
 ]

@@ -5,16 +5,22 @@ from typing import TypeVar
 
 from torch import Tensor, nn
 
-from lineal import ops, selection
+from lineal import ops, selection, sparse_ops
 from lineal.formats import UNSCALED, require_float_tensor
+from lineal.nn import bsr, sparse
+from lineal.nn.blocks import require_block_fits
 from lineal.nn.frozen import FrozenLayer, make_frozen, pack
 from lineal.nn.linear import QuantizedLayer, make_quantized, quantized_layers, require_module
+from lineal.nn.sparse_state import BLOCKS
+from lineal.nn.sparse_weight import PackedWeight, is_packed, unpack
 from lineal.recipe import Recipe, as_recipe, weight_scaling
 
 Model = TypeVar("Model", bound=nn.Module)
 
 NOTE = "_lineal_note"
 """The attribute in which a layer keeps why it was left as it is, for `explain`."""
+SPARSE_NOTE = "_lineal_sparse_note"
+"""The same for why `sparsify` left it dense."""
 
 
 def convert(
@@ -28,6 +34,7 @@ def convert(
 
     Parameters, hooks and the `state_dict` stay as they are. The output head and
     mixture-of-experts routers are left alone; `lineal.explain` lists every layer.
+    A layer with a weight in torch's BSR layout becomes a sparse layer, as by `sparsify`.
 
     Args:
         skip: globs of module names to leave as they are. A match covers the modules below it.
@@ -41,15 +48,18 @@ def convert(
     left = {
         layer: f"{reason}; name it in include= to convert it"
         for layer, reason in selection.sensitive(model).items()
-        if layer not in included and not isinstance(layer, QuantizedLayer)
+        if layer not in included and not _was_converted(layer)
     }
     left |= selection.obstacles(model) | dict.fromkeys(skipped, "it matches skip=")
     chosen = [layer for layer in layers if layer not in left]
 
     for layer in chosen:
         name = layers[layer][0] or "the layer"
-        if isinstance(layer, FrozenLayer):
+        if isinstance(layer, FrozenLayer | sparse.SparseLayer):
             layer._checked_recipe(recipe)
+        elif is_packed(layer.weight):
+            _, pattern = unpack(layer.get_parameter("weight"), f"the weight of {name}")
+            require_block_fits(pattern.block, recipe)
         else:
             require_float_tensor(f"the weight of {name}", layer.weight)
     if not chosen:
@@ -57,15 +67,22 @@ def convert(
             "convert changed no layer; print(lineal.explain(model)) says why", stacklevel=2
         )
 
+    sparse.adopt_packed([layer for layer in chosen if bsr.is_bsr(layer._parameters.get("weight"))])
     for layer in layers:
         if layer not in left:
             layer.__dict__.pop(NOTE, None)
             make_quantized(layer, recipe)
-        elif not isinstance(layer, QuantizedLayer):
+        elif not _was_converted(layer):
             layer.__dict__[NOTE] = left[layer]
-    for layer in bypassed_layers(model):
-        layer.register_forward_pre_hook(_must_be_called)
+    hook_bypassed_layers(model)
     return model
+
+
+def _was_converted(layer: nn.Module) -> bool:
+    """`sparsify` alone does not count: a packed head is still left unquantized."""
+    if isinstance(layer, sparse.SparseLayer):
+        return weight_scaling(layer.recipe) != UNSCALED
+    return isinstance(layer, QuantizedLayer)
 
 
 def freeze(model: Model) -> Model:
@@ -82,18 +99,36 @@ def freeze(model: Model) -> Model:
     for name, layer in layers.items():
         _require_freezable(name or "the layer", layer)
     tied = _tied_elsewhere(model, set(layers.values()))
+    sparse.adopt_packed([layer for layer in layers.values() if layer not in tied])
 
     # Each original is released before the next is quantized, so a model that fits can freeze.
     packed: dict[tuple[object, ...], tuple[Tensor, Tensor]] = {}
-    keys = {layer: (id(layer.weight), *_layout(layer)) for layer in layers.values()}
+    keys = {layer: (id(_stored_weight(layer)), *_layout(layer)) for layer in layers.values()}
     for layer, key in keys.items():
         if layer in tied:
             layer.__dict__[NOTE] = f"not frozen: its weight is tied to {tied[layer]}"
-            continue
-        if key not in packed:
-            packed[key] = pack(ops.quantize_one(layer._matrix(), weight_scaling(layer.recipe)))
-        make_frozen(layer, packed[key])
+        elif isinstance(layer, sparse.SparseLayer):
+            packed[key] = _freeze_sparse(layer, packed.get(key))
+        else:
+            if key not in packed:
+                packed[key] = pack(ops.quantize_one(layer._matrix(), weight_scaling(layer.recipe)))
+            make_frozen(layer, packed[key])
     return model
+
+
+def _freeze_sparse(
+    layer: sparse.SparseLayer, buffers: tuple[Tensor, Tensor] | None
+) -> tuple[Tensor, Tensor]:
+    blocks = layer.weight_blocks
+    if buffers is None:
+        operand = sparse_ops.quantize(blocks, layer._pattern(), weight_scaling(layer.recipe))
+        buffers = sparse.frozen_buffers(operand, blocks.device)
+    sparse.make_frozen_sparse(layer, buffers, layer._known_pattern(), blocks.dtype)
+    return buffers
+
+
+def _stored_weight(layer: QuantizedLayer) -> Tensor | None:
+    return layer._parameters.get(BLOCKS, layer._parameters.get("weight"))
 
 
 def _layout(layer: QuantizedLayer) -> tuple[str, bool]:
@@ -101,13 +136,13 @@ def _layout(layer: QuantizedLayer) -> tuple[str, bool]:
 
 
 def _require_freezable(name: str, layer: QuantizedLayer) -> None:
-    weight = layer._parameters.get("weight")
+    weight = _stored_weight(layer)
     if weight is None:
         raise ValueError(
             f"the weight of {name} is computed from other tensors; remove its parametrization "
             "or pruning hook before freeze"
         )
-    if type(weight) is not nn.Parameter:
+    if type(weight) not in (nn.Parameter, PackedWeight):
         raise TypeError(
             f"the weight of {name} is a {type(weight).__name__}; freeze takes plain Parameters, "
             "so call it before sharding or wrapping the weights"
@@ -122,7 +157,13 @@ def _tied_elsewhere(model: nn.Module, freezing: set[QuantizedLayer]) -> dict[Qua
         if module not in freezing
         for name, parameter in module.named_parameters(recurse=False)
     }
-    return {layer: holders[id(layer.weight)] for layer in freezing if id(layer.weight) in holders}
+    weights = {layer: id(_stored_weight(layer)) for layer in freezing}
+    return {layer: holders[weight] for layer, weight in weights.items() if weight in holders}
+
+
+def hook_bypassed_layers(model: nn.Module) -> None:
+    for layer in bypassed_layers(model):
+        layer.register_forward_pre_hook(_must_be_called)
 
 
 def bypassed_layers(model: nn.Module) -> list[nn.Module]:

@@ -1,17 +1,18 @@
 """`explain`: what each linear layer of a model does, or why it was left alone."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from lineal import selection
-from lineal.conversion import NOTE, bypassed_layers
+from lineal.conversion import NOTE, SPARSE_NOTE, bypassed_layers
 from lineal.formats import UNSCALED
-from lineal.kernels import describe_matmul
+from lineal.kernels import describe_matmul, describe_sparse_matmul
+from lineal.nn import sparse
 from lineal.nn.frozen import FrozenLayer
 from lineal.nn.linear import QuantizedLayer, conv1d_base, require_module
-from lineal.recipe import Recipe, activation_scaling, weight_scaling
+from lineal.recipe import Recipe, activation_scaling, as_recipe, weight_scaling
 from lineal.table import format_table
 
 _BYPASSED = "its encoder may bypass it in eval mode; call lineal.convert on the whole model"
@@ -26,6 +27,8 @@ class Row(NamedTuple):
     frozen: bool
     kernel: str | None
     note: str
+    blocks: str | None = None
+    """How many blocks it keeps, if it is sparse."""
 
 
 class Explanation(tuple[Row, ...]):
@@ -37,7 +40,7 @@ class Explanation(tuple[Row, ...]):
                 row.name or "(root)",
                 " x ".join(map(str, row.shape)),
                 "left alone" if row.recipe is None else f"{row.recipe}{', frozen' * row.frozen}",
-                "; ".join(filter(None, [row.kernel, row.note])),
+                "; ".join(filter(None, [row.blocks, row.kernel, row.note])),
             )
             for row in self
         ]
@@ -55,11 +58,13 @@ def explain(model: nn.Module, *, tokens: int = 4096) -> Explanation:
     bypassed = bypassed_layers(model)
     rows = []
     for name, module in model.named_modules():
-        if isinstance(module, QuantizedLayer):
+        if isinstance(module, QuantizedLayer) or (
+            module in layers and sparse.layer_pattern(module)
+        ):
             row = _converted(name, module, tokens)
             rows.append(row._replace(note=_BYPASSED) if module in bypassed else row)
         elif module in layers:
-            reason = obstacles.get(module) or module.__dict__.get(NOTE, "convert has not seen it")
+            reason = obstacles.get(module) or _notes(module) or "convert has not seen it"
             rows.append(Row(name, _shape(module), None, False, None, reason))
         else:
             rows += _bare_weights(name, module)
@@ -72,9 +77,27 @@ def _shape(layer: nn.Module) -> tuple[int, ...]:
     return layer.out_features, layer.in_features  # type: ignore[return-value]
 
 
-def _converted(name: str, layer: QuantizedLayer, tokens: int) -> Row:
-    recipe, weight = layer.recipe, layer._matrix()
-    if weight_scaling(recipe) == UNSCALED:
+def _notes(layer: nn.Module) -> str:
+    notes = [
+        None if isinstance(layer, FrozenLayer) else layer.__dict__.get(NOTE),
+        None if sparse.layer_pattern(layer) else layer.__dict__.get(SPARSE_NOTE),
+    ]
+    return "; ".join(filter(None, notes))
+
+
+def _converted(name: str, layer: Any, tokens: int) -> Row:
+    """A converted layer, or a plain one with a packed weight."""
+    if isinstance(layer, QuantizedLayer):
+        recipe, weight = layer.recipe, layer._matrix()
+    else:
+        recipe, weight = as_recipe("none"), layer.weight
+    pattern = sparse.layer_pattern(layer)
+    if pattern is not None:
+        scalings = activation_scaling(recipe, sparse=True), weight_scaling(recipe)
+        kernel = describe_sparse_matmul(
+            tokens, pattern, scalings, recipe.accumulate, weight.dtype, weight.device
+        )
+    elif weight_scaling(recipe) == UNSCALED:
         kernel = "torch's own matmul"
     else:
         kernel = describe_matmul(
@@ -85,8 +108,8 @@ def _converted(name: str, layer: QuantizedLayer, tokens: int) -> Row:
             weight.device,
         )
     frozen = isinstance(layer, FrozenLayer)
-    note = "" if frozen else layer.__dict__.get(NOTE, "")
-    return Row(name, tuple(weight.shape), recipe, frozen, kernel, note)
+    blocks = None if pattern is None else sparse.describe(pattern)
+    return Row(name, tuple(weight.shape), recipe, frozen, kernel, _notes(layer), blocks)
 
 
 def _bare_weights(name: str, module: nn.Module) -> list[Row]:

@@ -60,9 +60,9 @@ def weight_scaling(recipe: Recipe) -> Scaling:
     return FORMATS[recipe.format].weight
 
 
-def activation_scaling(recipe: Recipe) -> Scaling:
-    """The scaling of a layer's inputs and output gradients."""
+def activation_scaling(recipe: Recipe, *, sparse: bool = False) -> Scaling:
+    """The scaling of a layer's inputs and output gradients. Sparse kernels never rebase."""
     if recipe.weight_only:
         return UNSCALED
     scaling = FORMATS[recipe.format].activation
-    return scaling if recipe.accumulate == "exact" else scaling.for_matmul()
+    return scaling if sparse or recipe.accumulate == "exact" else scaling.for_matmul()

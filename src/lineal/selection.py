@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from lineal.nn.linear import QuantizedLayer, conv1d_base
+from lineal.nn.sparse_weight import is_packed
 
 Globs = str | Iterable[str]
 
@@ -93,6 +94,8 @@ def _obstacle(layer: nn.Module) -> str | None:
         return "its weight is parametrized; convert before that"
     if isinstance(layer, nn.modules.lazy.LazyModuleMixin):
         return "it is lazy; run the model once before convert"
+    if is_packed(layer.weight):
+        return None if base is nn.Linear else "its sparse weight is transposed; use sparsify"
     if getattr(layer.weight, "layout", None) != torch.strided:
         return "its weight is not a dense tensor"
     return None

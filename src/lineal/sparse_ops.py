@@ -19,10 +19,16 @@ def quantize(values: Tensor, pattern: Pattern, scaling: Scaling) -> SparseOperan
         return SparseOperand(values, None, scaling, pattern)
     if ops.is_direct(values):
         return _quantize_now(values, pattern, scaling)
-    data, scale = torch.ops.lineal.quantize_sparse(
-        values.detach(), scaling.name, *_flatten(pattern)
-    )
+    data, scale = torch.ops.lineal.quantize_sparse(values.detach(), scaling.name, *flatten(pattern))
     return SparseOperand(data, scale, scaling, pattern)
+
+
+def quantize_copy(
+    values: Tensor, pattern: Pattern, scaling: Scaling, *, columnwise: bool = False
+) -> Operand:
+    """The rowwise or the columnwise copy, apart from its pattern."""
+    copy = quantize(*((values.mT, pattern.T) if columnwise else (values, pattern)), scaling)
+    return Operand(copy.data, copy.scale, scaling)
 
 
 def dequantize(operand: SparseOperand, dtype: torch.dtype) -> Tensor:
@@ -31,13 +37,7 @@ def dequantize(operand: SparseOperand, dtype: torch.dtype) -> Tensor:
     if scale is None:
         return data.to(dtype)
     call = _dequantize if ops.is_direct(data, scale) else torch.ops.lineal.dequantize_sparse
-    return call(data, scale, scaling.name, dtype, *_flatten(pattern))
-
-
-def transpose(operand: SparseOperand) -> SparseOperand:
-    """The columnwise copy of a matrix of which only the rowwise copy is left."""
-    values = operand.data if operand.scale is None else dequantize(operand, torch.bfloat16)
-    return quantize(values.mT, operand.pattern.T, operand.scaling)
+    return call(data, scale, scaling.name, dtype, *flatten(pattern))
 
 
 def matmul_nt(
@@ -52,7 +52,7 @@ def matmul_nt(
         *(a.data.detach(), a.scale, a.scaling.name),
         *(b.data.detach(), b.scale, b.scaling.name),
         *(None if bias is None else bias.detach(), dtype, accumulate),
-        *_flatten(b.pattern),
+        *flatten(b.pattern),
     )
 
 
@@ -65,7 +65,7 @@ def sampled_matmul_nt(
     return torch.ops.lineal.sampled_matmul_nt(
         *(a.data.detach(), a.scale, a.scaling.name),
         *(b.data.detach(), b.scale, b.scaling.name),
-        *(dtype, accumulate, *_flatten(pattern)),
+        *(dtype, accumulate, *flatten(pattern)),
     )
 
 
@@ -103,11 +103,12 @@ def _empty_blocks(pattern: Pattern, dtype: torch.dtype) -> Tensor:
     return pattern.index.new_empty((pattern.kept, *pattern.block), dtype=dtype)
 
 
-def _flatten(pattern: Pattern) -> tuple[Tensor, list[int]]:
+def flatten(pattern: Pattern) -> tuple[Tensor, list[int]]:
+    """A pattern as the last two arguments of an operator."""
     return pattern.index, [*pattern.shape, *pattern.block, int(pattern.transposed)]
 
 
-def _pattern(index: Tensor, geometry: list[int]) -> Pattern:
+def unflatten(index: Tensor, geometry: list[int]) -> Pattern:
     rows, columns, height, width, transposed = geometry
     return Pattern(index, (rows, columns), (height, width), bool(transposed))
 
@@ -117,7 +118,7 @@ def _tensors(operand: SparseOperand) -> list[Tensor]:
 
 
 def _quantize(values: Tensor, scaling: str, index: Tensor, geometry: list[int]) -> list[Tensor]:
-    return _tensors(_quantize_now(values, _pattern(index, geometry), SCALINGS[scaling]))
+    return _tensors(_quantize_now(values, unflatten(index, geometry), SCALINGS[scaling]))
 
 
 def _dequantize(
@@ -129,7 +130,7 @@ def _dequantize(
     geometry: list[int],
 ) -> Tensor:
     out = data.new_empty(data.shape, dtype=dtype)
-    operand = SparseOperand(data, scale, SCALINGS[scaling], _pattern(index, geometry))
+    operand = SparseOperand(data, scale, SCALINGS[scaling], unflatten(index, geometry))
     _backend(out, data).dequantize_sparse(operand, out)
     return out
 
@@ -147,7 +148,7 @@ def _matmul_nt(
     index: Tensor,
     geometry: list[int],
 ) -> Tensor:
-    right = SparseOperand(b, b_scale, SCALINGS[b_scaling], _pattern(index, geometry))
+    right = SparseOperand(b, b_scale, SCALINGS[b_scaling], unflatten(index, geometry))
     return _matmul_nt_now(Operand(a, a_scale, SCALINGS[a_scaling]), right, bias, dtype, accumulate)
 
 
@@ -169,14 +170,19 @@ def _sampled_matmul_nt(
     geometry: list[int],
 ) -> Tensor:
     left, right = Operand(a, a_scale, SCALINGS[a_scaling]), Operand(b, b_scale, SCALINGS[b_scaling])
-    return sampled_matmul_nt_now(left, right, _pattern(index, geometry), dtype, accumulate)
+    return sampled_matmul_nt_now(left, right, unflatten(index, geometry), dtype, accumulate)
+
+
+def fake_sampled_matmul(*arguments: Any) -> Tensor:
+    *_, dtype, _accumulate, index, geometry = arguments
+    return _empty_blocks(unflatten(index, geometry), dtype)
 
 
 ops.register(
     "quantize_sparse",
     _quantize,
     lambda values, scaling, index, geometry: _tensors(
-        empty_sparse_operand(_pattern(index, geometry), SCALINGS[scaling])
+        empty_sparse_operand(unflatten(index, geometry), SCALINGS[scaling])
     ),
 )
 ops.register(
@@ -185,10 +191,4 @@ ops.register(
     lambda data, scale, scaling, dtype, index, geometry: data.new_empty(data.shape, dtype=dtype),
 )
 ops.register("sparse_matmul_nt", _matmul_nt, _fake_matmul_nt)
-ops.register(
-    "sampled_matmul_nt",
-    _sampled_matmul_nt,
-    lambda a, a_scale, a_scaling, b, b_scale, b_scaling, dtype, accumulate, index, geometry: (
-        _empty_blocks(_pattern(index, geometry), dtype)
-    ),
-)
+ops.register("sampled_matmul_nt", _sampled_matmul_nt, fake_sampled_matmul)

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from lineal import ops
+from lineal import ops, sparse_ops
 from lineal.formats import Scaling
 from lineal.operand import Operand, present
+from lineal.pattern import Pattern
 
 _FILLED: "weakref.WeakSet[WeightCache]" = weakref.WeakSet()
 
@@ -51,9 +52,18 @@ class WeightCache:
         return reuses
 
     def copies(
-        self, weight: Tensor, scaling: Scaling, columnwise: bool, *, transposed: bool
+        self,
+        weight: Tensor,
+        scaling: Scaling,
+        columnwise: bool,
+        *,
+        transposed: bool = False,
+        pattern: Pattern | None = None,
     ) -> tuple[Operand, Operand | None]:
-        """The copies of `weight`, or of its transpose, making those that are missing."""
+        """The copies of `weight`, or of its transpose, making those that are missing.
+
+        With a pattern, `weight` holds the kept blocks.
+        """
         stamp = (scaling, *_state_of(weight))
         if self._source is not weight or self._stamp != stamp:
             self.clear()
@@ -66,11 +76,20 @@ class WeightCache:
             matrix = weight.T if transposed else weight
             # Copies made for validation must be fit for the training step that follows.
             with torch.inference_mode(False):
-                made = ops.quantize(
-                    matrix, scaling, rowwise=lacks_rowwise, columnwise=lacks_columnwise
-                )
+                made = _quantize(matrix, pattern, scaling, lacks_rowwise, lacks_columnwise)
             self.rowwise, self.columnwise = self.rowwise or made[0], self.columnwise or made[1]
         return present(self.rowwise), self.columnwise if columnwise else None
+
+
+def _quantize(
+    weight: Tensor, pattern: Pattern | None, scaling: Scaling, rowwise: bool, columnwise: bool
+) -> ops.Copies:
+    if pattern is None:
+        return ops.quantize(weight, scaling, rowwise=rowwise, columnwise=columnwise)
+    return (
+        sparse_ops.quantize_copy(weight, pattern, scaling) if rowwise else None,
+        sparse_ops.quantize_copy(weight, pattern, scaling, columnwise=True) if columnwise else None,
+    )
 
 
 def _is_capturing(weight: Tensor) -> bool:

@@ -9,12 +9,12 @@ from torch import Tensor
 from lineal import ops
 from lineal.formats import E4M3, FLOAT_DTYPES, require_float_dtype
 from lineal.nn import functional, state
-from lineal.nn.linear import Linear, QuantizedLayer, layer_class, require_microbatch_flag
+from lineal.nn.linear import QuantizedLayer, change_class, require_microbatch_flag
 from lineal.nn.read_only import ReadOnlyWeight
 from lineal.operand import Operand, copy_operand, padded_length, scale_of
 from lineal.recipe import Recipe, weight_scaling
 
-_BUFFERS = ("_weight_bytes", "_scale_bits")
+BUFFERS = ("_weight_bytes", "_scale_bits")
 
 
 class FrozenLayer(QuantizedLayer):
@@ -69,20 +69,23 @@ class FrozenLayer(QuantizedLayer):
         return functional.apply(input, functional.Weight(operand), bias, self._recipe)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        before = [getattr(self, name) for name in _BUFFERS]
+        before = [getattr(self, name) for name in BUFFERS]
         dtype = fn(torch.empty(0, dtype=self._weight_dtype, device=before[0].device)).dtype
         require_float_dtype("the dtype for a frozen layer", dtype)
         super()._apply(fn, recurse)
         self._weight_dtype = dtype
-        for name, old in zip(_BUFFERS, before, strict=True):
+        for name, old in zip(BUFFERS, before, strict=True):
             new = getattr(self, name)
             if new.dtype != old.dtype:  # Module.type casts integers too.
                 setattr(self, name, old.to(new.device))
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        state.put_operand(destination, prefix, self._operand())
+        self._save_weight(destination, prefix)
         super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _save_weight(self, destination: Any, prefix: str) -> None:
+        state.put_operand(destination, prefix, self._operand())
 
     def _load_weight(
         self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], missing: list[str]
@@ -120,7 +123,7 @@ class FrozenLayer(QuantizedLayer):
         return values.T if self._stores_transposed else values
 
     def _store(self, buffers: tuple[Tensor, Tensor]) -> None:
-        for name, buffer in zip(_BUFFERS, buffers, strict=True):
+        for name, buffer in zip(BUFFERS, buffers, strict=True):
             self.register_buffer(name, buffer, persistent=False)
 
 
@@ -140,7 +143,5 @@ def make_frozen(layer: QuantizedLayer, buffers: tuple[Tensor, Tensor]) -> None:
     layer.__dict__.update(_weight_shape=matrix.shape, _weight_dtype=matrix.dtype)
     layer._weight_cache.clear()
     del layer._parameters["weight"]
-    made_by_convert = "_mixin" in type(layer).__dict__ or type(layer) is Linear
-    plain_class: type = layer._plain_class if made_by_convert else type(layer)
-    layer.__class__ = layer_class(FrozenLayer, plain_class)
+    change_class(layer, FrozenLayer)
     FrozenLayer._store(layer, buffers)  # type: ignore[arg-type]

@@ -9,10 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from lineal import ops
+from lineal import ops, sparse_ops
 from lineal.formats import UNSCALED, Scaling, require_float_tensor
-from lineal.nn import packed
+from lineal.nn import packed, sparse_weight
+from lineal.nn.blocks import require_block_fits
 from lineal.operand import Operand, plain, present
+from lineal.pattern import Pattern, SparseOperand
 from lineal.recipe import Recipe, activation_scaling, as_recipe, weight_scaling
 from lineal.tensors import QuantizedTensor, check_product, rowwise_operand
 
@@ -24,6 +26,8 @@ class Weight(NamedTuple):
     columnwise: Operand | None = None
     original: Tensor | None = None
     """Gets the gradient, and gives the columnwise copy in backward. None if frozen."""
+    pattern: Pattern | None = None
+    """Where there is one, the other fields hold the kept blocks in place of matrices."""
 
 
 def linear(
@@ -36,6 +40,7 @@ def linear(
     """`x @ weight.T + bias` by `recipe`, with gradients for every plain tensor.
 
     A quantized weight is used in its own format; the recipe then applies to the activations.
+    A block-sparse one, from `sparse.pack` or torch's BSR, runs the sparse kernels.
     """
     recipe = as_recipe(recipe)
     if not isinstance(weight, QuantizedTensor):
@@ -54,18 +59,55 @@ def dense_linear(
     cached: Callable[[Scaling, bool], Weight] | None = None,
 ) -> Tensor:
     """`linear` for an unquantized weight. `cached(scaling, columnwise)` may supply its copies."""
+    if sparse_weight.is_packed(weight):
+        return sparse_linear(x, *sparse_weight.unpack(weight, "weight"), bias, recipe)
     scaling = weight_scaling(recipe)
     if scaling == UNSCALED:
         return F.linear(x, weight, bias)
     require_float_tensor("weight", weight)
     check_input(x, weight, bias, weight.shape)
+    _require_same_dtype(x, weight)
+    if cached is not None:
+        return apply(x, cached(scaling, x.requires_grad and torch.is_grad_enabled()), bias, recipe)
+    return apply(x, Weight(ops.quantize_one(weight, scaling), None, weight), bias, recipe)
+
+
+def sparse_linear(
+    x: Tensor,
+    blocks: Tensor,
+    pattern: Pattern,
+    bias: Tensor | None,
+    recipe: Recipe,
+    cached: Callable[[Scaling, bool], Weight] | None = None,
+) -> Tensor:
+    """`linear` for the unquantized kept blocks of a weight."""
+    scaling = weight_scaling(recipe)
+    require_float_tensor("weight", blocks)
+    check_input(x, blocks, bias, torch.Size(pattern.shape))
+    _require_same_dtype(x, blocks)
+    if scaling == UNSCALED:
+        return apply(x, Weight(plain(blocks.detach()), None, blocks, pattern), bias, recipe)
+    require_block_fits(pattern.block, recipe)
+    if cached is not None:
+        return apply(x, cached(scaling, x.requires_grad and torch.is_grad_enabled()), bias, recipe)
+    rowwise = sparse_ops.quantize_copy(blocks, pattern, scaling)
+    return apply(x, Weight(rowwise, None, blocks, pattern), bias, recipe)
+
+
+def _packed_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not isinstance(weight, sparse_weight.PackedWeight):
+        return F.linear(input, weight, bias)
+    return linear(input, weight, bias, recipe="none")
+
+
+sparse_weight.FUNCTIONS[F.linear] = _packed_linear
+
+
+def _require_same_dtype(x: Tensor, weight: Tensor) -> None:
     if x.dtype != weight.dtype and _autocast_dtype(x) is None:
         raise TypeError(
             f"x is {x.dtype} but weight is {weight.dtype}; cast one of them, or use torch.autocast"
         )
-    if cached is not None:
-        return apply(x, cached(scaling, x.requires_grad and torch.is_grad_enabled()), bias, recipe)
-    return apply(x, Weight(ops.quantize_one(weight, scaling), None, weight), bias, recipe)
 
 
 def check_input(x: Tensor, weight: Tensor, bias: Tensor | None, shape: torch.Size) -> None:
@@ -89,14 +131,27 @@ def apply(x: Tensor, weight: Weight, bias: Tensor | None, recipe: Recipe) -> Ten
         y = _QuantizedLinear.apply(
             *(rows, weight.original, bias),
             *(weight.rowwise.data, weight.rowwise.scale, columnwise[0], columnwise[1]),
-            *(weight.rowwise.scaling, recipe, dtype),
+            *(weight.rowwise.scaling, recipe, dtype, weight.pattern),
         )
     else:
-        scaling = activation_scaling(recipe)
+        scaling = activation_scaling(recipe, sparse=weight.pattern is not None)
         activations = ops.quantize_one(_as_computed(rows, scaling, dtype), scaling)
-        y = ops.matmul_nt(activations, weight.rowwise, bias, dtype, recipe.accumulate)
+        y = _product(activations, weight.rowwise, weight.pattern, bias, dtype, recipe.accumulate)
     # The view is made outside the Function, so that users may change the result in place.
     return y if is_matrix else y.view(*x.shape[:-1], y.shape[1])
+
+
+def _product(
+    a: Operand,
+    weight: Operand,
+    pattern: Pattern | None,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    accumulate: str,
+) -> Tensor:
+    if pattern is None:
+        return ops.matmul_nt(a, weight, bias, dtype, accumulate)
+    return sparse_ops.matmul_nt(a, SparseOperand(*weight, pattern), bias, dtype, accumulate)
 
 
 def _autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -154,9 +209,10 @@ class _QuantizedLinear(torch.autograd.Function):
         weight_scaling: Scaling,
         recipe: Recipe,
         dtype: torch.dtype,
+        pattern: Pattern | None,
     ) -> Tensor:
         needs_dx, needs_dw = ctx.needs_input_grad[:2]
-        scaling = activation_scaling(recipe)
+        scaling = activation_scaling(recipe, sparse=pattern is not None)
         saves_quantized = needs_dw and recipe.quantize_weight_grad
         ctx.packed = saves_quantized and torch.compiler.is_compiling() and scaling != UNSCALED
         if ctx.packed:
@@ -169,7 +225,7 @@ class _QuantizedLinear(torch.autograd.Function):
         if needs_dw and not saves_quantized:
             x_columns = plain(x.to(dtype).T)
 
-        ctx.recipe, ctx.weight_scaling = recipe, weight_scaling
+        ctx.recipe, ctx.weight_scaling, ctx.pattern = recipe, weight_scaling, pattern
         ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in (x, weight, bias)]
         ctx.frozen, ctx.cached, ctx.transposed = weight is None, None, False
         for_dx: tuple[Tensor | None, Tensor | None] = (None, None)
@@ -191,18 +247,19 @@ class _QuantizedLinear(torch.autograd.Function):
         ctx.save_for_backward(*for_dx, *for_dw)
 
         rowwise = Operand(weight_data, weight_scale, weight_scaling)
-        return ops.matmul_nt(present(x_rows), rowwise, bias, dtype, recipe.accumulate)
+        return _product(present(x_rows), rowwise, pattern, bias, dtype, recipe.accumulate)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             raise RuntimeError(
-                "a quantized linear has no second derivative; drop create_graph=True, "
+                "a sparse or quantized linear has no second derivative; drop create_graph=True, "
                 "or leave this layer unconverted"
             )
         needs_dx, needs_dw, needs_db = ctx.needs_input_grad[:3]
         weight_data, weight_scale, x_data, x_scale = ctx.saved_tensors
-        scaling, accumulate = activation_scaling(ctx.recipe), ctx.recipe.accumulate
+        pattern, accumulate = ctx.pattern, ctx.recipe.accumulate
+        scaling = activation_scaling(ctx.recipe, sparse=pattern is not None)
         quantized_dw = x_scale is not None
         dx = dw = db = dy_rows = dy_columns = None
         if ctx.packed:
@@ -213,24 +270,38 @@ class _QuantizedLinear(torch.autograd.Function):
             )
         if needs_dx:
             transposed = _transposed_weight(ctx, weight_data, weight_scale)
-            dx = ops.matmul_nt(present(dy_rows), transposed, None, ctx.dtypes[0], accumulate)
+            turned = None if pattern is None else pattern.T
+            dx = _product(present(dy_rows), transposed, turned, None, ctx.dtypes[0], accumulate)
         if quantized_dw:
             left, right = present(dy_columns), Operand(x_data, x_scale, scaling)
             if ctx.packed:
                 shape = (dy.shape[1], ctx.features, dy.shape[0])
-                dw = packed.matmul_nt(left, right, shape, ctx.dtypes[1], accumulate)
+                dw = packed.matmul_nt(left, right, shape, ctx.dtypes[1], accumulate, pattern)
             else:
-                dw = ops.matmul_nt(left, right, None, ctx.dtypes[1], accumulate)
+                dw = _weight_gradient(left, right, pattern, ctx.dtypes[1], accumulate)
         elif needs_dw:
-            dw = ops.matmul_nt(plain(dy.T), plain(x_data), None, dy.dtype, accumulate)
+            dw = _weight_gradient(plain(dy.T), plain(x_data), pattern, dy.dtype, accumulate)
         if needs_db:
             db = dy.sum(0, dtype=torch.promote_types(dy.dtype, ctx.dtypes[2]))
-        return dx, dw, db, None, None, None, None, None, None, None
+        return dx, dw, db, None, None, None, None, None, None, None, None
+
+
+def _weight_gradient(
+    dy: Operand, x: Operand, pattern: Pattern | None, dtype: torch.dtype, accumulate: str
+) -> Tensor:
+    if pattern is None:
+        return ops.matmul_nt(dy, x, None, dtype, accumulate)
+    return sparse_ops.sampled_matmul_nt(dy, x, pattern, dtype, accumulate)
 
 
 def _transposed_weight(ctx: Any, data: Tensor, scale: Tensor | None) -> Operand:
     if ctx.cached is not None:
         return ctx.cached
+    if ctx.pattern is not None:
+        if ctx.frozen:
+            stored = SparseOperand(data, scale, ctx.weight_scaling, ctx.pattern)
+            data = sparse_ops.dequantize(stored, torch.bfloat16)
+        return sparse_ops.quantize_copy(data, ctx.pattern, ctx.weight_scaling, columnwise=True)
     if not ctx.frozen:
         return ops.quantize_one(data, ctx.weight_scaling, columnwise=True)
     saved = Operand(data, scale, ctx.weight_scaling)

@@ -172,6 +172,13 @@ def make_quantized(module: nn.Module, recipe: Recipe) -> None:
     module.__dict__["_recipe"] = recipe
 
 
+def change_class(layer: QuantizedLayer, mixin: type) -> None:
+    """Give a converted layer another mixin, on the class that it had before it was converted."""
+    made_by_convert = "_mixin" in type(layer).__dict__ or type(layer) is Linear
+    plain_class: type = layer._plain_class if made_by_convert else type(layer)
+    layer.__class__ = layer_class(mixin, plain_class)
+
+
 def require_module(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; pass a torch.nn.Module")

@@ -9,9 +9,10 @@ import math
 import torch
 from torch import Tensor
 
-from lineal import ops
+from lineal import ops, sparse_ops
 from lineal.formats import E4M3, SCALINGS, Scaling
 from lineal.operand import Operand, empty_operand, padded_length, present, scale_of
+from lineal.pattern import Pattern
 
 
 def quantize(x: Tensor, scaling: Scaling, rowwise: bool) -> ops.Copies:
@@ -22,9 +23,20 @@ def quantize(x: Tensor, scaling: Scaling, rowwise: bool) -> ops.Copies:
 
 
 def matmul_nt(
-    a: Operand, b: Operand, shape: tuple[int, int, int], dtype: torch.dtype, accumulate: str
+    a: Operand,
+    b: Operand,
+    shape: tuple[int, int, int],
+    dtype: torch.dtype,
+    accumulate: str,
+    pattern: Pattern | None = None,
 ) -> Tensor:
-    """The product, of `shape` (M, N, K), of two packed copies that have one scaling."""
+    """The product, of `shape` (M, N, K), of two packed copies that have one scaling. With a
+    pattern, its kept blocks."""
+    if pattern is not None:
+        return torch.ops.lineal.sampled_matmul_packed(
+            *(a.data, a.scale, b.data, b.scale, a.scaling.name, shape[2], dtype, accumulate),
+            *sparse_ops.flatten(pattern),
+        )
     return torch.ops.lineal.matmul_packed(
         a.data, a.scale, b.data, b.scale, a.scaling.name, *shape, dtype, accumulate
     )
@@ -78,6 +90,25 @@ def _matmul_nt(
     return ops.matmul_nt_now(left, right, None, dtype, accumulate)
 
 
+def _sampled_matmul_nt(
+    a: Tensor,
+    a_scale: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    scaling: str,
+    k: int,
+    dtype: torch.dtype,
+    accumulate: str,
+    index: Tensor,
+    geometry: list[int],
+) -> Tensor:
+    kind, pattern = SCALINGS[scaling], sparse_ops.unflatten(index, geometry)
+    m, n = pattern.shape
+    left, right = _unpack(a, a_scale, m, k, kind), _unpack(b, b_scale, n, k, kind)
+    return sparse_ops.sampled_matmul_nt_now(left, right, pattern, dtype, accumulate)
+
+
+ops.register("sampled_matmul_packed", _sampled_matmul_nt, sparse_ops.fake_sampled_matmul)
 ops.register("quantize_packed", _quantize, _fake_quantize)
 ops.register(
     "matmul_packed",

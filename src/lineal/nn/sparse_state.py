@@ -1,0 +1,83 @@
+"""How a block-sparse weight stands in a `state_dict`, as plain tensors.
+
+weight_header   int64: the format version, N and K
+weight_mask     bool [blocks down, blocks across]; unlike indices, it cannot point astray
+weight_blocks   [kept, rows, columns] in row-major order; E4M3 if the layer is frozen
+weight_scale    only beside E4M3 blocks
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lineal.formats import E4M3, FLOAT_DTYPES, FORMATS, UNSCALED, Scaling
+from lineal.nn.blocks import pattern_on
+from lineal.nn.state import CheckpointError, _describe, require_known_version
+from lineal.pattern import BLOCK_SIZES, Pattern, SparseOperand, empty_sparse_operand
+
+HEADER, MASK, BLOCKS, SCALE = "weight_header", "weight_mask", "weight_blocks", "weight_scale"
+KEYS = (HEADER, MASK, BLOCKS, SCALE)
+
+
+def holds_sparse(state_dict: Mapping[str, Any], prefix: str) -> bool:
+    return any(prefix + key in state_dict for key in (HEADER, MASK, BLOCKS))
+
+
+def read_operand(
+    state_dict: Mapping[str, Any], prefix: str, shape: tuple[int, ...], scaling: Scaling
+) -> SparseOperand:
+    """The stored weight, checked against the [N, K] and the scaling of the layer that takes it."""
+    header, mask, blocks, scale = (state_dict.get(prefix + key) for key in KEYS)
+    if not isinstance(header, Tensor) or header.dtype != torch.int64 or header.dim() != 1:
+        raise _fault(prefix + HEADER, header, "an int64 vector")
+    numbers = header.tolist()
+    require_known_version(max(numbers[:1], default=0), prefix + HEADER)
+    if numbers[1:] != list(shape):
+        raise CheckpointError(
+            f"{prefix + HEADER} describes a weight of shape {tuple(numbers[1:])}, but the layer "
+            f"needs {tuple(shape)}"
+        )
+    if (
+        not isinstance(blocks, Tensor)
+        or blocks.dtype not in (*FLOAT_DTYPES, E4M3)
+        or blocks.dim() != 3
+        or any(side not in BLOCK_SIZES for side in blocks.shape[1:])
+    ):
+        raise _fault(prefix + BLOCKS, blocks, f"floats [kept, rows, columns], sides {BLOCK_SIZES}")
+    block = blocks.shape[1], blocks.shape[2]
+    grid = tuple(-(-length // side) for length, side in zip(shape, block, strict=True))
+    if not isinstance(mask, Tensor) or mask.dtype != torch.bool or mask.shape != grid:
+        raise _fault(prefix + MASK, mask, f"torch.bool of shape {grid}")
+    # A file can put any byte in a bool.
+    pattern = pattern_on(blocks.device, mask.view(torch.uint8) != 0, shape, block)
+    if pattern.kept != len(blocks):
+        raise CheckpointError(
+            f"{prefix + MASK} keeps {pattern.kept} blocks but {prefix + BLOCKS} holds "
+            f"{len(blocks)}; load both from one checkpoint"
+        )
+    if blocks.dtype != E4M3:
+        if scale is not None:
+            raise _fault(prefix + BLOCKS, blocks, f"{E4M3} beside a scale")
+        return SparseOperand(blocks, None, UNSCALED, pattern)
+    if not _fits(scale, pattern, scaling):
+        others = [repr(name) for name, f in FORMATS.items() if _fits(scale, pattern, f.weight)]
+        cure = f"convert the model with {' or '.join(others)}" if others else "it fits no format"
+        raise CheckpointError(
+            f"{prefix + SCALE} is {_describe(scale)}, which does not suit the recipe; {cure}"
+        )
+    return SparseOperand(blocks, scale, scaling, pattern)
+
+
+def _fits(scale: object, pattern: Pattern, scaling: Scaling) -> bool:
+    meta = pattern._replace(index=pattern.index.to("meta"))
+    like = None if scaling == UNSCALED else empty_sparse_operand(meta, scaling).scale
+    return like is not None and _describe(scale) == _describe(like)
+
+
+def _fault(key: str, value: object, needed: str) -> CheckpointError:
+    return CheckpointError(
+        f"{key} is {_describe(value)}, but a sparse layer needs {needed}; load the whole "
+        "checkpoint, uncast"
+    )
