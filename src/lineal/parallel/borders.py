@@ -1,0 +1,69 @@
+"""Crossings between what every rank computes alike and what each computes a part of.
+
+Every rank holds the whole gradient of a replicated tensor. The collectives' own gradients
+assume a loss that is summed over the ranks, and would count it once for each.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.distributed import ProcessGroup
+
+from lineal import collectives
+from lineal.parallel.shards import chunk_sizes
+
+Step = Callable[[Tensor], Tensor]
+
+
+def sum_gradient(x: Tensor, group: ProcessGroup) -> Tensor:
+    """A replicated tensor, of whose gradient each rank will compute one term."""
+    return _Crossing.apply(x, lambda x: x.view_as(x), lambda dy: _sum(dy, group))
+
+
+def sum_terms(x: Tensor, group: ProcessGroup) -> Tensor:
+    return _Crossing.apply(x, lambda x: _sum(x, group), lambda dy: dy)
+
+
+def split(x: Tensor, dim: int, group: ProcessGroup) -> Tensor:
+    """This rank's shard of a replicated tensor."""
+    take, gather = _steps(x.shape[dim], dim, group)
+    return _Crossing.apply(x, take, gather)
+
+
+def join(x: Tensor, dim: int, length: int, group: ProcessGroup) -> Tensor:
+    """Undo `split` for a whole of this `length`."""
+    take, gather = _steps(length, dim, group)
+    return _Crossing.apply(x, gather, take)
+
+
+def _sum(x: Tensor, group: ProcessGroup) -> Tensor:
+    return collectives.wait(collectives.all_reduce(x, "sum", group))
+
+
+def _steps(length: int, dim: int, group: ProcessGroup) -> tuple[Step, Step]:
+    sizes = chunk_sizes(length, group.size())
+
+    def take(whole: Tensor) -> Tensor:
+        return whole.split(sizes, dim)[group.rank()].clone(memory_format=torch.contiguous_format)
+
+    def gather(shard: Tensor) -> Tensor:
+        whole = collectives.wait(collectives.all_gather(shard, dim, group, sizes=sizes))
+        # A view that a Function returns could not be changed in place.
+        return whole.contiguous().detach()
+
+    return take, gather
+
+
+class _Crossing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, forward: Step, backward: Step) -> Tensor:
+        ctx.step = backward
+        return forward(x)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.step(dy), None, None

@@ -1,0 +1,142 @@
+"""The public functions: they check their arguments, and then run an exchange."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from lineal import ops
+from lineal.collectives import Group, resolve_group
+from lineal.formats import UNSCALED, require_choice, require_float_tensor
+from lineal.nn.functional import _autocast_dtype
+from lineal.parallel import shards
+from lineal.parallel.autograd import Exchange, Gathered, project_and_scatter
+from lineal.parallel.choice import transport_for
+from lineal.parallel.weights import LocalWeight
+from lineal.recipe import Recipe, as_recipe, weight_scaling
+from lineal.tensors import QuantizedTensor, check_product, rowwise_operand
+
+AnyWeight = Tensor | QuantizedTensor
+
+
+@torch.compiler.disable
+def all_gather_linear(
+    x: Tensor,
+    weights: Sequence[AnyWeight],
+    dim: int = 0,
+    group: Group = None,
+    *,
+    recipe: Recipe | str = "none",
+    sizes: Sequence[int] | None = None,
+    transport: str = "auto",
+) -> list[Tensor]:
+    """Gather the ranks' `x` along `dim`, once, and apply each of this rank's weights [N, K].
+
+    Each shard is quantized by `recipe` before it is sent. The gradient of `x` is summed over
+    the ranks.
+
+    Args:
+        sizes: each rank's length along `dim`. None means equal lengths.
+        transport: "auto", "distributed" or "symmetric"; the same on all ranks.
+    """
+    recipe = as_recipe(recipe)
+    if not isinstance(weights, list | tuple):
+        raise TypeError(f"weights is a {type(weights).__name__}; pass a list, such as [weight]")
+    if not weights:
+        raise ValueError("weights is empty; to gather alone, use lineal.collectives.all_gather")
+    prepared = [local_weight(x, weight, None, recipe) for weight in weights]
+    gathered = gather(x, dim, group, recipe, sizes, transport)
+    return [gathered.project(weight, None) for weight in prepared]
+
+
+@torch.compiler.disable
+def linear_reduce_scatter(
+    x: Tensor,
+    weight: AnyWeight,
+    bias: Tensor | None = None,
+    dim: int = 0,
+    op: str = "sum",
+    group: Group = None,
+    *,
+    recipe: Recipe | str = "none",
+    sizes: Sequence[int] | None = None,
+    transport: str = "auto",
+) -> Tensor:
+    """This rank's shard, along `dim`, of the ranks' summed `x @ weight.T`, plus `bias`.
+
+    The sum is taken in fp32 and in rank order. All ranks pass the same `bias`: it is added once,
+    and its gradient is summed over the ranks.
+
+    Args:
+        op: "sum" or "avg".
+        sizes: each rank's length along `dim`. None means equal lengths.
+        transport: "auto", "distributed" or "symmetric"; the same on all ranks.
+    """
+    recipe = as_recipe(recipe)
+    require_choice("op", op, ("sum", "avg"))
+    prepared = local_weight(x, weight, bias, recipe)
+    return scatter(x, prepared, bias, dim, op, group, recipe, sizes, transport)
+
+
+def gather(
+    x: Tensor, dim: int, group: Group, recipe: Recipe, sizes: Sequence[int] | None, transport: str
+) -> Gathered:
+    ranks = resolve_group(group)
+    cut = shards.of_shard(x, dim, sizes, ranks.rank(), ranks.size())
+    route = transport_for(ranks, x.device, transport)
+    return Gathered(x, Exchange(route, cut, recipe, compute_dtype(x)))
+
+
+def scatter(
+    x: Tensor,
+    weight: LocalWeight,
+    bias: Tensor | None,
+    dim: int,
+    op: str,
+    group: Group,
+    recipe: Recipe,
+    sizes: Sequence[int] | None,
+    transport: str,
+) -> Tensor:
+    ranks = resolve_group(group)
+    cut = shards.of_whole(x, dim, sizes, ranks.size())
+    exchange = Exchange(transport_for(ranks, x.device, transport), cut, recipe, compute_dtype(x))
+    return project_and_scatter(x, weight, bias, exchange, ranks.size() if op == "avg" else 1)
+
+
+def compute_dtype(x: Tensor) -> torch.dtype:
+    return _autocast_dtype(x) or x.dtype
+
+
+def local_weight(x: Tensor, weight: AnyWeight, bias: Tensor | None, recipe: Recipe) -> LocalWeight:
+    """Check a product, and quantize its weight unless that is done."""
+    if isinstance(weight, QuantizedTensor):
+        rowwise = rowwise_operand(weight, "weight")
+        check_operands(x, rowwise.data, bias, weight.shape)
+        columnwise = None if weight.columnwise is None else rowwise_operand(weight.T, "weight.T")
+        return LocalWeight(rowwise, None, columnwise)
+    require_float_tensor("weight", weight)
+    check_operands(x, weight, bias, weight.shape)
+    check_dtypes(x, weight)
+    scaling = weight_scaling(recipe)
+    if scaling == UNSCALED:
+        weight = weight.to(compute_dtype(x))
+    return LocalWeight(ops.quantize_one(weight.detach(), scaling), weight)
+
+
+def check_operands(x: Tensor, weight: Tensor, bias: Tensor | None, shape: torch.Size) -> None:
+    for name, value in (("x", x), ("weight", weight), ("bias", bias)):
+        if isinstance(value, DTensor):
+            raise TypeError(f"{name} is a DTensor; pass this rank's part, {name}.to_local()")
+    require_float_tensor("x", x)
+    if x.dim() < 2:
+        raise ValueError(f"x has shape {tuple(x.shape)}; it needs rows to share, and features")
+    check_product(x, weight, bias, names=("x", "weight"), right_shape=shape)
+
+
+def check_dtypes(x: Tensor, weight: Tensor) -> None:
+    if x.dtype != weight.dtype and _autocast_dtype(x) is None:
+        raise TypeError(
+            f"x is {x.dtype} but weight is {weight.dtype}; cast one of them, or use torch.autocast"
+        )

@@ -1,0 +1,59 @@
+"""Activations as they travel: each row's elements and then its scales, in one matrix of bytes."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lineal import ops
+from lineal.formats import E4M3, SCALINGS, UNSCALED, WHOLE, Scaling
+from lineal.operand import ROW_ALIGNMENT, Operand, padded_length, plain, scale_of
+
+CACHE_LINE = 128
+LONG_ROW = 32 * CACHE_LINE
+"""Bytes. Rows this long start on cache lines, which then costs them at most 1/32."""
+
+
+class Layout(NamedTuple):
+    """Rows of `columns` values, quantized by `scaling` or else held as `dtype`."""
+
+    columns: int
+    scaling: Scaling
+    dtype: torch.dtype
+
+    @property
+    def received_scaling(self) -> Scaling:
+        """A scale for a whole tensor is repeated on each row, so every shard keeps its own."""
+        is_whole = self.scaling != UNSCALED and self.scaling.rows == WHOLE
+        return SCALINGS["row"] if is_whole else self.scaling
+
+    @property
+    def pitch(self) -> int:
+        """The bytes of a row."""
+        used = self._scale_bytes().stop
+        step = CACHE_LINE if used >= LONG_ROW else ROW_ALIGNMENT
+        return max(-(-used // step), 1) * step
+
+    def empty(self, rows: int, device: torch.device) -> Tensor:
+        return torch.empty((rows, self.pitch), dtype=torch.uint8, device=device)
+
+    def operand(self, message: Tensor) -> Operand:
+        """Views of a message, which read none of it."""
+        if self.scaling == UNSCALED:
+            return plain(message.view(self.dtype)[:, : self.columns])
+        span, size = self._scale_bytes(), self.scaling.scale_dtype.itemsize
+        scale = message.view(self.scaling.scale_dtype)[:, span.start // size : span.stop // size]
+        return Operand(message.view(E4M3)[:, : self.columns], scale, self.received_scaling)
+
+    def write(self, message: Tensor, matrix: Tensor) -> None:
+        destination, source = self.operand(message), ops.quantize_one(matrix, self.scaling)
+        destination.data.copy_(source.data)
+        if destination.scale is not None:
+            destination.scale.copy_(scale_of(source))
+
+    def _scale_bytes(self) -> range:
+        if self.scaling == UNSCALED:
+            end = self.columns * self.dtype.itemsize
+            return range(end, end)
+        start, count = padded_length(self.columns), self.scaling.scale_shape(1, self.columns)[1]
+        return range(start, start + count * self.scaling.scale_dtype.itemsize)

@@ -1,0 +1,203 @@
+"""`parallelize`. It checks the whole plan first, so a failure changes nothing."""
+
+from collections import Counter
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import TypeVar
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate
+
+from lineal.formats import require_choice
+from lineal.nn.linear import require_module
+from lineal.parallel.choice import transport_for
+from lineal.parallel.layer import ParallelLayer, device_of
+from lineal.parallel.replicas import LocalView, distributed
+from lineal.parallel.sequence import Stretch, blocks_around
+from lineal.parallel.sharing import share_inputs
+from lineal.parallel.styles import (
+    ColumnParallel,
+    RowParallel,
+    Style,
+    require_line,
+    require_shardable,
+)
+
+Model = TypeVar("Model", bound=nn.Module)
+
+ROLES = ("column", "row", "column-gather", "row-split", "per-head", "replicate")
+_TRANSFORMERS_ROLES = {
+    "colwise": "column",
+    "rowwise": "row",
+    "colwise_gather_output": "column-gather",
+    "rowwise_split_input": "row-split",
+    "replicated_with_grad_allreduce": "per-head",
+    "embedding_rowwise": "replicate",
+}
+
+
+def parallelize(
+    model: Model,
+    mesh: DeviceMesh,
+    plan: Mapping[str, str] | None = None,
+    *,
+    sequence_parallel: bool = False,
+    sequence_dim: int = -2,
+    transport: str = "auto",
+) -> Model:
+    """Shard the linear layers of `model` over `mesh`, in place, and return it.
+
+    Every rank gives the model the same input and gets the same output. All parameters become new
+    DTensors with the values of the mesh's first rank, so make the optimizer afterwards.
+
+    Args:
+        plan: globs of module names, each with "column" or "row"; "column-gather" and "row-split"
+            for a layer without a partner; "per-head" for a module that sees only this rank's
+            heads; or "replicate". None uses the model's own `tp_plan`.
+        sequence_parallel: also shard the tokens, along `sequence_dim`, from the model's first
+            block to its last. The exchanges are then quantized, and overlap the matmuls.
+        transport: "auto", "distributed" or "symmetric", for those exchanges.
+    """
+    require_module(model)
+    require_line(mesh)
+    roles = _roles(model, plan)
+    sharded = {name: role for name, role in roles.items() if role in ROLES[:4]}
+    if not sharded:
+        raise ValueError("the plan shards no layer; give it some 'column' and 'row' entries")
+    _check_layers(model, sharded, mesh.size())
+    stacks = _stacks(model, sharded) if sequence_parallel else []
+    inside = {module for stack in stacks for block in stack for module in block.modules()}
+    styles = {
+        layer: _style(role, sequence_dim if layer in inside else None, transport)
+        for layer, role in ((model.get_submodule(name), role) for name, role in sharded.items())
+    }
+    per_head = {
+        module
+        for name, role in roles.items()
+        if role == "per-head"
+        for module in model.get_submodule(name).modules()
+    }
+    if stacks:
+        transport_for(mesh.get_group(), device_of(mesh), transport)
+
+    for layer, style in styles.items():
+        style._apply(layer, mesh)
+    _replicate(model, mesh, inside | per_head)
+    for stack in stacks:
+        Stretch(mesh, sequence_dim).enclose(stack[0], stack[-1])
+    return share_inputs(model)
+
+
+def _roles(model: nn.Module, plan: Mapping[str, str] | None) -> dict[str, str]:
+    """The role of each module that has one, by name."""
+    own = {
+        pattern: _TRANSFORMERS_ROLES.get(role, role)
+        for pattern, role in (getattr(model, "tp_plan", None) or {}).items()
+    }
+    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
+    if plan is not None and not isinstance(plan, Mapping):
+        raise TypeError(f"plan is a {type(plan).__name__}; pass a dict of globs and roles")
+    if plan is None and not own:
+        raise ValueError(
+            f"{type(model).__name__} has no tp_plan; pass a plan such as "
+            "{'*.up_proj': 'column', '*.down_proj': 'row'}"
+        )
+    roles: dict[str, str] = {}
+    for pattern, role in (own if plan is None else plan).items():
+        if not isinstance(pattern, str):
+            raise TypeError(f"plan has the key {pattern!r}; pass globs of module names")
+        require_choice(f"role for {pattern!r} in the plan:", role, ROLES)
+        matches = [name for name in names if fnmatchcase(name, pattern)]
+        if not matches and plan is not None:
+            raise ValueError(
+                f"plan pattern {pattern!r} matches no module; patterns match whole names, such as "
+                f"{names[-1]!r}, so try a leading '*'"
+            )
+        for name in matches:
+            if roles.setdefault(name, role) != role:
+                raise ValueError(f"the plan makes {name} both {roles[name]!r} and {role!r}")
+    if plan is None:
+        # A head that is tied to the embedding stays whole with it.
+        return {n: r for n, r in roles.items() if r != "column-gather" or not _is_tied(model, n)}
+    # The model knows which modules follow its heads, and their gradients depend on that.
+    split = {name.rpartition(".")[0] for name, role in roles.items() if role == "column"}
+    for name in names:
+        is_per_head = any(fnmatchcase(name, p) for p, role in own.items() if role == "per-head")
+        if is_per_head and name.rpartition(".")[0] in split:
+            roles.setdefault(name, "per-head")
+    return roles
+
+
+def _is_tied(model: nn.Module, name: str) -> bool:
+    holders = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
+    return any(holders[id(p)] > 1 for p in model.get_submodule(name).parameters())
+
+
+def _check_layers(model: nn.Module, roles: dict[str, str], ranks: int) -> None:
+    if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
+        raise ValueError("the model has DTensors already; parallelize once, and before fully_shard")
+    holders = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
+    for name, role in roles.items():
+        layer, label = model.get_submodule(name), name or "the model"
+        require_shardable(label, layer)
+        if any(holders[id(parameter)] > 1 for parameter in layer.parameters()):
+            raise ValueError(f"{label} is tied to another module; leave it out of the plan")
+        parent = model.get_submodule(name.rpartition(".")[0])
+        if isinstance(parent, nn.MultiheadAttention | nn.TransformerEncoderLayer):
+            raise ValueError(f"{type(parent).__name__} reads the weight of {label}; leave it out")
+        width, features = getattr(parent, "head_dim", None), getattr(layer, "out_features", 0)
+        if role == "column" and isinstance(width, int) and features % (width * ranks):
+            raise ValueError(
+                f"{label} has {features / width:g} heads, which {ranks} ranks cannot share "
+                "equally; use a mesh whose size divides that, or a plan without attention"
+            )
+
+
+def _stacks(model: nn.Module, roles: dict[str, str]) -> list[list[nn.Module]]:
+    """The lists of blocks that work on shards of the sequence; else the whole model is one."""
+    lists = [blocks_around(model, name) for name in roles]
+    stacks = [list(blocks) for blocks in dict.fromkeys(lists) if blocks is not None] or [[model]]
+    for stack in stacks:
+        if len(set(stack)) < len(stack):
+            raise ValueError("the model repeats a block; parallelize without sequence parallelism")
+        for block in stack:
+            layers = set(block.modules())
+            kinds = {role for name, role in roles.items() if model.get_submodule(name) in layers}
+            if kinds != {"column", "row"}:
+                raise ValueError(
+                    f"the plan gives a {type(block).__name__} the roles {sorted(kinds)}, but "
+                    "sequence parallelism needs 'column' and 'row', and no others, in every block"
+                )
+            _require_sharded_attention(block, {model.get_submodule(name) for name in roles})
+    return stacks
+
+
+def _require_sharded_attention(block: nn.Module, sharded: set[nn.Module]) -> None:
+    """Attention that gathers nothing would attend to this rank's tokens alone."""
+    for name, module in block.named_modules():
+        has_layers = any(isinstance(child, nn.Linear) for child in module.children())
+        if hasattr(module, "head_dim") and has_layers and sharded.isdisjoint(module.children()):
+            raise ValueError(
+                f"the plan leaves out {name or 'the attention'}, which would then see only a "
+                "shard of the sequence; add it, or parallelize without sequence parallelism"
+            )
+
+
+def _style(role: str, sequence_dim: int | None, transport: str) -> Style:
+    whole = role not in ("column", "row")
+    if role.startswith("column"):
+        return ColumnParallel(sequence_dim=sequence_dim, gather_output=whole, transport=transport)
+    return RowParallel(sequence_dim=sequence_dim, split_input=whole, transport=transport)
+
+
+def _replicate(model: nn.Module, mesh: DeviceMesh, see_parts: set[nn.Module]) -> None:
+    replicas: dict[nn.Parameter, nn.Parameter] = {}
+    for module in model.modules():
+        parameters = dict(module.named_parameters(recurse=False, remove_duplicate=False))
+        if parameters and not isinstance(module, ParallelLayer):
+            for name, parameter in parameters.items():
+                if parameter not in replicas:
+                    replicas[parameter] = distributed(parameter, mesh, Replicate())
+                module.register_parameter(name, replicas[parameter])
+            LocalView(module, sums_gradients=module in see_parts)

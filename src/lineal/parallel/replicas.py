@@ -1,0 +1,60 @@
+"""Parameters that every rank holds whole.
+
+They are DTensors too, because optimizers and gradient clipping refuse a mixture of DTensors and
+plain tensors. While their module runs, it sees plain tensors.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, distribute_tensor
+
+from lineal.parallel import borders
+
+
+def distributed(
+    parameter: Tensor, mesh: DeviceMesh, placement: Placement, source: int | None = 0
+) -> nn.Parameter:
+    """With the values that the rank `source` has, or each rank's own if that is None."""
+    values = distribute_tensor(parameter.detach(), mesh, [placement], src_data_rank=source)
+    return nn.Parameter(values, parameter.requires_grad)
+
+
+def local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+class LocalView:
+    """The pair of hooks that shows a module the local tensors of its parameters."""
+
+    def __init__(self, module: nn.Module, sums_gradients: bool) -> None:
+        self.names = [name for name, value in module._parameters.items() if value is not None]
+        self.sums_gradients = sums_gradients
+        """Each rank feeds the module only some of the tokens, or some of the heads."""
+        self.hidden: list[dict[str, Tensor | None]] = []
+        module.register_forward_pre_hook(self.show)
+        module.register_forward_hook(self.restore, always_call=True, prepend=True)
+
+    @torch.compiler.disable
+    def show(self, module: nn.Module, _: Any) -> None:
+        self.restore(module)  # An interrupt skips the second hook.
+        # The instance's own attributes come before its parameters. DDP keeps DTensors there.
+        hidden: dict[str, Tensor | None] = {}
+        self.hidden.append(hidden)
+        for name in self.names:
+            value = getattr(module, name)
+            if isinstance(value, DTensor):
+                plain = value.to_local()
+                if self.sums_gradients:
+                    plain = borders.sum_gradient(plain, value.device_mesh.get_group())
+                hidden[name], module.__dict__[name] = module.__dict__.get(name), plain
+
+    @torch.compiler.disable
+    def restore(self, module: nn.Module, *_: Any) -> None:
+        for name, before in (self.hidden.pop() if self.hidden else {}).items():
+            if before is None:
+                del module.__dict__[name]
+            else:
+                module.__dict__[name] = before

@@ -1,0 +1,111 @@
+"""The order of matmuls and transfers, for any transport and any format. No gradients here.
+
+A gather multiplies the local chunk first, while the others arrive. A scatter is its mirror image:
+it multiplies the local chunk last, while the others leave.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lineal import kernels, ops
+from lineal.formats import Scaling
+from lineal.operand import Operand
+from lineal.parallel import signalled
+from lineal.parallel.message import Layout
+from lineal.parallel.transport import Transport
+from lineal.parallel.weights import Factor, multiply_into, shape_of
+
+
+def gather(transport: Transport, matrix: Tensor, rows: Sequence[int], layout: Layout) -> Tensor:
+    """The message that holds every rank's `matrix`, in rank order."""
+    message, chunks = _outgoing(transport, matrix, rows, layout)
+    with transport.gather(chunks):
+        return message
+
+
+def gather_and_multiply(
+    transport: Transport,
+    matrix: Tensor,
+    rows: Sequence[int],
+    layout: Layout,
+    weight: Factor,
+    bias: Tensor | None,
+    accumulate: str,
+) -> tuple[Tensor, Tensor]:
+    """What `gather` gives, and its product with `weight.T`."""
+    message, chunks = _outgoing(transport, matrix, rows, layout)
+    out = matrix.new_empty((len(message), shape_of(weight)[0]), dtype=layout.dtype)
+    is_one_kernel = (
+        isinstance(weight, Operand)
+        and bias is None
+        and len(set(rows)) == 1
+        and ops.is_direct(matrix, weight.data)
+        and feeds_kernel(transport, layout, weight.scaling, accumulate)
+    )
+    with transport.gather(chunks) as (wait, signals):
+        if is_one_kernel and signals is not None and isinstance(weight, Operand):
+            whole, pivot = layout.operand(message), transport.rank
+            signalled.multiply(whole, weight, out, signals, pivot, transport.timeout, accumulate)
+        else:
+            parts = out.split(list(rows))
+            for source in (transport.rank, *transport.peers):
+                if source != transport.rank:
+                    wait(source)
+                chunk = layout.operand(chunks[source])
+                multiply_into(chunk, weight, bias, parts[source], accumulate)
+    return message, out
+
+
+def feeds_kernel(transport: Transport, layout: Layout, weight: Scaling, accumulate: str) -> bool:
+    """Whether signals can feed one kernel. The peers see no difference, so it needs no vote."""
+    scalings = (layout.received_scaling, weight)
+    return transport.has_signals and kernels.overlaps_signals(
+        scalings, accumulate, layout.dtype, transport.device
+    )
+
+
+def multiply_and_scatter(
+    transport: Transport,
+    products: Sequence[tuple[Operand, Factor]],
+    rows: Sequence[int],
+    dtype: torch.dtype,
+    accumulate: str,
+) -> Tensor:
+    """This rank's rows of the sum of `a @ b.T` over `products` and over the ranks, in fp32."""
+    signalled.raise_if_expired(transport.device)
+    columns, starts = shape_of(products[0][1])[0], [0, *itertools.accumulate(rows)]
+
+    def partial(owner: int) -> Tensor:
+        span, terms = slice(starts[owner], starts[owner + 1]), []
+        for a, b in products:
+            terms.append(torch.empty((rows[owner], columns), dtype=dtype, device=transport.device))
+            multiply_into(signalled.rows_of(a, span), b, None, terms[-1], accumulate)
+        return terms[0] if len(terms) == 1 else sum_in_order(terms).to(dtype)
+
+    with transport.scatter(rows, columns, dtype) as (send, receive):
+        for destination in transport.peers:
+            send(destination, partial(destination))
+        partials = {transport.rank: partial(transport.rank)} | receive()
+        return sum_in_order([partials[rank] for rank in range(transport.size)])
+
+
+def sum_in_order(terms: Sequence[Tensor]) -> Tensor:
+    """A new fp32 tensor, whose bits do not depend on who arrived first."""
+    total = terms[0].to(torch.float32, copy=True)
+    for term in terms[1:]:
+        total += term
+    return total
+
+
+def _outgoing(
+    transport: Transport, matrix: Tensor, rows: Sequence[int], layout: Layout
+) -> tuple[Tensor, Sequence[Tensor]]:
+    """A message with only this rank's chunk written, and all its chunks."""
+    signalled.raise_if_expired(transport.device)
+    message = layout.empty(sum(rows), matrix.device)
+    chunks = message.split(list(rows))
+    layout.write(chunks[transport.rank], matrix)
+    return message, chunks

@@ -1,0 +1,134 @@
+"""Column layers that get one tensor during one call of their parent exchange it once."""
+
+import inspect
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+Model = TypeVar("Model", bound=nn.Module)
+Made = TypeVar("Made")
+
+COLUMN_MARK = "_gathers_input"
+
+
+class WholeInput(Tensor):
+    """Has the shape of the gathered sequence, but holds only this rank's shard of it.
+
+    Attention reads the sequence length from its input and applies it to its projections' outputs.
+    Gathering ahead of the projections would give up both the overlap and the FP8 message.
+    """
+
+    shard: Tensor
+
+    @staticmethod
+    def __new__(cls, shard: Tensor, dim: int, ranks: int) -> "WholeInput":
+        shape = list(shard.shape)
+        shape[dim] *= ranks
+        whole = Tensor._make_wrapper_subclass(cls, shape, dtype=shard.dtype, device=shard.device)
+        whole.shard = shard
+        return whole
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"WholeInput(shape={tuple(self.shape)}, shard={tuple(self.shard.shape)})"
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        raise TypeError(
+            f"an attention module gave its input to {func}, but with sequence parallelism only "
+            "its column layers can read it; parallelize this model without sequence parallelism"
+        )
+
+
+class _Call(NamedTuple):
+    parent: nn.Module
+    whole: WholeInput | None
+    made: dict[Hashable, tuple[Tensor, Any]]
+
+
+class _Calls(threading.local):
+    def __init__(self) -> None:
+        self.open: list[_Call] = []
+
+
+_calls = _Calls()
+
+
+def share_inputs(model: Model) -> Model:
+    """Let the column layers of one module exchange an input that they share only once.
+
+    `lineal.parallelize` does this itself. Call it after torch's `parallelize_module`.
+    """
+    for module in model.modules():
+        if _columns(module) and _open not in module._forward_pre_hooks.values():
+            module.register_forward_pre_hook(_open, with_kwargs=True)
+            module.register_forward_hook(_close, always_call=True)
+    return model
+
+
+def shared(
+    layer: nn.Module, x: Tensor, key: tuple[Hashable, ...], make: Callable[[Tensor], Made]
+) -> Made:
+    """`make` of this rank's part of `x`, or what it gave a sibling of `layer` for the same key."""
+    call = _calls.open[-1] if _calls.open else None
+    local = x.shard if isinstance(x, WholeInput) else x
+    if call is None or layer not in call.parent._modules.values():
+        return make(local)
+    if call.whole is not None and local is x:
+        raise ValueError(
+            f"a column layer of {type(call.parent).__name__} got another tensor than that "
+            "module's input, as in cross-attention; parallelize without sequence parallelism"
+        )
+    if x is local and x.is_inference():
+        return make(x)  # Nothing would show that it was changed in place between two layers.
+    key = (id(x), x._version if x is local else 0, torch.is_grad_enabled(), *key)
+    if key not in call.made:
+        call.made[key] = x, make(local)  # Holding x keeps its id from being reused.
+    return call.made[key][1]
+
+
+def _columns(module: nn.Module) -> list[Any]:
+    return [child for child in module.children() if getattr(child, COLUMN_MARK, False)]
+
+
+@torch.compiler.disable
+def _open(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    sharding, whole = _columns(module)[0]._sharding, None
+    if sharding.sequence_dim is not None and hasattr(module, "head_dim"):
+        dim, ranks = sharding.sequence_dim, sharding.mesh.size()
+        whole = WholeInput(first_argument(module, args, kwargs), dim, ranks)
+        args, kwargs = with_first_argument(module, args, kwargs, whole)
+    # An interrupt skips `_close`.
+    _calls.open = [call for call in _calls.open if call.parent is not module]
+    _calls.open.append(_Call(module, whole, {}))
+    return args, kwargs
+
+
+@torch.compiler.disable
+def _close(module: nn.Module, *_: Any) -> None:
+    _calls.open = [call for call in _calls.open if call.parent is not module]
+
+
+def first_argument(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    value = args[0] if args else kwargs.get(_first_name(module))
+    if not isinstance(value, Tensor) or not value.is_floating_point():
+        found = value.dtype if isinstance(value, Tensor) else f"a {type(value).__name__}"
+        raise TypeError(
+            f"the first argument of {type(module).__name__} is {found}, but sequence parallelism "
+            "needs the hidden states there; parallelize without it"
+        )
+    return value
+
+
+def with_first_argument(
+    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], value: Tensor
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    return ((value, *args[1:]), kwargs) if args else (args, kwargs | {_first_name(module): value})
+
+
+def _first_name(module: nn.Module) -> str:
+    return next(iter(inspect.signature(module.forward).parameters))
