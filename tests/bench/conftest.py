@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 import torch
 
-from lineal.bench import matmul, memory, mlp, quantize
+from lineal.bench import async_matmul, lora, matmul, memory, mlp, parallel, quantize, sparse
 from lineal.bench.contest import Bench
 from lineal.bench.suites import SUITES
 
@@ -14,6 +14,10 @@ TINY = {
     "quantize": partial(quantize.measure, shapes=[(128, 256)]),
     "mlp": partial(mlp.measure, sizes=SIZES),
     "memory": partial(memory.measure, sizes=SIZES),
+    "async": partial(async_matmul.measure, sizes=async_matmul.Sizes(64, 128, 256)),
+    "parallel": partial(parallel.measure, sizes=async_matmul.Sizes(16, 128, 256), ranks=2),
+    "sparse": partial(sparse.measure, sizes=sparse.Sizes(128, 4, 256, [0.75], [0.0])),
+    "lora": partial(lora.measure, sizes=lora.Sizes(128, 256, 2, 2, 2, 16, 4)),
 }
 
 

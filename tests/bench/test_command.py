@@ -29,7 +29,7 @@ def test_a_run_prints_tables_and_its_json_renders_as_markdown(pretend_gpu, tmp_p
     stored = json.loads(path.read_text())
     assert (stored["version"], stored["hardware"]) == (report.VERSION, HARDWARE)
     assert stored["versions"]["torch"] == torch.__version__
-    assert list(stored["suites"]) == ["matmul", "block", "quantize", "mlp", "memory"]
+    assert list(stored["suites"]) == ["matmul", "block", "quantize", "mlp", "memory", "async", "sparse"]
 
     assert main(["bench", "mlp", "--markdown", str(path)]) == 0
     markdown = capsys.readouterr().out

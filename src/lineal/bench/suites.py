@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from lineal.bench import matmul, memory, mlp, quantize
+from lineal.bench import async_matmul, lora, matmul, memory, mlp, parallel, quantize, sparse
 from lineal.bench.contest import Bench, Case
 from lineal.bench.tables import Table
 
@@ -11,6 +11,7 @@ from lineal.bench.tables import Table
 class Suite(NamedTuple):
     measure: Callable[[Bench], list[Case]]
     tables: Callable[[Sequence[Case]], list[Table]]
+    by_default: bool = True
 
 
 SUITES = {
@@ -19,4 +20,8 @@ SUITES = {
     "quantize": Suite(quantize.measure, quantize.tables),
     "mlp": Suite(mlp.measure, mlp.tables),
     "memory": Suite(memory.measure, memory.tables),
+    "async": Suite(async_matmul.measure, async_matmul.tables),
+    "parallel": Suite(parallel.measure, parallel.tables, by_default=False),
+    "sparse": Suite(sparse.measure, sparse.tables),
+    "lora": Suite(lora.measure, lora.tables),
 }

@@ -16,7 +16,10 @@ from lineal.formats import require_choice
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)} (default: all)"
+        "suites",
+        nargs="*",
+        metavar="SUITE",
+        help=f"any of {', '.join(SUITES)} (default: all but parallel, which needs several GPUs)",
     )
     output = parser.add_mutually_exclusive_group()
     output.add_argument(
@@ -43,8 +46,9 @@ def run(arguments: argparse.Namespace) -> int:
     device = torch.device("cuda")
     results = report.new_report(report.describe_gpu(device))
     bench = Bench(device, results["hardware"]["cache_bytes"], progress=_progress)
+    names = arguments.suites or [name for name, suite in SUITES.items() if suite.by_default]
     try:
-        _run_suites(bench, arguments.suites or list(SUITES), results, path)
+        _run_suites(bench, names, results, path)
     except WrongResult as error:
         print(f"lineal bench: error: {error}; run `lineal check` for more", file=sys.stderr)
         return 1
