@@ -12,14 +12,17 @@ collective unmatched and no setting changed. After a failure they are replaced.
 """
 
 import atexit
+import contextlib
 import importlib.util
 import io
 import multiprocessing
 import multiprocessing.connection
 import multiprocessing.forkserver
 import os
+import shutil
 import sys
 import tempfile
+import threading
 import time
 import traceback
 import types
@@ -39,6 +42,7 @@ GRACE = 3.0
 
 ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
     "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
@@ -78,9 +82,10 @@ class Pool:
     """Processes of one's own, for a test that harms them: `with Pool(2) as pool: ...`.
 
     With `device="cuda"` every rank uses cuda:0. gloo gives up on a peer after `timeout` seconds.
+    NCCL refuses two ranks on one card, so `backend="nccl"` is for a size of 1.
     """
 
-    def __init__(self, size, device="cpu", timeout=TIME_LIMIT):
+    def __init__(self, size, device="cpu", timeout=TIME_LIMIT, backend="gloo"):
         on_gpu = torch.device(device).type == "cuda"
         device = torch.device("cuda:0" if on_gpu else "cpu")
         context = multiprocessing.get_context("spawn") if on_gpu else _forking_context()
@@ -88,7 +93,7 @@ class Pool:
         self._pipes, self._processes = [], []
         for rank in range(size):
             ours, theirs = context.Pipe()
-            arguments = (Rank(rank, size, device), theirs, self._folder.name, timeout)
+            arguments = (Rank(rank, size, device), theirs, self._folder.name, timeout, backend)
             process = context.Process(target=_serve, args=arguments)
             with mock.patch.dict(os.environ, ENVIRONMENT):
                 process.start()
@@ -123,7 +128,9 @@ class Pool:
         healthy = False
         try:
             for pipe in self._pipes:
-                pipe.send(request)
+                # A rank that has died is reported with the others' outcomes.
+                with contextlib.suppress(ConnectionError):
+                    pipe.send(request)
             outcomes = self._collect(limit, grace)
             healthy = not any(isinstance(outcome, RankError) for outcome in outcomes)
             return outcomes
@@ -179,11 +186,20 @@ def _forking_context():
     return context
 
 
-def _serve(me, pipe, folder, timeout):
+def _die_with_parent(folder):
+    """A test process that is killed closes no pool, and a busy rank would not notice."""
+    multiprocessing.parent_process().join()
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)
+
+
+def _serve(me, pipe, folder, timeout, backend):
+    watchdog = threading.Thread(target=_die_with_parent, args=(folder,), daemon=True)
+    watchdog.start()
     if me.device.type == "cuda":
         torch.cuda.set_device(me.device)
     dist.init_process_group(
-        "gloo",
+        backend,
         store=dist.FileStore(os.path.join(folder, "store"), me.size),
         rank=me.rank,
         world_size=me.size,
@@ -192,8 +208,8 @@ def _serve(me, pipe, folder, timeout):
     while True:
         try:
             module, path, call = pipe.recv()
-        except EOFError:
-            return
+        except (EOFError, ConnectionError):
+            return watchdog.join(GRACE)
         try:
             _import(module, path)
             function, args, kwargs = _loads(call)

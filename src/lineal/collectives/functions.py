@@ -1,53 +1,309 @@
-"""The collectives."""
+"""The public collectives: their arguments are checked here, and lists are taken apart.
+
+`x` is a tensor, a QuantizedTensor, or a list or tuple of them, which travels as one message.
+Ranks are counted within the group.
+"""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import torch
-from torch.distributed._functional_collectives import AsyncCollectiveTensor, _maybe_wrap_tensor
+from torch import Tensor
+from torch.distributed.tensor import DTensor
 
-from lineal.collectives.groups import resolve_group
+from lineal.collectives import agreement, quantized, reductions
+from lineal.collectives.exchanges import AllToAll, Axis, Broadcast, Exchange, Gather, Reduce, run
+from lineal.collectives.groups import Group, Peers, peers_of
+from lineal.collectives.messages import resized
+from lineal.collectives.pending import wait_for
+from lineal.formats import require_choice
+from lineal.tensors import QuantizedTensor
 
-native = torch.ops._c10d_functional
-
-
-def wait(x):
-    if isinstance(x, list):
-        return [wait(item) for item in x]
-    return x.trigger_wait() if isinstance(x, AsyncCollectiveTensor) else x
-
-
-def all_reduce(x, op="sum", group=None):
-    name = resolve_group(group).group_name
-    return _maybe_wrap_tensor(native.all_reduce(x.contiguous(), op, name))
+Item = Tensor | QuantizedTensor
+Sent = TypeVar("Sent", bound=Item | Sequence[Item])
+Reduced = TypeVar("Reduced", bound=Tensor | Sequence[Tensor])
 
 
-def all_to_all(x, output_sizes=None, input_sizes=None, group=None):
-    group = resolve_group(group)
-    if input_sizes is None:
-        output_sizes = input_sizes = [len(x) // group.size()] * group.size()
-    sent = x.clone(memory_format=torch.contiguous_format)
-    return _maybe_wrap_tensor(
-        native.all_to_all_single(sent, output_sizes, input_sizes, group.group_name)
+def all_reduce(x: Reduced, op: str = "sum", group: Group = None) -> Reduced:
+    """The "sum", "avg", "max", "min" or "product" of all ranks' `x`, on every rank."""
+    items, peers = _items(x), peers_of(group)
+    if agreement.is_checking():
+        _compare(peers, f"all_reduce(op={op!r})", items)
+    return _as_given(x, run(Reduce(peers, op), _reducible(items, op)))
+
+
+def all_gather(
+    x: Sent, dim: int = 0, group: Group = None, *, sizes: Sequence[int] | None = None
+) -> Sent:
+    """All ranks' `x`, joined along `dim` in rank order. A 0-d tensor counts as one of length 1.
+
+    `sizes` is each rank's length along `dim`. None means equal lengths.
+    """
+    items = [y.view(1) if isinstance(y, Tensor) and y.dim() == 0 else y for y in _items(x)]
+    peers, sizes = peers_of(group), _integers("sizes", sizes)
+    _require_integer("dim", dim)
+    if agreement.is_checking():
+        lengths = [y.shape[dim] for y in items if _has_dimension(dim, y)]
+        sent = lengths[:1] * peers.size
+        # Tensors of one list that differ in length show as a difference between the ranks.
+        uneven = sizes is not None and all(length == lengths[0] for length in lengths)
+        extra = (dim, sent, sizes if sent else None) if uneven else (None, None, None)
+        _compare(peers, f"all_gather(dim={dim})", items, *extra)
+    _require_lengths("sizes", sizes, peers)
+    dims = [_dimension(dim, item) for item in items]
+    items = [_shard(item) for item in items]
+    parts, shapes = [], []
+    for item, along in zip(items, dims, strict=True):
+        length = item.shape[along]
+        if sizes is not None and sizes[peers.rank] != length:
+            raise ValueError(
+                f"x has length {length} along dim {dim}, but sizes is {list(sizes)} and this is "
+                f"rank {peers.rank}; give every rank's own length"
+            )
+        shapes.append(
+            resized(item.shape, along, length * peers.size if sizes is None else sum(sizes))
+        )
+        if isinstance(item, QuantizedTensor):
+            parts += quantized.gathered_parts(item, Axis(along, sizes), peers.size)
+        else:
+            parts.append((item, Axis(along, sizes)))
+    results = run(Gather(peers, tuple(axis for _, axis in parts)), [part for part, _ in parts])
+    return _as_given(x, _rebuilt(items, shapes, results))
+
+
+def reduce_scatter(
+    x: Reduced,
+    op: str = "sum",
+    dim: int = 0,
+    group: Group = None,
+    *,
+    sizes: Sequence[int] | None = None,
+) -> Reduced:
+    """This rank's part, along `dim`, of what `all_reduce` gives.
+
+    `sizes` is each rank's length along `dim`. None means equal lengths.
+    """
+    items, peers, sizes = _items(x), peers_of(group), _integers("sizes", sizes)
+    _require_integer("dim", dim)
+    if agreement.is_checking():
+        own = [sizes[peers.rank]] * peers.size if sizes and len(sizes) == peers.size else None
+        _compare(peers, f"reduce_scatter(op={op!r}, dim={dim})", items, None, sizes, own)
+    _require_lengths("sizes", sizes, peers)
+    tensors = _reducible(items, op)
+    axes = tuple(Axis(_dimension(dim, tensor), sizes) for tensor in tensors)
+    for tensor, axis in zip(tensors, axes, strict=True):
+        _require_split(tensor.shape[axis.dim], dim, "sizes", sizes, peers)
+    return _as_given(x, run(Reduce(peers, op, axes), tensors))
+
+
+def all_to_all(
+    x: Sent,
+    output_sizes: Sequence[int] | None = None,
+    input_sizes: Sequence[int] | None = None,
+    group: Group = None,
+) -> Sent:
+    """Send rank r the r-th run of `input_sizes[r]` rows, and join what arrives in rank order.
+
+    `output_sizes[r]` rows come from rank r. Without the two lists all runs are equally long.
+    """
+    items, peers = _items(x), peers_of(group)
+    received, sent = _integers("output_sizes", output_sizes), _integers("input_sizes", input_sizes)
+    if agreement.is_checking():
+        _compare(peers, "all_to_all()", items, None if sent is None else 0, sent, received)
+    if (received is None) != (sent is None):
+        given = "input_sizes" if received is None else "output_sizes"
+        raise ValueError(
+            f"only {given} was given; give both output_sizes and input_sizes, or neither"
+        )
+    _require_lengths("output_sizes", received, peers)
+    _require_lengths("input_sizes", sent, peers)
+    if received is not None and sent is not None and received[peers.rank] != sent[peers.rank]:
+        raise ValueError(
+            f"rank {peers.rank} sends itself {sent[peers.rank]} rows but expects "
+            f"{received[peers.rank]}; make that entry of input_sizes and output_sizes equal"
+        )
+    items = [_shard(item) for item in items]
+    for item in items:
+        _require_split(item.shape[_dimension(0, item)], 0, "input_sizes", sent, peers)
+        if isinstance(item, QuantizedTensor):
+            quantized.require_scales_by_row(item)
+    shapes = [y.shape if received is None else resized(y.shape, 0, sum(received)) for y in items]
+    return _as_given(
+        x, _rebuilt(items, shapes, run(AllToAll(peers, received, sent), _parts(items)))
     )
 
 
-def all_gather(x, dim=0, group=None, *, sizes=None):
-    group = resolve_group(group)
-    own = [x.shape[dim]] * group.size()
-    copies = torch.cat([x.movedim(dim, 0)] * group.size())
-    return all_to_all(copies, sizes or own, own, group).movedim(0, dim)
+def broadcast(x: Sent, src: int = 0, group: Group = None) -> Sent:
+    """Rank `src`'s `x`, on every rank. The other ranks' `x` gives only its shape and dtype."""
+    items, peers = _items(x), peers_of(group)
+    _require_integer("src", src)
+    if agreement.is_checking():
+        _compare(peers, f"broadcast(src={src})", items)
+    if not 0 <= src < peers.size:
+        raise ValueError(f"src is {src}; pass a rank within the group, from 0 to {peers.size - 1}")
+    return _as_given(x, _moved(Broadcast(peers, src), items))
 
 
-def reduce_scatter(x, op="sum", dim=0, group=None, *, sizes=None):
-    group = resolve_group(group)
-    sizes = sizes or x.shape[dim] // group.size()
-    return all_reduce(x, op, group).split(sizes, dim)[group.rank()]
+def permute(x: Sent, destinations: Sequence[int], group: Group = None) -> Sent:
+    """Send rank r's `x` to rank `destinations[r]`, and return the one that arrives."""
+    items, peers = _items(x), peers_of(group)
+    ranks = list(_integers("destinations", destinations) or ())
+    if agreement.is_checking():
+        _compare(peers, f"permute(destinations={ranks})", items)
+    everyone = range(peers.size)
+    if len(ranks) != peers.size or any(rank not in ranks for rank in everyone):
+        raise ValueError(f"destinations is {ranks}; name each rank from 0 to {peers.size - 1} once")
+    received = tuple(1 if rank == peers.rank else 0 for rank in ranks)
+    sent = tuple(1 if rank == ranks[peers.rank] else 0 for rank in everyone)
+    return _as_given(x, _moved(AllToAll(peers, received, sent, whole=True), items))
 
 
-def broadcast(x, src=0, group=None):
-    return all_gather(x[None], 0, group)[src]
+def wait(x: Sent) -> Sent:
+    """Wait now, and return plain tensors that keep their gradients. Others pass through."""
+    items = _items(x)
+    arrived = [wait_for(part) for part in _parts(items)]
+    return _as_given(x, _rebuilt(items, [item.shape for item in items], arrived))
 
 
-def permute(x, destinations, group=None):
-    group = resolve_group(group)
-    sent = [len(x) * (rank == destinations[group.rank()]) for rank in range(group.size())]
-    received = [len(x) * (destination == group.rank()) for destination in destinations]
-    return all_to_all(x, received, sent, group)
+def _items(x: Any) -> list[Item]:
+    items = list(x) if isinstance(x, (list, tuple)) else [x]
+    for item in items:
+        if isinstance(item, QuantizedTensor):
+            quantized.require_intact(item)
+        elif isinstance(item, DTensor):
+            raise TypeError("x is a DTensor; pass x.to_local(), or use x.redistribute")
+        elif not isinstance(item, Tensor):
+            raise TypeError(
+                f"x holds a {type(item).__name__}; pass a tensor, a QuantizedTensor "
+                "or a list of them"
+            )
+        elif item.layout != torch.strided or item.is_nested or item.is_quantized:
+            raise TypeError(
+                "x is a sparse, nested or torch-quantized tensor; make it a dense one first"
+            )
+    return items
+
+
+def _as_given(x: Any, results: Sequence[Item]) -> Any:
+    if isinstance(x, (list, tuple)):
+        return list(results) if isinstance(x, list) else tuple(results)
+    return results[0]
+
+
+def _parts(items: Sequence[Item]) -> list[Tensor]:
+    return [
+        part for y in items for part in ([y] if isinstance(y, Tensor) else quantized.parts_of(y))
+    ]
+
+
+def _rebuilt(
+    items: Sequence[Item], shapes: Sequence[Sequence[int]], parts: Sequence[Tensor]
+) -> list[Item]:
+    """Undo `_parts`, for results of the given shapes."""
+    results: list[Item] = []
+    start = 0
+    for item, shape in zip(items, shapes, strict=True):
+        own = parts[start : start + len(_parts([item]))]
+        results.append(
+            own[0] if isinstance(item, Tensor) else quantized.from_parts(item, shape, own)
+        )
+        start += len(own)
+    return results
+
+
+def _moved(exchange: Exchange, items: Sequence[Item]) -> list[Item]:
+    return _rebuilt(items, [item.shape for item in items], run(exchange, _parts(items)))
+
+
+def _shard(item: Item) -> Item:
+    return item if isinstance(item, Tensor) else quantized.with_own_scales(item)
+
+
+def _reducible(items: Sequence[Item], op: str) -> list[Tensor]:
+    require_choice("op", op, reductions.OPS)
+    tensors = []
+    for item in items:
+        if isinstance(item, QuantizedTensor):
+            raise TypeError("x is a QuantizedTensor, which cannot be reduced; pass x.dequantize()")
+        reductions.require_reducible(item.dtype, op)
+        tensors.append(item)
+    return tensors
+
+
+def _compare(
+    peers: Peers,
+    call: str,
+    items: Sequence[Item],
+    uneven_dim: int | None = None,
+    sent: Sequence[int] | None = None,
+    expected: Sequence[int] | None = None,
+) -> None:
+    """Comes before the checks that one rank might fail alone, and so leave the others waiting."""
+    shapes = [
+        resized(y.shape, uneven_dim % len(y.shape), -1)
+        if uneven_dim is not None and _has_dimension(uneven_dim, y)
+        else y.shape
+        for y in items
+    ]
+    labels = [_label(y) for y in items]
+    agreement.require_agreement(peers, call, labels, shapes, sent or (), expected or ())
+
+
+def _label(item: Item) -> str:
+    label = f"{item.device.type} {item.dtype}"
+    if isinstance(item, Tensor):
+        # A rank that needs no gradient would miss the collective in backward.
+        return label + (" requiring grad" if item.requires_grad and torch.is_grad_enabled() else "")
+    label += f" as {item.format} {item.role}"
+    return label + (" rowwise" if item.rowwise else "") + (" columnwise" if item.columnwise else "")
+
+
+def _has_dimension(dim: int, item: Item) -> bool:
+    return -len(item.shape) <= dim < len(item.shape)
+
+
+def _dimension(dim: int, item: Item) -> int:
+    count = len(item.shape)
+    if not _has_dimension(dim, item):
+        remedy = f"use one from {-count} to {count - 1}" if count else "pass x.reshape(1)"
+        raise ValueError(f"x has shape {tuple(item.shape)} and so no dim {dim}; {remedy}")
+    return dim % count
+
+
+def _require_integer(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
+        raise TypeError(f"{name} is a {type(value).__name__}; pass an int")
+
+
+def _integers(name: str, values: Sequence[int] | None) -> tuple[int, ...] | None:
+    if values is None:
+        return None
+    if not isinstance(values, (list, tuple, range)):
+        raise TypeError(
+            f"{name} is a {type(values).__name__}; pass a list with an int for each rank"
+        )
+    for value in values:
+        _require_integer(f"an entry of {name}", value)
+    return tuple(values)
+
+
+def _require_lengths(name: str, sizes: Sequence[int] | None, peers: Peers) -> None:
+    if sizes is not None and (len(sizes) != peers.size or any(size < 0 for size in sizes)):
+        raise ValueError(
+            f"{name} is {list(sizes)}; give a length of 0 or more for each of {peers.size} ranks"
+        )
+
+
+def _require_split(
+    length: int, dim: int, name: str, sizes: Sequence[int] | None, peers: Peers
+) -> None:
+    if sizes is None and length % peers.size:
+        raise ValueError(
+            f"x has length {length} along dim {dim}, which {peers.size} ranks cannot share "
+            f"equally; give {name}"
+        )
+    if sizes is not None and sum(sizes) != length:
+        raise ValueError(
+            f"x has length {length} along dim {dim}, but {name} is {list(sizes)}; "
+            f"make them add up to {length}"
+        )

@@ -1,0 +1,461 @@
+"""Values and gradients of the collectives, against the same arithmetic in one process."""
+
+import math
+
+import pytest
+import ranks
+import torch
+import torch.distributed as dist
+from support import E4M3, E8M0, LAYOUTS, assert_same_bits, assert_same_values, laid_out
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lineal.collectives import (
+    all_gather,
+    all_reduce,
+    all_to_all,
+    broadcast,
+    permute,
+    reduce_scatter,
+    wait,
+)
+
+REDUCTIONS = {
+    "sum": torch.sum,
+    "avg": torch.mean,
+    "max": torch.amax,
+    "min": torch.amin,
+    "product": torch.prod,
+}
+FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+DTYPES = (
+    *FLOATS,
+    E4M3,
+    torch.float8_e5m2,
+    E8M0,
+    torch.int64,
+    torch.int16,
+    torch.uint16,
+    torch.uint8,
+    torch.bool,
+    torch.complex64,
+)
+
+
+def everyones(me, *shape, dtype=torch.float32):
+    """Small integers for each rank, with zeros and ties. All ranks draw the same ones."""
+    return torch.randint(-2, 3, (me.size, *shape)).to(me.device, dtype)
+
+
+def uneven(size):
+    return [3, 0, 1, 2][:size]
+
+
+def shifted(size):
+    return [(rank + 1) % size for rank in range(size)]
+
+
+def same(got, expected):
+    assert (got.shape, got.dtype, got.device) == (expected.shape, expected.dtype, expected.device)
+    assert_same_values(wait(got), expected)
+
+
+def movements(me):
+    """Pairs: a call on this rank's x of [size, 6, ...], and every rank's result from all x."""
+    n, sizes = me.size, uneven(me.size)
+
+    def runs(sender):
+        """How many rows `sender` has for each rank. The last rank gets none."""
+        return [(sender + 2 * receiver) % 2 * (receiver < n - 1) for receiver in range(n)]
+
+    def routed(xs):
+        parts = [x[: sum(runs(r))].split(runs(r)) for r, x in enumerate(xs)]
+        return [torch.cat([part[r] for part in parts]) for r in range(n)]
+
+    mine, arriving = runs(me.rank), [runs(sender)[me.rank] for sender in range(n)]
+    return [
+        (all_gather, lambda xs: [torch.cat(list(xs))] * n),
+        (lambda x: all_gather(x, 1), lambda xs: [torch.cat(list(xs), 1)] * n),
+        (lambda x: all_gather(x, -1), lambda xs: [torch.cat(list(xs), -1)] * n),
+        (
+            lambda x: all_gather(each(x, lambda y: y[:, : sizes[me.rank]]), 1, sizes=sizes),
+            lambda xs: [torch.cat([x[:, :k] for x, k in zip(xs, sizes, strict=True)], 1)] * n,
+        ),
+        (all_to_all, lambda xs: list(xs.transpose(0, 1))),
+        (lambda x: all_to_all(each(x, lambda y: y[: sum(mine)]), arriving, mine), routed),
+        (lambda x: broadcast(x, 1), lambda xs: [xs[1]] * n),
+        (lambda x: permute(x, shifted(n)), lambda xs: [xs[r - 1] for r in range(n)]),
+    ]
+
+
+def reductions(me, op):
+    n, sizes, reduce = me.size, uneven(me.size), REDUCTIONS[op]
+    total = sum(sizes)
+    return [
+        (lambda x: all_reduce(x, op), lambda xs: [reduce(xs, 0)] * n),
+        (lambda x: reduce_scatter(x, op), lambda xs: reduce(xs, 0).chunk(n)),
+        (
+            lambda x: reduce_scatter(each(x, lambda y: y.transpose(0, -1)), op, -1),
+            lambda xs: reduce(xs, 0).transpose(0, -1).chunk(n, -1),
+        ),
+        (
+            lambda x: reduce_scatter(each(x, lambda y: y[:, :total]), op, 1, sizes=sizes),
+            lambda xs: reduce(xs, 0)[:, :total].split(sizes, 1),
+        ),
+    ]
+
+
+def every_call(me):
+    return movements(me) + [pair for op in REDUCTIONS for pair in reductions(me, op)]
+
+
+def each(x, function):
+    return [function(y) for y in x] if isinstance(x, list) else function(x)
+
+
+def move_every_dtype(me):
+    for dtype in DTYPES:
+        top = 2 if dtype == torch.bool else 256
+        raw = torch.randint(top, (me.size, me.size, 6, 3 * dtype.itemsize), dtype=torch.uint8)
+        raw = raw.to(me.device)
+        for call, expected in movements(me):
+            got = call(raw[me.rank].view(dtype))
+            assert (got.dtype, got.completed) == (dtype, False)
+            assert got.shape == wait(got).shape
+            assert wait(got).is_contiguous()
+            wanted = expected(raw)[me.rank]
+            same(wait(got).reshape(-1).view(torch.uint8), wanted.reshape(-1))
+
+
+def reduce_with_every_op(me):
+    for op in REDUCTIONS:
+        integers = () if op == "avg" else (torch.int64, torch.int16, torch.int8)
+        complexes = (torch.complex64,) if op in ("sum", "avg") else ()
+        for dtype in (*FLOATS, E4M3, *integers, *complexes):
+            xs = everyones(me, me.size, 6, 3, dtype=torch.float64)
+            xs = xs * (1 + 2j) if dtype.is_complex else xs
+            for call, expected in reductions(me, op):
+                got, wanted = call(xs[me.rank].to(dtype)), expected(xs)[me.rank].to(dtype)
+                assert not got.completed
+                if dtype == E4M3:
+                    got, wanted = got.float(), wanted.float()
+                torch.testing.assert_close(wait(got), wanted)
+    flags = torch.tensor([me.rank == 1, True, False], device=me.device)
+    assert all_reduce(flags, "max").tolist() == [True, True, False]
+    assert all_reduce(flags, "min").tolist() == [False, True, False]
+
+
+def differentiate(me):
+    for call, expected in every_call(me):
+        xs = everyones(me, me.size, 6, 3, dtype=torch.float64).requires_grad_()
+        ys = expected(xs)
+        weights = [torch.randn(y.shape, dtype=y.dtype).to(me.device) for y in ys]
+        sum((y * weight).sum() for y, weight in zip(ys, weights, strict=True)).backward()
+        x = xs[me.rank].detach().requires_grad_()
+        y = call(x)
+        assert not y.completed
+        y.backward(weights[me.rank])
+        assert type(x.grad) is torch.Tensor
+        torch.testing.assert_close(x.grad, xs.grad[me.rank])
+
+
+class Messages(TorchDispatchMode):
+    """Collects the tensors that native collectives are given."""
+
+    def __init__(self):
+        super().__init__()
+        self.sent = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "_c10d_functional" and "wait" not in func.name():
+            self.sent.append(args[0])
+        return func(*args, **(kwargs or {}))
+
+
+def coalesce(me):
+    for index, (call, _) in enumerate(every_call(me)):
+        kinds = [(3, torch.bfloat16), (1, torch.float64), (0, torch.bfloat16), (5, torch.bfloat16)]
+        xs = [everyones(me, me.size, 6, width, dtype=dtype)[me.rank] for width, dtype in kinds]
+        alone = [x.clone().requires_grad_(i != 0) for i, x in enumerate(xs)]
+        together = [x.clone().requires_grad_(i != 0) for i, x in enumerate(xs)]
+        with Messages() as messages:
+            got = call(together)
+        assert len(messages.sent) == (1 if index < len(movements(me)) else 2)
+        assert all(message.device.type == "cpu" for message in messages.sent)
+        assert [y.requires_grad for y in got] == [False, True, True, True]
+        wanted = [call(x) for x in alone]
+        for ys in (got, wanted):
+            (ys[1].square().sum() + ys[3].square().sum()).backward()
+        for i in range(len(xs)):
+            same(got[i], wait(wanted[i]))
+            assert wait(got[i]).storage_offset() == 0
+        same(together[1].grad, alone[1].grad)
+        same(together[3].grad, alone[3].grad)
+    assert all_reduce([]) == all_gather([]) == []
+    assert type(broadcast((xs[0], xs[1]))) is tuple
+
+
+def change_the_input(me):
+    for call, expected in every_call(me):
+        xs = everyones(me, me.size, 6, 3)
+        x = xs[me.rank].clone()
+        # The others join only once rank 0 has its result in hand and has changed its input.
+        store, key = dist.distributed_c10d._get_default_store(), f"changed-{torch.rand(1).item()}"
+        if me.rank:
+            store.wait([key])
+        y = call(x)
+        x.fill_(math.nan)
+        if me.rank == 0:
+            store.set(key, "")
+        torch.testing.assert_close(wait(y), expected(xs)[me.rank])
+
+
+def keep_nan(me):
+    for dtype in (*FLOATS, E4M3):
+        for op, other in (("max", me.size - 1), ("min", 0)):
+            for nan in (math.nan, -math.nan):
+                x = torch.tensor([nan if me.rank == 1 else 1, me.rank]).to(me.device, dtype)
+                wanted = torch.tensor([math.nan, other], device=me.device)
+                same(all_reduce(x, op).float(), wanted)
+                same(reduce_scatter(x.expand(me.size, 2), op)[0].float(), wanted)
+    edges = torch.tensor([-math.inf, -3e38, -1e-45, 1e-45, 3e38, math.inf], device=me.device)
+    xs = torch.stack([edges.roll(rank) for rank in range(me.size)])
+    same(all_reduce(xs[me.rank], "max"), xs.amax(0))
+    same(all_reduce(xs[me.rank], "min"), xs.amin(0))
+
+
+def average_extremes(me):
+    for dtype, value in (
+        (torch.float16, 40000),
+        (torch.float16, 2**-24),
+        (torch.bfloat16, 3e38),
+        (torch.float32, 2.0**127),
+        (E4M3, 448),
+    ):
+        x = torch.full((me.size,), float(value)).to(me.device, dtype)
+        assert_same_bits(wait(all_reduce(x, "avg")), x)
+        assert_same_bits(wait(reduce_scatter(x, "avg")), x[:1])
+    assert all_reduce(x).float().isnan().all(), "a float8 sum that overflows must not saturate"
+
+
+@ranks.every_size
+class TestOnEveryWorldSize:
+    def test_every_dtype_moves_bit_for_bit(self, size):
+        ranks.run(move_every_dtype, size)
+
+    def test_reductions_match_one_process(self, size):
+        ranks.run(reduce_with_every_op, size)
+
+    def test_gradients_match_one_process(self, size):
+        ranks.run(differentiate, size)
+
+    def test_a_list_is_one_message_with_the_results_of_separate_calls(self, size):
+        ranks.run(coalesce, size)
+
+    def test_a_call_returns_before_the_others_join_and_keeps_the_values_of_then(self, size):
+        ranks.run(change_the_input, size)
+
+    def test_nan_on_one_rank_wins_max_and_min(self, size):
+        ranks.run(keep_nan, size)
+
+    def test_an_average_neither_overflows_nor_underflows(self, size):
+        ranks.run(average_extremes, size)
+
+
+@ranks.on_one_gpu
+@pytest.mark.parametrize(
+    "check",
+    [
+        move_every_dtype,
+        reduce_with_every_op,
+        differentiate,
+        coalesce,
+        change_the_input,
+        keep_nan,
+        average_extremes,
+    ],
+)
+def test_cuda_tensors_cross_gloo_by_way_of_the_host(check):
+    ranks.run(check, 2, device="cuda")
+
+
+def gradients_of_broadcast_and_average(me):
+    x, y = torch.ones(2, requires_grad=True), torch.ones(me.size, requires_grad=True)
+    (broadcast(x, 1).sum() * (me.rank + 1) + reduce_scatter(y, "avg").sum()).backward()
+    return x.grad.tolist(), y.grad.tolist()
+
+
+@ranks.every_size
+def test_broadcast_sums_gradients_on_its_source_and_avg_divides_them(size):
+    for rank, (dx, dy) in enumerate(ranks.run(gradients_of_broadcast_and_average, size)):
+        assert dx == [size * (size + 1) / 2 if rank == 1 else 0] * 2
+        assert dy == pytest.approx([1 / size] * size)
+
+
+def differentiate_twice(me):
+    x = torch.full((2,), me.rank + 1.0, requires_grad=True)
+    (slope,) = torch.autograd.grad(all_gather(x).pow(3).sum(), x, create_graph=True)
+    slope.sum().backward()
+    same(x.grad, 6 * me.size * x.detach())
+
+
+@ranks.at_sizes(3)
+def test_gradients_have_gradients(size):
+    ranks.run(differentiate_twice, size)
+
+
+def odd_shapes(me):
+    xs = everyones(me, 1, 3, 4)
+    same(all_gather(xs[me.rank], -1), torch.cat(list(xs), -1))
+    same(reduce_scatter(torch.cat(list(xs), -1), dim=-1), xs[me.rank] * me.size)
+
+    scalars = everyones(me)
+    x = scalars[me.rank].clone().requires_grad_()
+    same(all_reduce(x), scalars.sum())
+    same(broadcast(x, 1), scalars[1])
+    same(permute(x, shifted(me.size)), scalars[me.rank - 1])
+    same(all_gather(x), scalars)
+    all_gather(x).sum().backward()
+    assert x.grad == me.size
+
+    for call, expected in every_call(me):
+        empty = everyones(me, me.size, 6, 0)
+        same(call(empty[me.rank]), expected(empty)[me.rank])
+        for layout in LAYOUTS:
+            views = [laid_out(x, layout) for x in everyones(me, me.size, 6)]
+            torch.testing.assert_close(
+                wait(call(views[me.rank])), expected(torch.stack(views))[me.rank]
+            )
+
+    z = torch.tensor([1 + 2j])
+    same(all_gather(z.conj()), torch.tensor([1 - 2j] * me.size))
+    assert all_gather([z.conj().imag, z])[0].tolist() == [-2] * me.size
+
+
+@ranks.every_size
+def test_scalars_empty_tensors_views_and_negative_dims_work(size):
+    ranks.run(odd_shapes, size)
+
+
+def under_autocast(me):
+    for call, expected in every_call(me):
+        xs = everyones(me, me.size, 6, 3, dtype=torch.float16)
+        with torch.autocast("cpu", torch.bfloat16):
+            got = wait(call([xs[me.rank], xs[me.rank]]))
+        torch.testing.assert_close(got[1], expected(xs)[me.rank])
+
+
+@ranks.at_sizes(2)
+def test_autocast_changes_nothing(size):
+    ranks.run(under_autocast, size)
+
+
+def share_4096_rows(me):
+    sizes = [1366, 1365, 1365]
+    whole = torch.randn(4096, 8)
+    same(all_gather(whole.split(sizes)[me.rank], sizes=sizes), whole)
+    same(reduce_scatter(whole * (me.rank == 1), sizes=sizes), whole.split(sizes)[me.rank])
+
+
+@ranks.at_sizes(3)
+def test_three_ranks_share_4096_rows(size):
+    ranks.run(share_4096_rows, size)
+
+
+def back_to_back(me, late):
+    """Many calls in flight at once, used in reverse. The late rank starts after all others."""
+    x = torch.randn(me.size, me.size, 6, 3)[me.rank]
+    store = dist.distributed_c10d._get_default_store()
+    if me.rank == late:
+        store.wait([f"started-{late}-{rank}" for rank in range(me.size) if rank != late])
+    results = [call(x) for call, _ in every_call(me)]
+    store.set(f"started-{late}-{me.rank}", "")
+    return wait(results[::-1])
+
+
+@ranks.every_size
+def test_a_late_rank_changes_no_bit(size):
+    first, second = (ranks.run(back_to_back, size, late) for late in (0, size - 1))
+    for ours, theirs in zip(first, second, strict=True):
+        for got, expected in zip(ours, theirs, strict=True):
+            assert not got.isnan().any()
+            assert_same_bits(got, expected)
+
+
+def refuse(me):
+    x, n = torch.ones(me.size, 5), me.size
+    ones = [1] * n
+    for error, message, call in [
+        (ValueError, "only output_sizes .* give both", lambda: all_to_all(x, ones)),
+        (ValueError, "only input_sizes .* give both", lambda: all_to_all(x, None, ones)),
+        (ValueError, "add up to", lambda: all_to_all(x, [2] * n, [2] * n)),
+        (ValueError, "sends itself 1 rows but expects 2", lambda: all_to_all(x, [2] * n, ones)),
+        (ValueError, "give input_sizes", lambda: all_to_all(x.T)),
+        (ValueError, "no dim 0", lambda: all_to_all(x[0, 0])),
+        (ValueError, "unknown op 'mean'", lambda: all_reduce(x, "mean")),
+        (TypeError, "unknown op", lambda: all_reduce(x, dist.ReduceOp.SUM)),
+        (TypeError, "int64, which has no 'avg'", lambda: all_reduce(x.long(), "avg")),
+        (TypeError, "bool, which has no 'sum'", lambda: all_reduce(x.bool())),
+        (TypeError, "complex64, which has no 'max'", lambda: all_reduce(x.cfloat(), "max")),
+        (TypeError, "no backend reduces", lambda: all_reduce(x.to(torch.uint16))),
+        (TypeError, "holds a float", lambda: all_reduce([x, 1.0])),
+        (TypeError, "dense", lambda: all_reduce(x.to_sparse())),
+        (ValueError, "one device", lambda: all_reduce([x, x.to("meta")])),
+        (ValueError, "no dim 2; use one from -2 to 1", lambda: all_gather(x, 2)),
+        (TypeError, "dim is a ProcessGroup", lambda: all_gather(x, dist.group.WORLD)),
+        (ValueError, "length 5 along dim 1", lambda: all_gather(x, 1, sizes=ones)),
+        (ValueError, f"each of {n} ranks", lambda: all_gather(x, sizes=[n])),
+        (ValueError, "0 or more", lambda: reduce_scatter(x, sizes=[-1, 3, *ones[2:]])),
+        (TypeError, "sizes is a Tensor", lambda: all_gather(x, sizes=torch.tensor(ones))),
+        (TypeError, "entry of sizes is a float", lambda: all_gather(x, sizes=[1.0] * n)),
+        (ValueError, "cannot share equally; give sizes", lambda: reduce_scatter(x, dim=1)),
+        (ValueError, "add up to 5", lambda: reduce_scatter(x, dim=1, sizes=ones)),
+        (ValueError, f"src is {n}", lambda: broadcast(x, n)),
+        (ValueError, "src is -1", lambda: broadcast(x, -1)),
+        (ValueError, "name each rank", lambda: permute(x, ones)),
+        (ValueError, "name each rank", lambda: permute(x, [0])),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
+    same(all_reduce(x), x * n)
+
+
+@ranks.every_size
+def test_bad_arguments_are_refused_before_anything_is_sent(size):
+    ranks.run(refuse, size)
+
+
+def compile_everything(me, backend, dynamic):
+    """One graph, so that the compiler starts once."""
+    torch.compiler.reset()
+    calls = [call for call, _ in movements(me) + reductions(me, "avg") + reductions(me, "max")[::3]]
+
+    def function(x, small):
+        ys = [call(x * 2) for call in calls]
+        ys += all_reduce([x, x, x.double()]) + all_gather([small, x], 1) + broadcast([small, x])
+        return [wait(y) for y in ys]
+
+    compiled = torch.compile(function, fullgraph=True, backend=backend, dynamic=dynamic)
+    for width in (5, 7) if dynamic else (5,):
+        x, small = (
+            everyones(me, me.size, 6, width)[me.rank],
+            everyones(me, 1, 3, dtype=E4M3)[me.rank],
+        )
+        outcomes = []
+        for variant in (function, compiled):
+            leaf = x.clone().requires_grad_()
+            with torch.compiler.set_stance("fail_on_recompile" if width == 7 else "default"):
+                ys = variant(leaf, small)
+            sum(y.square().sum() for y in ys if y.requires_grad).backward()
+            outcomes.append([*(y.double() for y in ys), leaf.grad])
+        torch.testing.assert_close(outcomes[1], outcomes[0], rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("size", "backend", "dynamic"),
+    [
+        pytest.param(2, "inductor", False, marks=ranks.sharing(2)),
+        pytest.param(3, "aot_eager", True, marks=ranks.sharing(3)),
+    ],
+)
+def test_one_compiled_graph_gives_the_eager_values_and_gradients(size, backend, dynamic):
+    ranks.run(compile_everything, size, backend, dynamic)
