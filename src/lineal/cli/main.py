@@ -9,7 +9,7 @@ import torch
 
 from lineal import __version__
 
-COMMANDS = ("try", "bench", "check")
+COMMANDS = ("try", "quantize", "bench", "check")
 """Each has a module `<name>_command` with a docstring, `add_arguments` and `run`."""
 
 _USER_ERRORS = (ValueError, OSError, ModuleNotFoundError, torch.OutOfMemoryError)

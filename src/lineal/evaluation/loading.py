@@ -1,19 +1,16 @@
 """Load a causal language model without running its code or unpickling anything."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub.errors import HFValidationError, StrictDataclassError
-from safetensors import SafetensorError
+from huggingface_hub.errors import HFValidationError
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-_BAD_FILE_ERRORS = (OSError, ValueError, KeyError, TypeError, SafetensorError, StrictDataclassError)
+from lineal.checkpoint.errors import loading
 
 
 def quieten_transformers() -> None:
@@ -28,7 +25,7 @@ def load_config(name: str) -> PreTrainedConfig:
     path = Path(name)
     if path.exists() and not (path / "config.json").is_file():
         raise ValueError(f"{name} is not a folder with a config.json; pass the model's folder")
-    with _loading("configuration", name):
+    with loading("configuration", name):
         settings = _config_settings(name)
         if "auto_map" in settings and settings.get("model_type") not in transformers.CONFIG_MAPPING:
             raise ValueError("it needs the repository's own code, which lineal never runs")
@@ -46,7 +43,7 @@ def load_config(name: str) -> PreTrainedConfig:
 
 
 def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
-    with _loading("tokenizer", name):
+    with loading("tokenizer", name):
         tokenizer: PreTrainedTokenizerBase = transformers.AutoTokenizer.from_pretrained(
             name, trust_remote_code=False
         )
@@ -59,7 +56,7 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
 def load_model(name: str, config: PreTrainedConfig, device: torch.device) -> nn.Module:
     """The model in eval mode: in 16 bits on a GPU, and in float32, which is faster, on the CPU."""
     half = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
-    with _loading("weights", name):
+    with loading("weights", name):
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             name,
             dtype=half if device.type == "cuda" else torch.float32,
@@ -99,12 +96,3 @@ def _is_causal(config: PreTrainedConfig) -> bool:
     )
     is_listed = kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     return is_listed and not is_encoder and not config.is_encoder_decoder
-
-
-@contextmanager
-def _loading(part: str, name: str) -> Iterator[None]:
-    try:
-        yield
-    except _BAD_FILE_ERRORS as error:
-        cause = str(error).strip().partition("\n\n")[0]
-        raise ValueError(f"cannot load the {part} of {name}: {cause}") from error

@@ -1,0 +1,191 @@
+"""The `quantization_config` of compressed-tensors, read and written.
+
+What that format cannot say stands under the key "lineal", which other readers pass over.
+"""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from lineal.checkpoint.scheme import Layout, Scheme, checked_limit, scheme_with
+from lineal.formats import FORMATS, require_choice
+from lineal.nn.calibrated import InputRule
+from lineal.nn.state import FORMAT_VERSION, require_known_version
+from lineal.recipe import Recipe, weight_scaling
+
+METHOD = "compressed-tensors"
+PRIVATE_FORMAT = "needs-lineal-load"
+"""Makes other readers refuse a folder whose tensors they would misread."""
+
+_MX: dict[str, Any] = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
+_WEIGHTS: dict[str, dict[str, Any]] = {
+    "fp8": {"strategy": "channel"},
+    "fp8-tensor": {"strategy": "tensor"},
+    "fp8-block": {"strategy": "block", "block_structure": [128, 128]},
+    "mxfp8": _MX,
+    "mxfp8-ocp": _MX,
+}
+_INPUTS: dict[str, dict[str, Any]] = {
+    "row": {"strategy": "token"},
+    "tensor": {"strategy": "tensor"},
+    "1x128": {"strategy": "group", "group_size": 128},
+    "mx": _MX,
+    "mx-ocp": _MX,
+}
+_E4M3 = {"type": "float", "num_bits": 8, "symmetric": True}
+_PLAIN_FORMATS = ("float-quantized", "naive-quantized", "mxfp8-quantized", "mixed-precision")
+
+
+def read(settings: dict[str, Any]) -> Layout:
+    notes = settings.get("lineal", {})
+    require_known_version(notes.get("version", FORMAT_VERSION), 'its key "lineal"')
+    if settings.get("transform_config"):
+        raise ValueError("transform_config asks for rotations, which lineal does not apply")
+    if (settings.get("sparsity_config") or {}).get("format", "dense") != "dense":
+        raise ValueError("sparsity_config has a packed format; save the weights dense")
+    by_target = {}
+    for name, group in settings["config_groups"].items():
+        scheme = _read_group(f"config_groups.{name}", group, notes.get("groups", {}).get(name, {}))
+        by_target |= dict.fromkeys(_checked_patterns(group["targets"]), scheme)
+    formats = (*_PLAIN_FORMATS, PRIVATE_FORMAT)
+    require_choice("format", settings.get("format", formats[0]), formats)
+    ignored = _Patterns(_checked_patterns(settings.get("ignore") or []))
+    targets = _Patterns(by_target)
+
+    def scheme_for(names: set[str], kind: type) -> Scheme | None:
+        target = None if ignored.first_match(names, kind) else targets.first_match(names, kind)
+        return None if target is None else by_target[target]
+
+    return Layout(scheme_for, ("weight_scale",), is_exhaustive=True)
+
+
+def write(
+    schemes: dict[str, Scheme], others: Iterable[str], is_private: bool = False
+) -> dict[str, Any]:
+    """The settings for layers of these names and schemes, beside unquantized `others`."""
+    members: dict[Scheme, list[str]] = {}
+    for name, scheme in schemes.items():
+        members.setdefault(scheme, []).append(name)
+    groups, notes = {}, {}
+    for index, (scheme, names) in enumerate(members.items()):
+        by_class = len(members) == 1 and not is_private
+        group = _write_group(scheme) | {"targets": ["Linear"] if by_class else sorted(names)}
+        groups[f"group_{index}"] = group | ({"format": PRIVATE_FORMAT} if is_private else {})
+        notes[f"group_{index}"] = {
+            "format": scheme.recipe.format,
+            "accumulate": scheme.recipe.accumulate,
+            "activation_scale_ub": scheme.inputs.amax_limit if scheme.inputs else None,
+        }
+    formats = {group["format"] for group in groups.values()}
+    return {
+        "quant_method": METHOD,
+        "quantization_status": "compressed",
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "config_groups": groups,
+        "ignore": sorted({_any_expert(name) for name in others}),
+        "kv_cache_scheme": None,
+        "lineal": {"version": FORMAT_VERSION, "groups": notes},
+    }
+
+
+class _Patterns:
+    """A name wins over a regular expression, and that over a class."""
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        self._literals = set(patterns)
+        self._expressions = sorted(p for p in self._literals if p.startswith("re:"))
+
+    def first_match(self, names: set[str], kind: type) -> str | None:
+        matches = [
+            *sorted(names & self._literals),
+            *(p for p in self._expressions if any(re.match(p[3:], name) for name in names)),
+            *sorted({base.__name__ for base in kind.__mro__} & self._literals),
+        ]
+        return matches[0] if matches else None
+
+
+def _checked_patterns(patterns: Any) -> list[str]:
+    if not isinstance(patterns, list):
+        raise ValueError(f"targets and ignore must be lists, but one is {patterns!r}")
+    for pattern in patterns:
+        try:
+            if pattern.startswith("re:"):
+                re.compile(pattern[3:])
+        except re.error as error:
+            raise ValueError(f"{pattern!r} is no regular expression ({error})") from error
+    return patterns
+
+
+def _read_group(key: str, group: dict[str, Any], notes: dict[str, Any]) -> Scheme:
+    if group.get("output_activations"):
+        raise ValueError(f"{key}.output_activations is set, but lineal quantizes no outputs")
+    weights, inputs = group.get("weights"), group.get("input_activations")
+    if not weights:
+        return Scheme(Recipe("none"))
+    recipe = Recipe(
+        _lookup(f"{key}.weights", weights, _WEIGHTS),
+        notes.get("accumulate", "precise"),
+        weight_only=not inputs,
+    )
+    if _WEIGHTS.get(notes.get("format", "")) == _WEIGHTS[recipe.format]:
+        recipe = replace(recipe, format=notes["format"])
+    if not inputs:
+        return Scheme(recipe)
+    scaling = _lookup(f"{key}.input_activations", inputs, _INPUTS)
+    usual = FORMATS[recipe.format].activation.name
+    is_static, limit = not inputs.get("dynamic"), notes.get("activation_scale_ub")
+    if is_static and scaling != "tensor":
+        raise ValueError(f"{key}.input_activations is static, which needs the strategy 'tensor'")
+    rule = InputRule(
+        usual if _INPUTS[usual] == _INPUTS[scaling] else scaling,
+        is_static,
+        None if limit is None else checked_limit("activation_scale_ub", limit),
+    )
+    return scheme_with(recipe, rule)
+
+
+def _lookup(key: str, arguments: dict[str, Any], known: dict[str, dict[str, Any]]) -> str:
+    kind, bits = arguments.get("type", "int"), arguments.get("num_bits", 8)
+    if (kind.lower(), bits) != ("float", 8) or not arguments.get("symmetric", True):
+        raise ValueError(
+            f"{key} is {'' if arguments.get('symmetric', True) else 'asymmetric '}{kind}{bits}, "
+            "but lineal takes symmetric float8 only; use an FP8 or unquantized checkpoint"
+        )
+    if arguments.get("actorder") in (True, "group", "dynamic"):
+        raise ValueError(f"{key}.actorder reorders the columns, which lineal does not undo")
+    size, block = arguments.get("group_size"), arguments.get("block_structure")
+    implied = "tensor" if size is None else "channel" if size == -1 else "group"
+    found = {
+        "strategy": (arguments.get("strategy") or implied).lower(),
+        "group_size": None if size == -1 else size,
+        "block_structure": [int(n) for n in block.split("x")] if isinstance(block, str) else block,
+        "scale_dtype": "torch.uint8" if "uint8" in str(arguments.get("scale_dtype")) else None,
+    }
+    found = {name: value for name, value in found.items() if value is not None}
+    for name, wanted in known.items():
+        if found == wanted:
+            return name
+    choices = ", ".join(dict.fromkeys(map(str, known.values())))
+    raise ValueError(f"{key} has the scales {found}, but lineal takes {choices}")
+
+
+def _write_group(scheme: Scheme) -> dict[str, Any]:
+    recipe = scheme.recipe
+    if recipe.format == "none":
+        return {"weights": None, "input_activations": None, "format": "dense"}
+    rule = scheme.inputs or InputRule(FORMATS[recipe.format].activation.name)
+    inputs = _E4M3 | _INPUTS[rule.scaling] | {"dynamic": not rule.static}
+    plain = "naive-quantized" if recipe.weight_only else "float-quantized"
+    return {
+        "weights": _E4M3 | _WEIGHTS[recipe.format] | {"dynamic": False},
+        "input_activations": None if recipe.weight_only else inputs,
+        "output_activations": None,
+        "format": "mxfp8-quantized" if weight_scaling(recipe).power_of_two else plain,
+    }
+
+
+def _any_expert(name: str) -> str:
+    """One pattern for the experts of a layer, of which there may be hundreds."""
+    parts = re.split(r"(?<=\.experts\.)\d+(?=\.)", name)
+    return name if len(parts) == 1 else "re:" + r"\d+".join(map(re.escape, parts)) + "$"

@@ -1,0 +1,47 @@
+"""What a checkpoint's settings say about one layer, in any layout."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import nn
+
+from lineal.formats import FORMATS
+from lineal.nn.calibrated import CalibratedLayer, InputRule
+from lineal.nn.linear import QuantizedLayer
+from lineal.recipe import Recipe
+
+
+class Scheme(NamedTuple):
+    recipe: Recipe
+    inputs: InputRule | None = None
+    """None if inputs are quantized as the recipe has it."""
+
+
+class Layout(NamedTuple):
+    """How one writer names things."""
+
+    scheme_for: Callable[[set[str], type], Scheme | None]
+    """From the names and the class of a layer; None for a layer that is not quantized."""
+    weight_scales: tuple[str, ...]
+    input_scale: str = "input_scale"
+    is_exhaustive: bool = False
+    """Every linear layer that has a scheme is stored quantized."""
+
+
+def scheme_with(recipe: Recipe, inputs: InputRule) -> Scheme:
+    is_usual = inputs == InputRule(FORMATS[recipe.format].activation.name)
+    return Scheme(recipe, None if is_usual or recipe.weight_only else inputs)
+
+
+def scheme_of(layer: nn.Module) -> Scheme:
+    recipe = layer.recipe if isinstance(layer, QuantizedLayer) else Recipe("none")
+    if isinstance(layer, CalibratedLayer):
+        return scheme_with(recipe, layer._input_rule)
+    return Scheme(recipe)
+
+
+def checked_limit(key: str, limit: object) -> float:
+    if isinstance(limit, bool) or not isinstance(limit, int | float) or not 0 < limit < math.inf:
+        raise ValueError(f"{key} is {limit!r}, but it must be a positive number")
+    return float(limit)

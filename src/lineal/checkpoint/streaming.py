@@ -1,0 +1,162 @@
+"""Quantize a folder into another, one shard at a time and without building the model."""
+
+import re
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+from tqdm import tqdm
+from transformers import PreTrainedModel
+
+from lineal import ops
+from lineal.checkpoint import architecture, export
+from lineal.checkpoint.architecture import Target
+from lineal.checkpoint.saving import write_settings
+from lineal.checkpoint.source import INDEX, SINGLE_FILE, Source, Weights, read_json, write_json
+from lineal.checkpoint.staging import require_writable, staged
+from lineal.checkpoint.stored import is_finite, scale_to_store
+from lineal.conversion import convert
+from lineal.formats import E4M3, WHOLE, Scaling
+from lineal.nn.linear import QuantizedLayer
+from lineal.nn.state import CheckpointError
+from lineal.operand import scale_of
+from lineal.recipe import Recipe, weight_scaling
+from lineal.selection import Globs
+
+_STRIP_ELEMENTS = 2**17
+"""The CPU's quantizer makes several fp32 copies of what it gets, so it gets a strip at a time."""
+
+
+def quantize_folder(
+    name: str,
+    folder: str,
+    recipe: Recipe,
+    *,
+    skip: Globs = (),
+    include: Globs = (),
+    force: bool = False,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> PreTrainedModel:
+    """Returns the converted model without its weights, for `explain`."""
+    if Path(name).resolve() == Path(folder).resolve():
+        raise ValueError(f"{folder} is the source itself; name another folder")
+    require_writable(Path(folder), force)
+    source = Source(name, revision, trust_remote_code)
+    if architecture.quantization_settings(source):
+        raise CheckpointError(f"{name} is already quantized; pass the model that it was made from")
+    model = architecture.skeleton(source, trust_remote_code)
+    layers = export.named_layers(convert(model, recipe, skip=skip, include=include), QuantizedLayer)
+    if not layers:
+        raise ValueError("no linear layer is left to quantize; skip fewer of them")
+    with source.weights() as weights, staged(folder, force) as stage:
+        targets = architecture.targets(model, weights)
+        _require_whole(model, weights, targets, source.folder)
+        chosen = _chosen_keys(model, layers, targets)
+        files, size = {}, 0
+        with tqdm(
+            total=len(weights.headers), desc="quantizing", unit="tensor", disable=None
+        ) as bar:
+            for path in weights.paths:
+                sizes = _write_shard(weights, path, stage / path.name, chosen, bar)
+                files |= dict.fromkeys(sizes, path.name)
+                size += sum(sizes.values())
+        if [path.name for path in weights.paths] != [SINGLE_FILE]:
+            write_json(stage / INDEX, {"metadata": {"total_size": size}, "weight_map": files})
+        aliases = architecture.matrix_aliases(model, weights)
+        write_settings(stage, read_json(source.config_file), model, layers, aliases)
+        source.copy_companions(stage)
+    return model
+
+
+def _require_whole(
+    model: PreTrainedModel, weights: Weights, targets: dict[str, Target], folder: Path
+) -> None:
+    if weights.sparse_layers():
+        raise CheckpointError(f"{folder} holds sparse layers; load them, and use lineal.save")
+    own = model.state_dict()
+    for key, target in targets.items():
+        dtype = weights.headers[key].dtype
+        if own[target.key].is_floating_point() and dtype not in ("BF16", "F16", "F32"):
+            raise CheckpointError(
+                f"{weights.where(key)} is {dtype}; pass a model in bfloat16, float16 or float32"
+            )
+        if not target.rearranged:
+            architecture.require_shape(weights, key, tuple(own[target.key].shape))
+    filled = {target.key for target in targets.values()}
+    for _ in range(2):  # Either end of a tie may be the stored one.
+        for pair in model.all_tied_weights_keys.items():
+            filled |= set(pair) if filled.intersection(pair) else set()
+    # Of the parts of a tensor that is split on loading, only the first is among the targets.
+    split = {target.key.rsplit(".", 2)[0] for target in targets.values() if target.rearranged}
+    optional = model._keys_to_ignore_on_load_missing or ()
+    missing = {
+        key
+        for key in own.keys() - filled
+        if key.rsplit(".", 2)[0] not in split and not any(re.search(p, key) for p in optional)
+    }
+    if missing:
+        raise architecture.missing_error(folder, missing)
+
+
+def _chosen_keys(
+    model: PreTrainedModel, layers: dict[str, QuantizedLayer], targets: dict[str, Target]
+) -> dict[str, QuantizedLayer]:
+    stored = {target.key: key for key, target in targets.items() if not target.rearranged}
+    for name in layers:
+        if f"{name}.weight" in architecture.tied_keys(model):
+            raise ValueError(f"{name} shares its weight with another module; --skip it")
+        if f"{name}.weight" not in stored:
+            raise ValueError(
+                f"{name}.weight is not stored as a tensor of its own, so it cannot be streamed; "
+                "--skip it, or load the model and use lineal.save"
+            )
+    return {stored[f"{name}.weight"]: layer for name, layer in layers.items()}
+
+
+def _write_shard(
+    weights: Weights, path: Path, destination: Path, chosen: dict[str, QuantizedLayer], bar: tqdm
+) -> dict[str, int]:
+    """Returns the bytes of each tensor written."""
+    tensors = {}
+    for key in [key for key, header in weights.headers.items() if header.file == path]:
+        if key in chosen:
+            tensors[key], tensors[f"{key}_scale"] = _quantized(weights, key, chosen[key])
+        else:
+            tensors[key] = weights.read(key)
+        bar.update()
+    try:
+        save_file(tensors, destination, {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path.name} ({error}); is the disk full?") from error
+    return {key: tensor.nbytes for key, tensor in tensors.items()}
+
+
+def _quantized(weights: Weights, key: str, layer: QuantizedLayer) -> tuple[Tensor, Tensor]:
+    matrix, scaling = weights.read(key), weight_scaling(layer.recipe)
+    data, scale = _in_strips(matrix.T if layer._stores_transposed else matrix, scaling)
+    if not is_finite(scale):
+        raise CheckpointError(f"{weights.where(key)} holds NaN or infinity; get the model again")
+    return data, scale
+
+
+def _in_strips(matrix: Tensor, scaling: Scaling) -> tuple[Tensor, Tensor]:
+    """The bytes and stored scales that quantizing the whole matrix at once gives."""
+    block = scaling.rows or 1
+    height = max(_STRIP_ELEMENTS // (matrix.shape[1] * block), 1) * block
+    data = torch.empty(matrix.shape, dtype=E4M3)
+    strips = zip(matrix.split(height), data.split(height), strict=True)
+    if scaling.rows == WHOLE:
+        extremes = torch.stack([matrix.amin(), matrix.amax()])
+        scale = scale_of(ops.quantize_one(extremes[None], scaling))
+        for strip, out in strips:
+            out.copy_(ops.quantize_static(strip, scale).data)
+    else:
+        scale = torch.empty(scaling.scale_shape(*matrix.shape), dtype=scaling.scale_dtype)
+        for (strip, out), scale_out in zip(strips, scale.split(height // block), strict=True):
+            operand = ops.quantize_one(strip, scaling)
+            out.copy_(operand.data)
+            scale_out.copy_(scale_of(operand))
+    return data, scale_to_store(scale, scaling)

@@ -1,0 +1,1 @@
+"""Other libraries. Each module imports its library, so `import lineal` imports none of them."""

@@ -1,0 +1,136 @@
+"""`from_pretrained(..., quantization_config=LinealConfig(...))`, which freezes as it loads."""
+
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.core_model_loading import ConversionOps
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from lineal import ops
+from lineal.checkpoint import architecture
+from lineal.checkpoint.export import SavingQuantizer, named_layers
+from lineal.checkpoint.placeholder import fill, placeholder
+from lineal.conversion import NOTE, convert
+from lineal.formats import require_float_dtype
+from lineal.nn.frozen import pack
+from lineal.nn.linear import QuantizedLayer
+from lineal.recipe import Recipe, as_recipe, weight_scaling
+from lineal.selection import Globs
+
+__all__ = ["LinealConfig"]
+
+_METHOD = "lineal"
+
+
+@register_quantization_config(_METHOD)
+class LinealConfig(QuantizationConfigMixin):
+    """Gives what `lineal.freeze(lineal.convert(model, recipe, skip=..., include=...))` would,
+    with one unquantized linear weight in memory at a time."""
+
+    def __init__(
+        self,
+        recipe: Recipe | str | dict[str, Any] = "fp8",
+        *,
+        skip: Globs = (),
+        include: Globs = (),
+        quant_method: Any = _METHOD,
+    ) -> None:
+        self.quant_method = quant_method
+        self.recipe = asdict(Recipe(**recipe) if isinstance(recipe, dict) else as_recipe(recipe))
+        if self.recipe["format"] == "none":
+            raise ValueError('the recipe "none" quantizes nothing; leave quantization_config away')
+        self.skip, self.include = _as_list(skip), _as_list(include)
+
+
+@register_quantizer(_METHOD)
+class LinealQuantizer(SavingQuantizer):
+    quantization_config: LinealConfig
+
+    def validate_environment(self, *args: Any, **kwargs: Any) -> None:
+        if self.pre_quantized:
+            raise ValueError(
+                'config.json names the method "lineal", which no checkpoint is stored in; '
+                "write the model with lineal.save, and open it with lineal.load"
+            )
+        _refuse_offloading(kwargs.get("device_map"))
+
+    def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        require_float_dtype("dtype", dtype)
+        return dtype
+
+    def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
+        if getattr(model.config, "distributed_config", None) is not None:
+            raise ValueError("LinealConfig cannot shard; load without, then use lineal.parallelize")
+        config = self.quantization_config
+        convert(model, Recipe(**config.recipe), skip=config.skip, include=config.include)
+        tied = architecture.tied_keys(model)
+        layers = {f"{name}.weight": m for name, m in named_layers(model, QuantizedLayer).items()}
+        for key, layer in layers.items():
+            reason = "its weight is tied" if key in tied else "the checkpoint has no weight for it"
+            layer.__dict__[NOTE] = f"not frozen: {reason}"
+        self._layers = {key: layer for key, layer in layers.items() if key not in tied}
+        self._shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
+        self._buffers: dict[QuantizedLayer, tuple[Tensor, Tensor]] = {}
+        self._faults: list[str] = []
+
+    def param_element_size(self, model: PreTrainedModel, param_name: str, param: Tensor) -> float:
+        return 1 if param_name in self._layers else param.element_size()
+
+    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+        """Every tensor passes through `take`: beside a quantizer, transformers checks no shape."""
+        return True
+
+    def get_quantize_ops(self) -> ConversionOps:
+        return _Take(self)
+
+    def take(self, key: str, tensor: Tensor) -> Tensor:
+        """Keep a layer's quantized weight, and give transformers a placeholder for it."""
+        shape = self._shapes.get(key, tensor.shape)
+        if tensor.shape != shape:
+            self._faults.append(f"{key} has shape {tuple(tensor.shape)}, not {tuple(shape)}")
+            return tensor
+        if key not in self._layers:
+            return tensor
+        layer = self._layers[key]
+        matrix = tensor.T if layer._stores_transposed else tensor
+        self._buffers[layer] = pack(ops.quantize_one(matrix, weight_scaling(layer.recipe)))
+        return placeholder(shape, tensor.dtype, tensor.device)
+
+    def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> Any:
+        if self._faults:
+            raise ValueError(f"{model.name_or_path} does not fit its config: {self._faults[0]}")
+        _refuse_offloading(getattr(model, "hf_device_map", None))
+        for layer, buffers in self._buffers.items():
+            fill(layer, layer.recipe, buffers)
+        # The model keeps this object, which must not keep old buffers alive.
+        self._layers, self._buffers = {}, {}
+        return model
+
+
+class _Take(ConversionOps):
+    def __init__(self, quantizer: LinealQuantizer) -> None:
+        self._quantizer = quantizer
+
+    def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return {
+            key: self._quantizer.take(key, value[0] if isinstance(value, list) else value)
+            for key, value in input_dict.items()
+        }
+
+
+def _as_list(globs: Globs) -> list[str]:
+    return list(globs) if isinstance(globs, Iterable) and not isinstance(globs, str) else [globs]
+
+
+def _refuse_offloading(device_map: object) -> None:
+    places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
+    if "disk" in places or ("cpu" in places and len(places) > 1):
+        raise ValueError(
+            "the device_map offloads to the CPU or the disk, which frozen layers cannot do; "
+            "give it GPUs only"
+        )
