@@ -3,6 +3,9 @@
 The names in `__all__` are the public interface. Other submodules are internal.
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from lineal import sparse
 from lineal.conversion import convert, freeze
 from lineal.explanation import explain
@@ -11,18 +14,34 @@ from lineal.nn.linear import Linear, reuse_weights
 from lineal.recipe import Recipe
 from lineal.tensors import QuantizedTensor, matmul_nt, quantize
 
+if TYPE_CHECKING:
+    from lineal import collectives, parallel
+    from lineal.parallel import parallelize
+
 __version__ = "0.1.0"
 
 __all__ = [
     "Linear",
     "QuantizedTensor",
     "Recipe",
+    "collectives",
     "convert",
     "explain",
     "freeze",
     "linear",
     "matmul_nt",
+    "parallel",
+    "parallelize",
     "quantize",
     "reuse_weights",
     "sparse",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """torch.distributed is slow to import, and some builds lack it, so it loads on first use."""
+    if name in ("collectives", "parallel"):
+        return importlib.import_module(f"lineal.{name}")
+    if name == "parallelize":
+        return importlib.import_module("lineal.parallel").parallelize
+    raise AttributeError(f"module 'lineal' has no attribute {name!r}")

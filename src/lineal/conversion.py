@@ -55,9 +55,11 @@ def convert(
 
     for layer in chosen:
         name = layers[layer][0] or "the layer"
-        if isinstance(layer, FrozenLayer | sparse.SparseLayer):
+        if isinstance(layer, QuantizedLayer):
             layer._checked_recipe(recipe)
-        elif is_packed(layer.weight):
+        if isinstance(layer, FrozenLayer | sparse.SparseLayer):
+            continue
+        if is_packed(layer.weight):
             _, pattern = unpack(layer.get_parameter("weight"), f"the weight of {name}")
             require_block_fits(pattern.block, recipe)
         else:
@@ -79,10 +81,11 @@ def convert(
 
 
 def _was_converted(layer: nn.Module) -> bool:
-    """`sparsify` alone does not count: a packed head is still left unquantized."""
-    if isinstance(layer, sparse.SparseLayer):
-        return weight_scaling(layer.recipe) != UNSCALED
-    return isinstance(layer, QuantizedLayer)
+    """`sparsify` or `parallelize` alone does not count: such a head is still left unquantized."""
+    if not isinstance(layer, QuantizedLayer):
+        return False
+    only_reshaped = isinstance(layer, sparse.SparseLayer) or layer._is_parallel
+    return not only_reshaped or weight_scaling(layer.recipe) != UNSCALED
 
 
 def freeze(model: Model) -> Model:
@@ -145,7 +148,7 @@ def _require_freezable(name: str, layer: QuantizedLayer) -> None:
     if type(weight) not in (nn.Parameter, PackedWeight):
         raise TypeError(
             f"the weight of {name} is a {type(weight).__name__}; freeze takes plain Parameters, "
-            "so call it before sharding or wrapping the weights"
+            "so call it before wrapping the weights, and use reuse_weights on a sharded model"
         )
     require_float_tensor(f"the weight of {name}", weight)
 

@@ -29,6 +29,8 @@ class Row(NamedTuple):
     note: str
     blocks: str | None = None
     """How many blocks it keeps, if it is sparse."""
+    exchange: str | None = None
+    """How it is shared between ranks, by which transport, and whether that overlaps its matmul."""
 
 
 class Explanation(tuple[Row, ...]):
@@ -40,7 +42,7 @@ class Explanation(tuple[Row, ...]):
                 row.name or "(root)",
                 " x ".join(map(str, row.shape)),
                 "left alone" if row.recipe is None else f"{row.recipe}{', frozen' * row.frozen}",
-                "; ".join(filter(None, [row.blocks, row.kernel, row.note])),
+                "; ".join(filter(None, [row.blocks, row.kernel, row.exchange, row.note])),
             )
             for row in self
         ]
@@ -91,7 +93,10 @@ def _converted(name: str, layer: Any, tokens: int) -> Row:
         recipe, weight = layer.recipe, layer._matrix()
     else:
         recipe, weight = as_recipe("none"), layer.weight
-    pattern = sparse.layer_pattern(layer)
+    pattern, shape, exchange = sparse.layer_pattern(layer), tuple(weight.shape), None
+    if getattr(layer, "_is_parallel", False):
+        pattern, shape = layer._local_pattern(), layer._local_shape()
+        exchange = layer._exchange_note()
     if pattern is not None:
         scalings = activation_scaling(recipe, sparse=True), weight_scaling(recipe)
         kernel = describe_sparse_matmul(
@@ -101,7 +106,7 @@ def _converted(name: str, layer: Any, tokens: int) -> Row:
         kernel = "torch's own matmul"
     else:
         kernel = describe_matmul(
-            (tokens, *weight.shape),
+            (tokens, *shape),
             (activation_scaling(recipe), weight_scaling(recipe)),
             recipe.accumulate,
             weight.dtype,
@@ -109,7 +114,7 @@ def _converted(name: str, layer: Any, tokens: int) -> Row:
         )
     frozen = isinstance(layer, FrozenLayer)
     blocks = None if pattern is None else sparse.describe(pattern)
-    return Row(name, tuple(weight.shape), recipe, frozen, kernel, _notes(layer), blocks)
+    return Row(name, tuple(weight.shape), recipe, frozen, kernel, _notes(layer), blocks, exchange)
 
 
 def _bare_weights(name: str, module: nn.Module) -> list[Row]:

@@ -64,6 +64,10 @@ def dense_linear(
     scaling = weight_scaling(recipe)
     if scaling == UNSCALED:
         return F.linear(x, weight, bias)
+    if _is_sharded(weight):
+        from lineal.nn import sharded  # It imports torch.distributed.
+
+        return sharded.linear(x, weight, bias, lambda *parts: dense_linear(*parts, recipe, None))
     require_float_tensor("weight", weight)
     check_input(x, weight, bias, weight.shape)
     _require_same_dtype(x, weight)
@@ -81,6 +85,11 @@ def sparse_linear(
     cached: Callable[[Scaling, bool], Weight] | None = None,
 ) -> Tensor:
     """`linear` for the unquantized kept blocks of a weight."""
+    if _is_sharded(blocks):
+        raise TypeError(
+            "the kept blocks are a DTensor; shard a sparse layer with lineal.parallelize, and "
+            "under fully_shard call the module that was wrapped"
+        )
     scaling = weight_scaling(recipe)
     require_float_tensor("weight", blocks)
     check_input(x, blocks, bias, torch.Size(pattern.shape))
@@ -101,6 +110,11 @@ def _packed_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) ->
 
 
 sparse_weight.FUNCTIONS[F.linear] = _packed_linear
+
+
+def _is_sharded(weight: Tensor) -> bool:
+    """Whether this is a DTensor, without the import of that class."""
+    return hasattr(weight, "placements")
 
 
 def _require_same_dtype(x: Tensor, weight: Tensor) -> None:

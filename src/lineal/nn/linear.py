@@ -25,6 +25,8 @@ class QuantizedLayer(nn.Module):
     _plain_class: type[nn.Module] = nn.Linear
     _stores_transposed = False
     """Whether `weight` is [K, N], as in transformers' Conv1D."""
+    _is_parallel = False
+    """Whether this rank multiplies only by a part of `weight`, and exchanges the rest."""
 
     @property
     def recipe(self) -> Recipe:

@@ -20,10 +20,10 @@ class Exchange:
     """What the nodes of one exchange have in common. Between passes it holds no tensor."""
 
     def __init__(
-        self, transport: Transport, shards: Shards, recipe: Recipe, dtype: torch.dtype
+        self, transport: Transport, shards: Shards, recipe: Recipe, dtype: torch.dtype, sparse: bool
     ) -> None:
         self.transport, self.shards, self.recipe, self.dtype = transport, shards, recipe, dtype
-        self.scaling = activation_scaling(recipe)
+        self.scaling = activation_scaling(recipe, sparse=sparse)
         self.quantizes_dw = recipe.quantize_weight_grad and self.scaling != UNSCALED
         self.resends_for_dw = self.scaling != UNSCALED and not self.quantizes_dw
         """The weight gradient wants unquantized values, which the message does not have."""

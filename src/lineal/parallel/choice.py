@@ -1,21 +1,24 @@
 """The ranks of a group choose their transport together, once."""
 
+import json
 import os
 import socket
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
+from lineal import collectives
 from lineal.formats import require_choice
 from lineal.parallel.symmetric import Symmetric
 from lineal.parallel.transport import Distributed, Transport
 
 TRANSPORTS = ("auto", "distributed", "symmetric")
 SHARED_CARD = "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"
+_BALLOT_BYTES = 8192
+"""Room for the names of 200 cards."""
 
 _chosen: "weakref.WeakKeyDictionary[ProcessGroup, dict[tuple[torch.device, str], Transport]]" = (
     weakref.WeakKeyDictionary()
@@ -29,7 +32,7 @@ class Ballot(NamedTuple):
     host: str
     card: str | None
     """The identity of its GPU, or None if it computes on something else."""
-    reaches: frozenset[str] = frozenset()
+    reaches: Sequence[str] = ()
     """The cards whose memory it can map."""
     may_share_card: bool = False
 
@@ -39,11 +42,7 @@ def transport_for(group: ProcessGroup, device: torch.device, requested: str) -> 
     require_choice("transport", requested, TRANSPORTS)
     transport = chosen_transport(group, device, requested)
     if transport is None:
-        ballots: list[Any] = [None] * group.size()
-        # With NCCL the objects travel through the current device.
-        with torch.cuda.device(device if device.type == "cuda" else -1):
-            dist.all_gather_object(ballots, _ballot(device, requested), group)
-        kind = decide(ballots)
+        kind = decide(_all_ballots(_ballot(device, requested), group, device))
         known = _chosen.setdefault(group, {})
         same = [t for (where, _), t in known.items() if where == device and type(t) is kind]
         transport = known[device, requested] = same[0] if same else kind(group, device)
@@ -79,9 +78,17 @@ def symmetric_obstacle(ballots: Sequence[Ballot]) -> str | None:
     if len(set(cards)) < len(cards) and not all(ballot.may_share_card for ballot in ballots):
         return f"some ranks share a GPU, which needs {SHARED_CARD}=1"
     for rank, ballot in enumerate(ballots):
-        if not ballot.reaches.issuperset(cards):
+        if not set(ballot.reaches).issuperset(cards):
             return f"rank {rank} has no peer access to the GPUs of all the others"
     return None
+
+
+def _all_ballots(own: Ballot, group: ProcessGroup, device: torch.device) -> list[Ballot]:
+    """As JSON, because torch's `all_gather_object` needs NumPy."""
+    text = json.dumps(own).encode().ljust(_BALLOT_BYTES)
+    row = torch.tensor([list(text)], dtype=torch.uint8, device=device)
+    rows = collectives.wait(collectives.all_gather(row, 0, group)).tolist()
+    return [Ballot(*json.loads(bytes(row))) for row in rows]
 
 
 def _ballot(device: torch.device, requested: str) -> Ballot:
@@ -94,5 +101,5 @@ def _ballot(device: torch.device, requested: str) -> Ballot:
     }
     may_share = os.environ.get(SHARED_CARD) == "1"
     return Ballot(
-        requested, socket.gethostname(), cards[device.index], frozenset(cards.values()), may_share
+        requested, socket.gethostname(), cards[device.index], list(cards.values()), may_share
     )

@@ -1,7 +1,7 @@
 """The linear layer of which each rank holds a part."""
 
 import functools
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,13 +10,17 @@ from torch.distributed.tensor import DTensor
 
 from lineal.formats import UNSCALED, Scaling, require_float_tensor
 from lineal.nn import functional as one_rank
+from lineal.nn.blocks import require_block_fits
 from lineal.nn.linear import QuantizedLayer, require_microbatch_flag
 from lineal.parallel import borders, functional, schedule, sharing
 from lineal.parallel.choice import chosen_transport
 from lineal.parallel.message import Layout
 from lineal.parallel.replicas import local
+from lineal.parallel.shards import chunk_sizes
+from lineal.parallel.sparsity import Sparsity, kept_blocks, require_covered
 from lineal.parallel.weights import LocalWeight
-from lineal.recipe import activation_scaling, weight_scaling
+from lineal.pattern import Pattern
+from lineal.recipe import Recipe, activation_scaling, weight_scaling
 
 
 class Sharding(NamedTuple):
@@ -30,6 +34,7 @@ class Sharding(NamedTuple):
     whole_features: bool
     """A column layer gathers its output, or a row layer splits its input."""
     transport: str
+    sparsity: Sparsity | None
 
     def __deepcopy__(self, memo: object) -> "Sharding":
         return self
@@ -39,6 +44,7 @@ class ParallelLayer(QuantizedLayer):
     """Takes and returns plain tensors. Until `convert` reaches it, its recipe is "none"."""
 
     _sharding: Sharding
+    _is_parallel = True
     _seen_version = -1
 
     @torch.compiler.disable
@@ -51,7 +57,7 @@ class ParallelLayer(QuantizedLayer):
         return forward(input, is_first_microbatch)
 
     def _column(self, x: Tensor, is_first_microbatch: bool | None) -> Tensor:
-        _, mesh, shape, dim, whole_features, transport = self._sharding
+        _, mesh, shape, dim, whole_features, transport, _ = self._sharding
         group, recipe = mesh.get_group(), self._recipe
         bias = None if self.bias is None else local(self.bias)
         if dim is None:
@@ -59,17 +65,17 @@ class ParallelLayer(QuantizedLayer):
             y = self._local_linear(x, bias, is_first_microbatch)
             return borders.join(y, -1, shape[0], group) if whole_features else y
         weight = self._local_weight(x, bias, is_first_microbatch)
-        key = (group, dim, recipe, transport, functional.compute_dtype(x))
+        scaling = activation_scaling(recipe, sparse=weight.is_sparse)
         gathered = sharing.shared(
             self,
             x,
-            key,
-            lambda shard: functional.gather(shard, dim, group, recipe, None, transport),
+            (group, dim, recipe, scaling, transport, functional.compute_dtype(x)),
+            lambda x: functional.gather(x, dim, group, recipe, None, transport, weight.is_sparse),
         )
         return gathered.project(weight, bias)
 
     def _row(self, x: Tensor, is_first_microbatch: bool | None) -> Tensor:
-        _, mesh, _, dim, whole_features, transport = self._sharding
+        _, mesh, _, dim, whole_features, transport, _ = self._sharding
         group, bias = mesh.get_group(), None if self.bias is None else local(self.bias)
         if dim is None:
             x = borders.split(x, -1, group) if whole_features else x
@@ -86,17 +92,33 @@ class ParallelLayer(QuantizedLayer):
             )
         return local(weight).T if self._stores_transposed else local(weight)
 
+    def _local_pattern(self) -> Pattern | None:
+        sparsity = self._sharding.sparsity
+        return None if sparsity is None else sparsity.pattern
+
+    def _local_shape(self) -> tuple[int, int]:
+        kind, mesh, (n, k), *_ = self._sharding
+        share = chunk_sizes(n if kind == "column" else k, mesh.size())[mesh.get_local_rank()]
+        return (share, k) if kind == "column" else (n, share)
+
     def _local_linear(self, x: Tensor, bias: Tensor | None, flag: bool | None) -> Tensor:
-        matrix = self._local_matrix()
+        matrix, pattern = self._local_matrix(), self._local_pattern()
+        if pattern is not None:
+            blocks = kept_blocks(matrix, pattern)
+            return one_rank.sparse_linear(x, blocks, pattern, bias, self._recipe)
         cached = functools.partial(self._cached, matrix) if self._reuses(flag) else None
         return one_rank.dense_linear(x, matrix, bias, self._recipe, cached)
 
     def _local_weight(self, x: Tensor, bias: Tensor | None, flag: bool | None) -> LocalWeight:
         matrix, scaling = self._local_matrix(), weight_scaling(self._recipe)
+        pattern = self._local_pattern()
+        if pattern is not None:
+            blocks = kept_blocks(matrix, pattern)
+            return functional.local_blocks(x, blocks, pattern, bias, self._recipe)
         if not self._reuses(flag) or scaling == UNSCALED:
             return functional.local_weight(x, matrix, bias, self._recipe)
         functional.check_operands(x, matrix, bias, matrix.shape)
-        functional.check_dtypes(x, matrix)
+        one_rank._require_same_dtype(x, matrix)
         copies = self._cached(matrix, scaling, torch.is_grad_enabled())
         return LocalWeight(copies.rowwise, matrix, copies.columnwise)
 
@@ -115,9 +137,21 @@ class ParallelLayer(QuantizedLayer):
     def _cached(self, matrix: Tensor, scaling: Scaling, columnwise: bool) -> one_rank.Weight:
         return self._cached_weight(self._stored(), matrix, scaling, columnwise)
 
+    def _checked_recipe(self, recipe: Recipe) -> Recipe:
+        pattern = self._local_pattern()
+        if pattern is not None:
+            require_block_fits(pattern.block, recipe)
+        return recipe
+
+    def _load_weight(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        super()._load_weight(state_dict, prefix, *rest)
+        key, sparsity = prefix + "weight", self._sharding.sparsity
+        if sparsity is not None and isinstance(state_dict.get(key), Tensor):
+            require_covered(key, state_dict[key], sparsity, self._stores_transposed)
+
     def _exchange_note(self) -> str:
         """What `explain` says of the path between the ranks. It is no collective."""
-        kind, mesh, _, dim, whole_features, requested = self._sharding
+        kind, mesh, _, dim, whole_features, requested, sparsity = self._sharding
         start = f"{kind}-parallel on {mesh.size()} ranks"
         if dim is None:
             when = "backward" if kind == "column" else "forward"
@@ -128,15 +162,12 @@ class ParallelLayer(QuantizedLayer):
         if transport is None:
             return f"{start}: {exchange}, by the transport that its first call chooses"
         overlap = "overlapped chunk by chunk" if transport.overlaps else "no overlap"
-        if kind == "column" and self.bias is None and self._has_dense_kernel():
+        if kind == "column" and self.bias is None and sparsity is None:
             recipe = self._recipe
             layout = Layout(1, activation_scaling(recipe), self.weight.dtype)
             if schedule.feeds_kernel(transport, layout, weight_scaling(recipe), recipe.accumulate):
                 overlap = "overlapped inside one kernel"
         return f"{start}: {exchange} by {transport.name}, {overlap}"
-
-    def _has_dense_kernel(self) -> bool:
-        return True
 
 
 def device_of(mesh: DeviceMesh) -> torch.device:

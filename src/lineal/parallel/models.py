@@ -140,7 +140,7 @@ def _check_layers(model: nn.Module, roles: dict[str, str], ranks: int) -> None:
     holders = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
     for name, role in roles.items():
         layer, label = model.get_submodule(name), name or "the model"
-        require_shardable(label, layer)
+        require_shardable(label, layer, role.startswith("column"), ranks)
         if any(holders[id(parameter)] > 1 for parameter in layer.parameters()):
             raise ValueError(f"{label} is tied to another module; leave it out of the plan")
         parent = model.get_submodule(name.rpartition(".")[0])

@@ -1,6 +1,6 @@
 """`ColumnParallel` and `RowParallel`, for torch's `parallelize_module`."""
 
-from typing import Literal
+from typing import Literal, cast
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -10,7 +10,10 @@ from torch.distributed.tensor.parallel import ParallelStyle
 from lineal import selection
 from lineal.formats import require_choice
 from lineal.nn.frozen import FrozenLayer
-from lineal.nn.linear import Linear, QuantizedLayer, conv1d_base, layer_class, make_quantized
+from lineal.nn.linear import QuantizedLayer, change_class, conv1d_base, make_quantized
+from lineal.nn.sparse import SparseLayer
+from lineal.nn.sparse_weight import is_packed
+from lineal.parallel import sparsity
 from lineal.parallel.choice import TRANSPORTS, transport_for
 from lineal.parallel.layer import ParallelLayer, Sharding, device_of
 from lineal.parallel.replicas import distributed
@@ -37,12 +40,17 @@ class Style(ParallelStyle):
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         require_line(device_mesh)
-        require_shardable("the module", module)
+        is_column, device = self.kind == "column", device_of(device_mesh)
+        require_shardable("the module", module, is_column, device_mesh.size())
         if self.sequence_dim is not None:
-            transport_for(device_mesh.get_group(), device_of(device_mesh), self.transport)
+            transport_for(device_mesh.get_group(), device, self.transport)
+        blocks = None
+        if isinstance(module, SparseLayer):
+            axis = 0 if is_column else 1
+            blocks = sparsity.cut(module, axis, device_mesh, device, self.src_data_rank)
+            sparsity.unpack_in_place(module)
         layer = _as_parallel(module)
         rows, columns = layer._matrix().shape
-        is_column = self.kind == "column"
         placement = Shard(0 if is_column != layer._stores_transposed else 1)
         layer.weight = distributed(layer.weight, device_mesh, placement, self.src_data_rank)
         if layer.bias is not None:
@@ -51,7 +59,7 @@ class Style(ParallelStyle):
         layer.__dict__[COLUMN_MARK] = is_column
         layer._sharding = Sharding(
             *(self.kind, device_mesh, (rows, columns)),
-            *(self.sequence_dim, self.whole_features, self.transport),
+            *(self.sequence_dim, self.whole_features, self.transport, blocks),
         )
         return layer
 
@@ -103,14 +111,18 @@ def require_line(mesh: object) -> None:
         raise ValueError(f"mesh has {mesh.ndim} dimensions; pass one of them, such as mesh['tp']")
 
 
-def require_shardable(name: str, module: nn.Module) -> None:
+def require_shardable(name: str, module: nn.Module, is_column: bool, ranks: int) -> None:
     if not isinstance(module, nn.Linear) and not conv1d_base(type(module)):
         raise TypeError(f"{name} is a {type(module).__name__}; only linear layers can be sharded")
     obstacle = selection.obstacles(module).get(module)
     if isinstance(module, FrozenLayer):
-        obstacle = "it is frozen; parallelize the model that it came from"
-    elif isinstance(module.weight, DTensor):
+        obstacle = "it is frozen; parallelize the model that it came from, and use reuse_weights"
+    elif any(isinstance(parameter, DTensor) for parameter in module.parameters()):
         obstacle = "it is sharded already; parallelize once, and before fully_shard"
+    elif isinstance(module, SparseLayer):
+        obstacle = sparsity.cut_obstacle(module, 0 if is_column else 1, ranks)
+    elif is_packed(module.weight):
+        obstacle = "its weight is a sparse tensor; call lineal.sparse.sparsify on the model first"
     elif "weight" not in module._parameters:
         obstacle = "its weight is computed from other tensors"
     if obstacle is not None:
@@ -121,7 +133,5 @@ def _as_parallel(module: nn.Module) -> ParallelLayer:
     """Change the class in place, as `convert` does."""
     if not isinstance(module, QuantizedLayer):
         make_quantized(module, Recipe("none"))
-    made_by_convert = "_mixin" in type(module).__dict__ or type(module) is Linear
-    plain_class: type = module._plain_class if made_by_convert else type(module)  # type: ignore[assignment]
-    module.__class__ = layer_class(ParallelLayer, plain_class)
-    return module  # type: ignore[return-value]
+    change_class(cast(QuantizedLayer, module), ParallelLayer)
+    return cast(ParallelLayer, module)

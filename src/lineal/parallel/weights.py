@@ -17,7 +17,11 @@ class LocalWeight(NamedTuple):
     rowwise: Factor
     original: Tensor | None = None
     """The matrix, or the kept blocks, that get the gradient. None if frozen."""
-    columnwise: Factor | None = None
+    columnwise: Operand | None = None
+
+    @property
+    def is_sparse(self) -> bool:
+        return isinstance(self.rowwise, SparseOperand)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -27,21 +31,19 @@ class LocalWeight(NamedTuple):
         """What backward needs besides `original`, which autograd saves."""
         rowwise = self.rowwise
         pattern = rowwise.pattern if isinstance(rowwise, SparseOperand) else None
-        frozen = rowwise if self.original is None else None
+        frozen = rowwise if self.original is None and isinstance(rowwise, Operand) else None
         return KeptWeight(rowwise.scaling, pattern, frozen, self.columnwise)
 
 
 class KeptWeight(NamedTuple):
     scaling: Scaling
     pattern: Pattern | None
-    frozen: Factor | None
-    columnwise: Factor | None
+    frozen: Operand | None
+    columnwise: Operand | None
 
     def transposed(self, original: Tensor | None) -> Factor:
         if self.columnwise is not None:
             return self.columnwise
-        if isinstance(self.frozen, SparseOperand):
-            return sparse_ops.transpose(self.frozen)
         if self.frozen is not None:
             return ops.transpose(self.frozen)
         if original is None:

@@ -1,0 +1,55 @@
+"""A quantized linear whose weight is a DTensor, as torch's own parallel styles make it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+LocalLinear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+
+def linear(x: Tensor, weight: Any, bias: Tensor | None, multiply: LocalLinear) -> Tensor:
+    """Bring `x` to where the DTensor `weight` lies, and `multiply` the local tensors."""
+    mesh = weight.device_mesh
+    if not isinstance(x, DTensor) or not isinstance(bias, DTensor | None):
+        raise TypeError(
+            "weight is a DTensor, so x and bias must be too; use a parallel style, and under "
+            "fully_shard call the module that was wrapped"
+        )
+    if x.device_mesh != mesh:
+        raise ValueError(f"x is on {x.device_mesh} but weight is on {mesh}; use one mesh")
+    rules = [
+        _rule(*pair, x.dim() - 1) for pair in zip(x.placements, weight.placements, strict=True)
+    ]
+    x_at, x_grad, weight_grad, bias_at, bias_grad, y_at = zip(*rules, strict=True)
+    local_bias = None
+    if bias is not None:
+        local_bias = bias.redistribute(mesh, bias_at).to_local(grad_placements=bias_grad)
+        if any(mesh.get_local_rank(axis) for axis, at in enumerate(y_at) if at.is_partial()):
+            # The first rank's term has the bias. The others add zero, and get the same gradient.
+            local_bias = local_bias - local_bias.detach()
+    y = multiply(
+        x.redistribute(mesh, x_at).to_local(grad_placements=x_grad),
+        weight.to_local(grad_placements=weight_grad),
+        local_bias,
+    )
+    shape = torch.Size((*x.shape[:-1], weight.shape[0]))
+    stride = torch._prims_common.make_contiguous_strides_for(shape)
+    return DTensor.from_local(y, mesh, y_at, shape=shape, stride=stride)  # type: ignore[arg-type]
+
+
+def _rule(x: Placement, weight: Placement, last: int) -> tuple[Placement, ...]:
+    """For one mesh axis: where x, its gradient, the weight's gradient, the bias, its gradient
+    and the output lie."""
+    whole, terms = Replicate(), Partial()
+    if weight == Shard(0):
+        return whole, terms, weight, weight, weight, Shard(last)
+    if weight == Shard(1):
+        return Shard(last), Shard(last), weight, whole, whole, terms
+    if weight != whole:
+        raise ValueError(f"weight is placed as {weight}; use Shard(0), Shard(1) or Replicate()")
+    if type(x) is Shard and x.dim not in (last, -1):
+        return x, x, terms, whole, terms, x
+    return (whole,) * 6
