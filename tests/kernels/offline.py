@@ -14,6 +14,8 @@ from lineal.kernels.gpu import Gpu
 from lineal.kernels.launch import Kernel
 
 FAMILY = {80: "portable-no-fp8", 89: "portable", 90: "hopper", 100: "portable"}
+SHARED_BYTES = {80: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
+"""sm_86 runs the kernels of sm_80 with less shared memory, so its limit counts."""
 
 
 class OfflineDriver:
@@ -56,7 +58,5 @@ def cuobjdump(binary, flag):
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
-def resources(binary):
-    """Registers a thread, and the bytes of stack that spills take."""
-    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", cuobjdump(binary, "-res-usage")).groups()
-    return int(registers), int(stack)
+def spilled_bytes(binary):
+    return int(re.search(r"STACK:(\d+)", cuobjdump(binary, "-res-usage")).group(1))

@@ -55,9 +55,7 @@ def describe_sparse_matmul(
     if gpu is None:
         return f"reference ({device.type})"
     plan = plan_sparse(tokens, pattern.block, Product(*scalings, dtype, accumulate), gpu)
-    if scalings[1].power_of_two or not dense_is_faster(
-        plan, tokens, pattern.block[0], pattern.density
-    ):
+    if scalings[1].power_of_two or not dense_is_faster(plan, tokens, pattern.density):
         return f"sparse {plan}"
     dense = "cuBLAS"
     if scalings != (UNSCALED, UNSCALED):

@@ -94,7 +94,7 @@ def sparse_matmul_nt(
 ) -> None:
     gpu, pattern = _gpu(out), b.pattern
     plan = plan_sparse(out.shape[0], pattern.block, matmul.product_of(a, b, accumulate), gpu)
-    expands = dense_is_faster(plan, out.shape[0], pattern.block[0], pattern.density)
+    expands = dense_is_faster(plan, out.shape[0], pattern.density)
     if expands and not b.scaling.power_of_two:
         dense = Operand(blocks.to_dense(b.data, pattern), b.scale, b.scaling)
         _dense_matmul_nt(a, dense, bias, out, accumulate)
@@ -109,7 +109,7 @@ def sampled_matmul_nt(
 ) -> None:
     gpu = _gpu(out)
     plan = plan_sampled(pattern.block, matmul.product_of(a, b, accumulate), gpu)
-    if dense_is_faster(plan, a.data.shape[1], min(pattern.block), pattern.density):
+    if dense_is_faster(plan, a.data.shape[1], pattern.density):
         dense = out.new_empty(pattern.shape)
         _dense_matmul_nt(a, b, None, dense, accumulate)
         blocks.from_dense(dense, pattern, out)

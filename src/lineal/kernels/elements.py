@@ -29,7 +29,7 @@ def follow_previous_kernel(OVERLAPS: tl.constexpr):
 
 @triton.jit
 def tile_position(tile, tiles_down, tiles_across, group):
-    """Go down `group` tiles before moving across, so that tiles in flight share their data in L2."""
+    """Go down `group` tiles before moving across, so that tiles in flight share data in L2."""
     first = tile // (group * tiles_across) * group
     height = tl.minimum(tiles_down - first, group)
     within = tile % (group * tiles_across)

@@ -32,6 +32,7 @@ class _Config(Constants):
     step: int
     element: str
     promotes: bool
+    stages: int
     a_scale_rows: int
     a_scale_columns: int
     b_scale_rows: int
@@ -42,6 +43,8 @@ class _Config(Constants):
     b_transposed: bool
     ragged: bool
     """The last block column of a sparse b reaches past K."""
+    scale_words: bool
+    """Byte scales can be read four at a time."""
     has_fp8: bool
     overlaps: bool
 
@@ -70,7 +73,8 @@ def matmul_nt(
     k = a.data.shape[not transposed[0]]
     block = pattern.block if pattern else (plan.tile_n, plan.tile_k)
     ragged = plan.walk == "sparse" and k % block[1] != 0
-    config = _config(plan, a.scaling, b.scaling, block, transposed, ragged, gpu)
+    words = plan.tile_k % 128 == 0 and _has_scale_words(a) and _has_scale_words(b)
+    config = _config(plan, a.scaling, b.scaling, block, transposed, ragged, words, gpu)
     device, options = out.get_device(), Options(plan.warps, plan.stages, config.overlaps)
     operands = (*_side(a), *_side(b), *pattern_arguments(pattern))
     if pattern and plan.walk == "sampled":
@@ -91,13 +95,29 @@ def _config(
     block: tuple[int, int],
     transposed: tuple[bool, bool],
     ragged: bool,
+    words: bool,
     gpu: Gpu,
 ) -> _Config:
     return _Config(
-        *(plan.tile_m, plan.tile_n, plan.tile_k, plan.step, plan.element, plan.promotes),
+        *(
+            plan.tile_m,
+            plan.tile_n,
+            plan.tile_k,
+            plan.step,
+            plan.element,
+            plan.promotes,
+            plan.stages,
+        ),
         *(a.rows, a.columns, b.rows, b.columns, *block, *transposed),
-        *(ragged, gpu.has_fp8, gpu.family == "hopper"),
+        *(ragged, words, gpu.has_fp8, gpu.family == "hopper"),
     )
+
+
+def _has_scale_words(operand: Operand) -> bool:
+    scale = operand.scale
+    if scale is None or scale.itemsize == 4:
+        return True
+    return scale.stride(1) == 1 and scale.stride(0) % 4 == scale.data_ptr() % 4 == 0
 
 
 def _side(operand: Operand) -> tuple[object, ...]:
@@ -149,19 +169,32 @@ def _load(pointers, inside, C: tl.constexpr):
 
 
 @triton.jit
-def _multiply(total, a, b, a_start, b_start, b_scale_index, a_inside, b_inside, C: tl.constexpr):
+def _block_scale(side, start, COLUMNS: tl.constexpr, OFFSET: tl.constexpr, WORDS: tl.constexpr):
+    """The scales of the column `start + OFFSET`. Triton fetches whole WORDS ahead, but no bytes."""
+    if COLUMNS == 0:
+        scale = tl.full((1,), 1.0, tl.float32)
+    elif COLUMNS == 32 and WORDS:
+        word = tl.load(side.scales.to(tl.pointer_type(tl.int32)) + start // 128 + OFFSET // 128)
+        scale = scale_value((word >> (OFFSET % 128 // 4)).to(tl.uint8))
+    else:
+        scale = scale_value(tl.load(side.scales + (start + OFFSET) // COLUMNS * side.scale_step))
+    return scale
+
+
+@triton.jit
+def _factor(a, b, a_start, b_start, OFFSET: tl.constexpr, WORDS: tl.constexpr, C: tl.constexpr):
+    a_scale = _block_scale(a, a_start, C.a_scale_columns, OFFSET, WORDS)
+    return a_scale[None, :] * _block_scale(b, b_start, C.b_scale_columns, OFFSET, WORDS)[:, None]
+
+
+@triton.jit
+def _multiply(total, a, b, a_start, b_start, factor, a_inside, b_inside, C: tl.constexpr):
     """Add `C.step` products to each sum. They lie within one scale block of either operand."""
     depth = tl.arange(0, C.step)
     left = _load(b.rows[:, None] + (b_start + depth)[None, :] * b.step, b_inside, C)
     right = _load(a.rows[None, :] + (a_start + depth)[:, None] * a.step, a_inside, C)
     PRECISION: tl.constexpr = "tf32x3" if C.element == "fp32" else None
     if C.promotes:
-        factor = tl.full((1, 1), 1.0, tl.float32)
-        if C.a_scale_columns:
-            a_scale = tl.load(a.scales + a_start // C.a_scale_columns * a.scale_step)
-            factor *= scale_value(a_scale)[None, :]
-        if C.b_scale_columns:
-            factor *= scale_value(tl.load(b.scales + b_scale_index * b.scale_step))[:, None]
         # Triton would fold a plain sum back into the instruction's short accumulator.
         total = tl.fma(tl.dot(left, right, input_precision=PRECISION), factor, total)
     else:
@@ -170,26 +203,23 @@ def _multiply(total, a, b, a_start, b_start, b_scale_index, a_inside, b_inside, 
 
 
 @triton.jit
-def _scale_index(start, C: tl.constexpr):
-    return start // C.b_scale_columns if C.b_scale_columns else 0
-
-
-@triton.jit
 def _sum_dense(a, b, k, a_inside, b_inside, C: tl.constexpr):
     total = tl.zeros((C.tile_n, C.tile_m), tl.float32)
-    for tile in range(k // C.tile_k):
+    # Only a loop that names its stages has its scales fetched ahead too.
+    for tile in tl.range(k // C.tile_k, num_stages=C.stages):
+        start = tile * C.tile_k
         for offset in tl.static_range(0, C.tile_k, C.step):
-            start = tile * C.tile_k + offset
-            total = _multiply(
-                total, a, b, start, start, _scale_index(start, C), a_inside, b_inside, C
-            )
+            factor = _factor(a, b, start, start, offset, C.scale_words, C)
+            at = start + offset
+            total = _multiply(total, a, b, at, at, factor, a_inside, b_inside, C)
     # Only this last piece needs a mask along K, so that K never causes a compile.
     for step in tl.range(k // C.tile_k * (C.tile_k // C.step), tl.cdiv(k, C.step), num_stages=1):
         first = step * C.step
         before_end = first + tl.arange(0, C.step) < k
         a_mask = before_end[:, None] if a_inside is None else before_end[:, None] & a_inside
         b_mask = before_end[None, :] if b_inside is None else before_end[None, :] & b_inside
-        total = _multiply(total, a, b, first, first, _scale_index(first, C), a_mask, b_mask, C)
+        factor = _factor(a, b, first, first, 0, False, C)
+        total = _multiply(total, a, b, first, first, factor, a_mask, b_mask, C)
     return total
 
 
@@ -210,12 +240,11 @@ def _sum_sparse(a, b, pattern, block_row, k, C: tl.constexpr):
             a_inside = (start + tl.arange(0, C.step) < k)[:, None]
             # A step past the edge adds nothing, but its scales must exist.
             start = tl.minimum(start, (k - 1) // C.step * C.step)
-        if C.b_scale_columns == 32:
-            scale_index = slot * (BLOCK // 32) + within // 32
-        else:
-            scale_index = _scale_index(start, C)
+        # A sparse operand keeps MXFP8's scales by block, and all others as the dense matrix does.
+        scaled_at = slot * BLOCK + within if C.b_scale_columns == 32 else start
+        factor = _factor(a, b, start, scaled_at, 0, False, C)
         block = _Side(b.rows + slot * BLOCK, b.step, b.scales, b.scale_step)
-        total = _multiply(total, a, block, start, within, scale_index, a_inside, None, C)
+        total = _multiply(total, a, block, start, within, factor, a_inside, None, C)
     return total
 
 
@@ -269,7 +298,6 @@ def _matmul_kernel(
     row, column = down * C.tile_m + tl.arange(0, C.tile_m), block_row * C.block_rows + within
     a_row, b_row = tl.minimum(row, m - 1), tl.minimum(column, n - 1)
     stored_row = b_row if pattern_index is None else within
-    # A sparse operand keeps MXFP8's scales by block, and all others by row of the dense matrix.
     scale_row = stored_row if C.b_scale_columns == 32 else b_row
     left = _side_at(
         a, a_pitch, a_scales, a_scale_stride, a_scale_step, a_row, a_row, False, C.a_scale_rows, C

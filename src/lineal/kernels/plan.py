@@ -24,10 +24,10 @@ _TILE_GROUP = 8
 _DENSIFY_TOKENS = 400
 """Building a dense weight from its blocks takes as long as multiplying it by this many tokens."""
 _SPARSE_EFFICIENCY = {
-    "hopper": {128: 0.9, 64: 0.55},
-    "portable": {128: 0.5, 64: 0.4, 32: 0.24, 16: 0.1},
+    "sparse": {128: 0.86, 64: 0.55, 32: 0.27, 16: 0.085},
+    "sampled": {128: 0.76, 64: 0.37, 32: 0.14, 16: 0.04},
 }
-"""A sparse kernel's rate over the dense one's, by the block side that limits its tiles."""
+"""A sparse kernel's rate over the dense one's, by the side of its tiles that a block limits."""
 _ELEMENT_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 
 
@@ -128,7 +128,9 @@ def plan_sparse(m: int, block: tuple[int, int], product: Product, gpu: Gpu) -> M
     promotes = _promotes(product, element, folds=True)
     if block[0] == 64 and PROMOTION_DEPTH in (product.a.columns, product.b.columns):
         return _plan_portable("sparse", m, product, gpu, block)
-    return HopperPlan("sparse", 128 if m <= 128 else 256, block[0], element, promotes, False, 4)
+    # Narrow tiles read more of x for each product, so less of it must stay in L2.
+    group = _TILE_GROUP * block[0] // 128
+    return HopperPlan("sparse", 128 if m <= 128 else 256, block[0], element, promotes, False, group)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -143,9 +145,9 @@ def plan_sampled(block: tuple[int, int], product: Product, gpu: Gpu) -> MatmulPl
     return plan._replace(tile_m=tile_m, tile_n=tile_n, warps=4 if tile_m * tile_n > 512 else 2)
 
 
-def dense_is_faster(plan: MatmulPlan, tokens: int, side: int, density: float) -> bool:
-    """Whether to expand the blocks and multiply densely. `side` is the limiting block side."""
-    efficiency = _SPARSE_EFFICIENCY["hopper" if isinstance(plan, HopperPlan) else "portable"][side]
+def dense_is_faster(plan: MatmulPlan, tokens: int, density: float) -> bool:
+    """Whether a dense matmul beats this sparse plan, though it must first expand the blocks."""
+    efficiency = _SPARSE_EFFICIENCY[plan.walk][min(plan.tile_m, plan.tile_n)]
     return tokens > FEW_ROWS and density / efficiency > 1 + _DENSIFY_TOKENS / tokens
 
 
@@ -198,14 +200,23 @@ def _plan_portable(
     element = _native_element(product, gpu)
     if element == "fp8" and block[1] < 32:
         element = "fp16"  # The FP8 instruction is 32 deep.
-    scale_blocks = [side.columns for side in (product.a, product.b) if side.columns != WHOLE]
-    step = min({"fp8": PROMOTION_DEPTH, "fp32": 32}.get(element, 64), block[1], *scale_blocks)
     promotes = _promotes(product, element, folds=False)
-    tile_n = min(block[0], 64)
+    scale_blocks = [side.columns for side in (product.a, product.b) if side.columns != WHOLE]
+    # Only Hopper has the shared memory for long steps and many stages.
+    streams = m <= 16 and gpu.family == "hopper" and element != "fp32"
+    step = PROMOTION_DEPTH if element == "fp8" or streams else 32 if element == "fp32" else 64
+    step = min(step, block[1], *scale_blocks)
+    tile_m, tile_n = 128 if m > FEW_ROWS else 64 if m > 16 else 16, min(block[0], 64)
+    plan = PortablePlan(walk, tile_m, tile_n, step, step, element, promotes, 3, 4)
+    if walk == "sparse":
+        # Triton spends half of the stages on the pattern's indices.
+        return plan._replace(stages=11 if streams else 5)
+    if streams and element != "fp8":
+        # The weight is widened in registers, which twice as many programs do faster.
+        return plan._replace(tile_n=32, tile_k=256, stages=6, warps=2)
+    if streams:
+        # 80 KiB in flight for each multiprocessor keep the memory bus full.
+        return plan._replace(tile_k=256, stages=6)
     if m > FEW_ROWS:
-        return PortablePlan(walk, 128, tile_n, step, step, element, promotes, 3, 4)
-    tile_m = 16 if m <= 16 else 64
-    # 80 KiB in flight for each multiprocessor keep the memory bus full. Only Hopper has the room.
-    stages = 6 if gpu.family == "hopper" and tile_m == 16 else 3
-    tile_k = step if walk == "sparse" else 2 * step
-    return PortablePlan(walk, tile_m, tile_n, tile_k, step, element, promotes, stages, 4)
+        return plan
+    return plan._replace(tile_k={"fp8": 256, "fp32": 64}.get(element, 128))

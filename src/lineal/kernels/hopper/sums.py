@@ -87,6 +87,19 @@ def _load_scales(ring, stage, FIRST: gl.constexpr, SUMS: gl.constexpr, C: gl.con
 
 
 @gluon.jit
+def _end_basic_block(never):
+    """A loop that never runs. The assembler moves no instruction up past it."""
+    gl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.u32 p, $1, 0; L: @p nanosleep.u32 0; @p bra.uni L; } // $0",
+        "=r,r",
+        [never.to(gl.int32)],
+        gl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@gluon.jit
 def sum_promoted(ring, stage, phase, steps, never, FIRST: gl.constexpr, C: gl.constexpr):
     """Add each stage's products to fp32 sums, times that stage's scales if they vary along K."""
     PARTS: gl.constexpr = C.tile_m // 128
@@ -94,45 +107,40 @@ def sum_promoted(ring, stage, phase, steps, never, FIRST: gl.constexpr, C: gl.co
     totals = ()
     for _ in gl.static_range(PARTS):
         totals += (gl.zeros((64, C.tile_n), gl.float32, SUMS),)
-    partial = gl.zeros((64, C.tile_n), gl.float32, SUMS)
-    # A "no" that the assembler cannot foresee makes every partial result use the same registers.
-    accumulates = never if C.variant & 8 else gl.num_programs(1) == 0
+    unread = gl.zeros((64, C.tile_n), gl.float32, SUMS)
     for _step in range(steps):
         mbarrier.wait(ring.full.index(stage), phase)
-        if C.blockwise and C.variant & 1:
+        if C.blockwise:
             a_scales, b_scale = _load_scales(ring, stage, FIRST, SUMS, C)
+            if C.variant & 1:
+                factors = ()
+                for part in gl.static_range(PARTS):
+                    factors += (
+                        _in_order("mul.rn.f32 $0, $1, $2;", "=f,f,f", (a_scales[part], b_scale)),
+                    )
+                if C.variant & 2:
+                    _end_basic_block(never)
         updated = ()
         for part in gl.static_range(PARTS):
             rows, columns = _rows(ring, stage, FIRST + 64 * part, C), _columns(ring, stage, C)
-            pending = warpgroup_mma(rows, columns, partial, use_acc=accumulates, is_async=True)
-            if C.blockwise and not C.variant & 1 and part == 0:
-                a_scales, b_scale = _load_scales(ring, stage, FIRST, SUMS, C)
+            pending = warpgroup_mma(rows, columns, unread, use_acc=False, is_async=True)
             partial = warpgroup_mma_wait(0, (pending,))
-            if C.blockwise and C.variant & 4 and part == 0:
-                mbarrier.wait(ring.full.index(stage), phase, pred=never)
-            if C.blockwise and C.variant & 16 and part == 0:
-                gl.inline_asm_elementwise(
-                    "{ .reg .pred p; setp.ne.u32 p, $1, 0; AGAIN: @p nanosleep.u32 0; @p bra.uni AGAIN; } // $0",
-                    "=r,r",
-                    [never.to(gl.int32)],
-                    gl.int32,
-                    is_pure=False,
-                    pack=1,
-                )
+            if C.shared_b_scale and part + 1 < PARTS and not C.variant & 1:
+                # Else the scales' product lands between the multiplies and stalls them: 6 % slower.
+                _end_basic_block(never)
             if part + 1 == PARTS:
                 mbarrier.arrive(ring.empty.index(stage))
             if not C.blockwise:
-                total = _in_order("add.rn.f32 $0, $1, $2;", "=f,f,f", (partial, totals[part]))
-            elif C.variant & 2:
-                scaled = _in_order("mul.rn.f32 $0, $1, $2;", "=f,f,f", (partial, a_scales[part]))
-                total = _in_order(
-                    "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", (scaled, b_scale, totals[part])
-                )
+                updated += (_in_order("add.rn.f32 $0, $1, $2;", "=f,f,f", (partial, totals[part])),)
             else:
-                factor = _in_order("mul.rn.f32 $0, $1, $2;", "=f,f,f", (a_scales[part], b_scale))
+                if C.variant & 1:
+                    factor = factors[part]
+                else:
+                    factor = _in_order(
+                        "mul.rn.f32 $0, $1, $2;", "=f,f,f", (a_scales[part], b_scale)
+                    )
                 operands = (partial, factor, totals[part])
-                total = _in_order("fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", operands)
-            updated += (total,)
+                updated += (_in_order("fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", operands),)
         totals = updated
         stage, phase = advance(stage, phase, C.stages)
     return totals, stage, phase

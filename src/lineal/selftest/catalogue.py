@@ -1,0 +1,34 @@
+"""The probes of `lineal check`: every kernel and every walk, on shapes with ragged edges."""
+
+from lineal.selftest.probes import MatmulProbe, Probe, QuantizeBlocksProbe, QuantizeProbe
+
+FEW, SOME, SMALL, LARGE = (13, 208, 912), (50, 208, 912), (300, 208, 912), (2600, 2448, 400)
+"""M, N, K for each of an H100's tile sizes. On the last, each program computes several tiles."""
+SPARSE = (300, 1296, 912)
+
+PROBES: tuple[Probe, ...] = (
+    QuantizeProbe("row"),
+    *(QuantizeProbe(name, columnwise=True) for name in ("row", "tensor", "1x128", "128x128", "mx")),
+    QuantizeProbe("mx-rebased"),
+    QuantizeBlocksProbe("row", (64, 64)),
+    *(MatmulProbe("row", "row", shape, bias=True) for shape in (FEW, SMALL, LARGE)),
+    MatmulProbe("row", "row", (300, 250, 250)),
+    MatmulProbe("row", "row", LARGE, "fast"),
+    MatmulProbe("none", "row", FEW),
+    MatmulProbe("none", "row", SMALL),
+    *(MatmulProbe("1x128", "128x128", shape) for shape in (FEW, LARGE)),
+    MatmulProbe("1x128", "1x128", LARGE),
+    *(MatmulProbe("mx-rebased", "mx", shape) for shape in (FEW, SMALL)),
+    MatmulProbe("mx-rebased", "mx", SMALL, uneven=True),
+    MatmulProbe("none", "none", SMALL, walk="signals"),
+    MatmulProbe("row", "row", SMALL, walk="signals"),
+    MatmulProbe("none", "none", SPARSE, walk="sparse"),
+    MatmulProbe("none", "none", SPARSE, walk="sparse", transposed=True),
+    MatmulProbe("none", "none", SPARSE, walk="sparse", block=(32, 32)),
+    MatmulProbe("none", "none", (13, *SPARSE[1:]), walk="sparse"),
+    MatmulProbe("row", "row", SPARSE, walk="sparse"),
+    MatmulProbe("row", "row", (2600, 208, 912), walk="sparse", block=(32, 32), density=0.9),
+    MatmulProbe("none", "none", (912, 400, 300), walk="sampled", transposed=True),
+    MatmulProbe("row", "row", (912, 400, 300), walk="sampled", block=(64, 64)),
+    MatmulProbe("row", "row", (912, 400, 2600), walk="sampled", block=(32, 32), density=0.9),
+)

@@ -1,0 +1,210 @@
+"""Probes: each launches kernels on poisoned memory, and then verifies what they wrote."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from lineal import reference, sparse_reference
+from lineal.bench.checks import (
+    ACCUMULATION_ERROR,
+    bits_check,
+    reference_copy,
+    reference_values,
+    require_all,
+)
+from lineal.formats import SCALINGS, UNSCALED
+from lineal.operand import Operand, empty_operand, plain, scale_of, with_aligned_rows
+from lineal.pattern import Pattern, SparseOperand, empty_sparse_operand, pattern_of
+
+Verify = Callable[[], None]
+"""Raises `WrongResult` unless the launch was right."""
+
+_CHUNKS, _PIVOT, _SIGNAL_SECONDS = 5, 2, 1.0
+
+
+@dataclass(frozen=True)
+class QuantizeProbe:
+    """Quantize a matrix, and dequantize it again."""
+
+    scaling: str
+    shape: tuple[int, int] = (300, 400)
+    columnwise: bool = False
+    rowwise: bool = True
+    dtype: torch.dtype = torch.bfloat16
+
+    def __str__(self) -> str:
+        copies = [name for name in ("rowwise", "columnwise") if getattr(self, name)]
+        return f"quantize {self.scaling}, {' and '.join(copies)}, {self.shape[0]}x{self.shape[1]}"
+
+    def launch(self, backend: ModuleType, device: torch.device) -> Verify:
+        x, scaling = _random(*self.shape, self.dtype, device), SCALINGS[self.scaling]
+        x[1], x[2, :32], x[3, 5] = 0, x[2, :32] * 2.0**-12, 2.0**10
+        sources = (x if self.rowwise else None, x.T if self.columnwise else None)
+        copies = [
+            None if side is None else empty_operand(len(side), side.shape[1], scaling, device)
+            for side in sources
+        ]
+        backend.quantize(x, *copies, None)
+        made = [(c, s) for c, s in zip(copies, sources, strict=True) if c and s is not None]
+        values = _poisoned(made[0][1].shape, self.dtype, device)
+        backend.dequantize(made[0][0], values)
+
+        def verify() -> None:
+            for copy, source in made:
+                expected = reference_copy(source, scaling)
+                # A kernel may leave the rebasing to the matmul, which finds the same bytes.
+                got = reference.rebase(copy) if scaling.rebased else copy
+                expected = reference.rebase(expected) if scaling.rebased else expected
+                parts = {"the data": expected.data, "the scale": scale_of(expected)}
+                bits_check(parts)([got.data, scale_of(got)])
+            bits_check({"the values": reference_values(made[0][0], self.dtype)})([values])
+
+        return verify
+
+
+@dataclass(frozen=True)
+class QuantizeBlocksProbe:
+    """Quantize the kept blocks of a matrix, and dequantize them again."""
+
+    scaling: str
+    block: tuple[int, int]
+
+    def __str__(self) -> str:
+        return f"quantize {self.scaling}, blocks of {self.block[0]}x{self.block[1]}"
+
+    def launch(self, backend: ModuleType, device: torch.device) -> Verify:
+        pattern, dtype = _pattern((300, 400), self.block, 0.6, device), torch.bfloat16
+        blocks = sparse_reference.to_blocks(_random(*pattern.shape, dtype, device), pattern)
+        got, expected = (empty_sparse_operand(pattern, SCALINGS[self.scaling]) for _ in range(2))
+        values = _poisoned(blocks.shape, dtype, device)
+        backend.quantize_sparse(blocks, got)
+        backend.dequantize_sparse(got, values)
+
+        def verify() -> None:
+            sparse_reference.quantize_sparse(blocks, expected)
+            exact = torch.empty_like(values)
+            sparse_reference.dequantize_sparse(expected, exact)
+            bits_check({"the data": expected.data, "the values": exact})([got.data, values])
+
+        return verify
+
+
+@dataclass(frozen=True)
+class MatmulProbe:
+    """`a @ b.T` for the scalings `a` and `b`; see `kernels.hopper.shared.Config` for the walks."""
+
+    a: str
+    b: str
+    shape: tuple[int, int, int]
+    accumulate: str = "precise"
+    walk: str = "dense"
+    block: tuple[int, int] = (128, 128)
+    density: float = 0.3
+    dtype: torch.dtype = torch.bfloat16
+    """Of the output, and of the sides that are not quantized."""
+    bias: bool = False
+    uneven: bool = False
+    """One block of each row is far smaller than the rest, which MXFP8 cannot rebase."""
+    transposed: bool = False
+    """A sparse b, or both sides of a sampled product, are stored as backward finds them."""
+
+    def __str__(self) -> str:
+        words = [f"{self.walk} matmul {self.a} by {self.b}", "x".join(map(str, self.shape))]
+        if self.walk in ("sparse", "sampled"):
+            words.append(f"{self.density:.0%} in blocks of {self.block[0]}x{self.block[1]}")
+        words += [self.accumulate, str(self.dtype).removeprefix("torch.")]
+        words += [name for name in ("bias", "uneven", "transposed") if getattr(self, name)]
+        return ", ".join(words)
+
+    def launch(self, backend: ModuleType, device: torch.device) -> Verify:
+        m, n, k = self.shape
+        left, right = (_random(rows, k, self.dtype, device) for rows in (m, n))
+        if self.uneven:
+            right[:, :32] *= 2.0**-20
+        if self.transposed and self.walk == "sampled":
+            left, right = (with_aligned_rows(side.T).T for side in (left, right))
+        a, b = _operand(left, self.a), _operand(right, self.b)
+        bias = _random(1, n, self.dtype, device)[0] if self.bias else None
+        out, pattern = _poisoned((m, n), self.dtype, device), None
+        if self.walk == "dense":
+            backend.matmul_nt(a, b, bias, out, self.accumulate)
+        elif self.walk == "signals":
+            signals = torch.ones(_CHUNKS, dtype=torch.int32, device=device)
+            expired = torch.zeros(1, dtype=torch.int32, pin_memory=device.type == "cuda")
+            backend.async_matmul_nt(
+                a, b, out, signals, _PIVOT, _SIGNAL_SECONDS, expired, self.accumulate
+            )
+        elif self.walk == "sparse":
+            blocks = self._sparse(right)
+            backend.sparse_matmul_nt(a, blocks, bias, out, self.accumulate)
+            b = sparse_reference.dense_operand(blocks)
+        else:
+            pattern = _pattern((m, n), self.block, self.density, device)
+            out = _poisoned((pattern.kept, *self.block), self.dtype, device)
+            backend.sampled_matmul_nt(a, b, pattern, out, self.accumulate)
+        return lambda: _verify_product(out, a, b, bias, pattern)
+
+    def _sparse(self, matrix: Tensor) -> SparseOperand:
+        pattern = _pattern((len(matrix), matrix.shape[1]), self.block, self.density, matrix.device)
+        if self.transposed:
+            pattern = _pattern(pattern.T.shape, pattern.T.block, self.density, matrix.device).T
+            blocks = sparse_reference.to_blocks(matrix.T, pattern.T).mT
+        else:
+            blocks = sparse_reference.to_blocks(matrix, pattern)
+        if SCALINGS[self.b] == UNSCALED:
+            return SparseOperand(blocks, None, UNSCALED, pattern)
+        operand = empty_sparse_operand(pattern, SCALINGS[self.b])
+        sparse_reference.quantize_sparse(blocks, operand)
+        return operand
+
+
+Probe = QuantizeProbe | QuantizeBlocksProbe | MatmulProbe
+
+
+def _verify_product(
+    got: Tensor, a: Operand, b: Operand, bias: Tensor | None, pattern: Pattern | None
+) -> None:
+    left, right = (
+        side.data.double() if side.scale is None else reference_values(side, torch.float64)
+        for side in (a, b)
+    )
+    exact, bound = left @ right.T, left.abs() @ right.abs().T * ACCUMULATION_ERROR
+    if bias is not None:
+        exact += bias
+    if pattern is not None:
+        exact, bound = (sparse_reference.to_blocks(x, pattern) for x in (exact, bound))
+    bound += (exact.abs() + bound) * torch.finfo(got.dtype).eps / 2
+    require_all((got - exact).abs() <= bound, "elements are outside their bound against float64")
+
+
+def _random(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Normal data whose size drifts along both axes, so that a misplaced scale shows."""
+    generator = torch.Generator().manual_seed(rows)
+    down = torch.exp2(torch.rand(rows, 1, generator=generator) * 4 - 2)
+    across = torch.exp2(torch.sin(torch.arange(columns) / 37))
+    return (torch.randn(rows, columns, generator=generator) * down * across).to(device, dtype)
+
+
+def _operand(matrix: Tensor, name: str) -> Operand:
+    scaling = SCALINGS[name]
+    if scaling == UNSCALED:
+        return plain(matrix)
+    copy = reference_copy(matrix, scaling)
+    return reference.rebase(copy) if scaling.rebased else copy
+
+
+def _pattern(
+    shape: tuple[int, int], block: tuple[int, int], density: float, device: torch.device
+) -> Pattern:
+    """Random, but with a full last block row, an empty first one and so every extreme."""
+    grid = [-(-length // side) for length, side in zip(shape, block, strict=True)]
+    mask = torch.rand(grid, generator=torch.Generator().manual_seed(0)) < density
+    mask[0], mask[-1] = False, True
+    return pattern_of(mask.to(device), shape, block)
+
+
+def _poisoned(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.full(shape, torch.nan, dtype=dtype, device=device)

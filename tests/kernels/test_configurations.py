@@ -1,0 +1,151 @@
+"""Every configuration that a plan can return: compiled on any machine, and run on a GPU."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+
+from lineal.formats import ACCUMULATIONS, FORMATS, SCALINGS
+from lineal.kernels import plan
+from lineal.kernels.gpu import Gpu, families_for, force_family
+from lineal.operand import empty_operand
+from lineal.pattern import BLOCK_SIZES
+from lineal.selftest.catalogue import FEW, LARGE, PROBES, SMALL, SOME, SPARSE
+from lineal.selftest.probes import MatmulProbe, QuantizeBlocksProbe, QuantizeProbe
+
+offline = pytest.importorskip("kernels.offline")
+
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+LAYER_PAIRS = [
+    ("row", "row"),
+    ("1x128", "128x128"),
+    ("1x128", "1x128"),
+    ("mx", "mx"),
+    *(("none", name) for name in ("none", "row", "128x128", "mx")),
+]
+"""The scalings that layers multiply. One scale a tensor compiles as one a row does."""
+
+
+def quantize_probes():
+    for name in ("row", "tensor", "1x128", "128x128", "mx", "mx-rebased", "mx-ocp"):
+        for rowwise, columnwise in ((True, False), (True, True), (False, True)):
+            yield QuantizeProbe(name, (300, 400), columnwise, rowwise)
+    for name, columns in itertools.product(("row", "mx-rebased"), (2048, 8192, 16384, 32768)):
+        yield QuantizeProbe(name, (5, columns))
+    yield QuantizeProbe("row", (5, 33000))
+    yield from (QuantizeProbe("mx", (33, 250), True, dtype=dtype) for dtype in DTYPES[1:])
+    yield from (QuantizeBlocksProbe(name, (128, 32)) for name in ("tensor", "128x128", "mx"))
+
+
+def matmul_probes():
+    sizes = [(side, side) for side in BLOCK_SIZES]
+    for (a, b), accumulate, dtype in itertools.product(LAYER_PAIRS, ACCUMULATIONS, DTYPES):
+        if dtype != torch.bfloat16 and (a != "none" or b in ("128x128", "mx")):
+            continue
+        probe = MatmulProbe(a, b, SMALL, accumulate, dtype=dtype)
+        if (a, b) != ("none", "none"):
+            yield from (replace(probe, shape=shape) for shape in (FEW, SOME, SMALL, LARGE))
+        if b != "1x128":
+            yield from (replace(probe, shape=shape, walk="signals") for shape in (SMALL, LARGE))
+        for block in sizes if accumulate == "precise" and a == b else sizes[-1:]:
+            if b == "mx" and block[0] < 32:
+                continue
+            if b != "1x128":
+                for m in (13, 50, 100, 300):
+                    yield replace(probe, shape=(m, *SPARSE[1:]), walk="sparse", block=block)
+            if a == b:
+                sampled = replace(probe, shape=(912, 400, 96), walk="sampled", block=block)
+                yield replace(sampled, transposed=a == "none")
+
+
+def plan_of(probe, gpu):
+    product = plan.Product(SCALINGS[probe.a], SCALINGS[probe.b], probe.dtype, probe.accumulate)
+    (m, n, _), block = probe.shape, probe.block
+    if probe.walk == "sparse":
+        return plan.plan_sparse(m, block, product, gpu)
+    if probe.walk == "sampled":
+        return plan.plan_sampled(block, product, gpu)
+    return (plan.plan_matmul if probe.walk == "dense" else plan.plan_signals)(m, n, product, gpu)
+
+
+def probes_for(family):
+    """One probe for each plan and pair of scalings; off Hopper, one for each plan."""
+    gpu, distinct = Gpu(family, 132), {}
+    for probe in matmul_probes():
+        scalings = (probe.a, probe.b) if family == "hopper" else "mx" in (probe.a, probe.b)
+        if (chosen := plan_of(probe, gpu)) is not None:
+            distinct.setdefault((chosen, scalings), probe)
+    if family != "hopper":
+        return [*(p for p in PROBES if not isinstance(p, MatmulProbe)), *distinct.values()]
+    mixed = [("row", "mx"), ("mx", "128x128"), ("tensor", "1x128"), ("1x128", "none")]
+    extra = [MatmulProbe(a, b, shape) for a, b in mixed for shape in (FEW, SMALL)]
+    extra += [MatmulProbe("row", "row", LARGE, dtype=dtype, bias=True) for dtype in DTYPES[1:]]
+    extra += [MatmulProbe("mx", "mx", (13, 208, 1024))]
+    return list(dict.fromkeys([*PROBES, *quantize_probes(), *distinct.values(), *extra]))
+
+
+def cases(families):
+    return [
+        pytest.param(key, probe, id=f"{key}: {probe}")
+        for key, family in families.items()
+        for probe in probes_for(family)
+    ]
+
+
+def launch(probe, device, monkeypatch):
+    if isinstance(probe, MatmulProbe) and probe.density < 0.9:
+        monkeypatch.setattr(offline.dispatch, "dense_is_faster", lambda *_: False)
+    return probe.launch(offline.dispatch, device)
+
+
+def test_the_probes_cover_every_format():
+    probed = {probe.scaling for probe in quantize_probes()}
+    assert probed >= {side.name for format in FORMATS.values() for side in format} - {"none"}
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the kernels in the next test")
+@pytest.mark.parametrize(("capability", "probe"), cases(offline.FAMILY))
+def test_it_compiles_without_spills_and_fits_shared_memory(capability, probe, monkeypatch):
+    with offline.compiling_for(capability) as binaries:
+        launch(probe, torch.device("cpu"), monkeypatch)
+    assert binaries
+    for binary in binaries:
+        assert offline.spilled_bytes(binary) == 0, binary.name
+        assert binary.metadata.shared <= offline.SHARED_BYTES[capability], binary.name
+        # Going through fp16 would round twice, and so miss the reference's bits.
+        if binary.name == "_quantize_kernel" and capability >= 89:
+            assert "cvt.rn.satfinite.e4m3x2.f32" in binary.asm["ptx"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("forced", "probe"), cases({f: f for f in offline.FAMILY.values()}))
+def test_it_matches_the_reference(forced, probe, device, monkeypatch):
+    if forced not in families_for(device):
+        pytest.skip(f"this GPU cannot run the {forced} kernels")
+    with force_family(forced):
+        launch(probe, device, monkeypatch)()
+
+
+@pytest.mark.parametrize("pair", LAYER_PAIRS[:4])
+def test_token_counts_from_1_to_4096_need_at_most_four_plans(pair):
+    product = plan.Product(*(SCALINGS[name] for name in pair), torch.bfloat16, "precise")
+    plans = {plan.plan_matmul(m, 4096, product, Gpu("hopper", 132)) for m in range(1, 4097)}
+    assert len(plans) <= 4
+
+
+def test_a_new_token_count_compiles_nothing_new():
+    def binaries_for(counts):
+        with offline.compiling_for(90) as binaries:
+            for m in counts:
+                x, cpu = torch.empty(m, 256, dtype=torch.bfloat16), torch.device("cpu")
+                copies = [empty_operand(*s, SCALINGS["row"], cpu) for s in (x.shape, x.T.shape)]
+                weight = empty_operand(256, 256, SCALINGS["row"], cpu)
+                offline.dispatch.quantize(x, *copies, None)
+                offline.dispatch.matmul_nt(copies[0], weight, None, torch.empty_like(x), "precise")
+                dw = x.new_empty(256, 256)
+                offline.dispatch.matmul_nt(copies[1], copies[1], None, dw, "precise")
+        return {binary.hash for binary in binaries}
+
+    counts = [*range(1, 300), 1024, 4095, 4096]
+    assert binaries_for(counts) == binaries_for([2, 17, 65])
