@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from lineal import sparse
+from lineal.checkpoint import load, save
 from lineal.conversion import convert, freeze
 from lineal.explanation import explain
 from lineal.nn.functional import linear
@@ -29,11 +30,13 @@ __all__ = [
     "explain",
     "freeze",
     "linear",
+    "load",
     "matmul_nt",
     "parallel",
     "parallelize",
     "quantize",
     "reuse_weights",
+    "save",
     "sparse",
 ]
 

@@ -1,5 +1,6 @@
 """`convert` and `freeze`. Both check everything first, so a failure changes nothing."""
 
+import sys
 import warnings
 from typing import TypeVar
 
@@ -32,7 +33,7 @@ def convert(
 ) -> Model:
     """Make the linear layers of `model` compute by `recipe`, in place, and return it.
 
-    Parameters, hooks and the `state_dict` stay as they are. The output head and
+    Parameters, hooks and the `state_dict` stay as they are. The output head, LoRA adapters and
     mixture-of-experts routers are left alone; `lineal.explain` lists every layer.
     A layer with a weight in torch's BSR layout becomes a sparse layer, as by `sparsify`.
 
@@ -116,7 +117,20 @@ def freeze(model: Model) -> Model:
             if key not in packed:
                 packed[key] = pack(ops.quantize_one(layer._matrix(), weight_scaling(layer.recipe)))
             make_frozen(layer, packed[key])
+    _keep_savable(model)
     return model
+
+
+def _keep_savable(model: nn.Module) -> None:
+    """Left alone, `save_pretrained` would write FP8 bytes that readers take for the weights."""
+    savable = [module for module in model.modules() if hasattr(module, "save_pretrained")]
+    transformers = sys.modules.get("transformers")
+    if savable and transformers is not None and transformers.__version__.startswith("5."):
+        from lineal.checkpoint.export import keep_savable
+
+        for module in savable:
+            if isinstance(module, transformers.PreTrainedModel):
+                keep_savable(module)
 
 
 def _freeze_sparse(

@@ -10,6 +10,7 @@ from lineal.conversion import NOTE, SPARSE_NOTE, bypassed_layers
 from lineal.formats import UNSCALED
 from lineal.kernels import describe_matmul, describe_sparse_matmul
 from lineal.nn import sparse
+from lineal.nn.calibrated import CalibratedLayer
 from lineal.nn.frozen import FrozenLayer
 from lineal.nn.linear import QuantizedLayer, conv1d_base, require_module
 from lineal.recipe import Recipe, activation_scaling, as_recipe, weight_scaling
@@ -82,6 +83,7 @@ def _shape(layer: nn.Module) -> tuple[int, ...]:
 def _notes(layer: nn.Module) -> str:
     notes = [
         None if isinstance(layer, FrozenLayer) else layer.__dict__.get(NOTE),
+        str(layer._input_rule) if isinstance(layer, CalibratedLayer) else None,
         None if sparse.layer_pattern(layer) else layer.__dict__.get(SPARSE_NOTE),
     ]
     return "; ".join(filter(None, notes))

@@ -13,6 +13,7 @@ from lineal.nn.sparse_weight import is_packed
 Globs = str | Iterable[str]
 
 _ROUTER_NAMES = ("gate", "router", "gating", "shared_expert_gate")
+_ADAPTER_NAMES = ("lora_A", "lora_B")
 
 
 def linears(model: nn.Module) -> dict[nn.Module, list[str]]:
@@ -68,6 +69,8 @@ def sensitive(model: nn.Module) -> dict[nn.Module, str]:
         for name, child in children.items():
             if name == "router" or (has_experts and name in _ROUTER_NAMES):
                 found |= dict.fromkeys(child.modules(), "a mixture-of-experts router")
+            if name in _ADAPTER_NAMES:
+                found |= dict.fromkeys(child.modules(), "a LoRA adapter")
         head = _output_head(module)
         if head is not None:
             found |= dict.fromkeys(head.modules(), "the output head")

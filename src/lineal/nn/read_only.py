@@ -87,5 +87,6 @@ _READS_MEMORY = (
 )
 _READ_ONLY = (
     "a frozen layer's weight is read-only and takes no gradient; give it new values with "
-    "load_state_dict, or change it before lineal.freeze"
+    "load_state_dict, or change it before lineal.freeze. To merge LoRA adapters into it, call "
+    "lineal.integrations.peft.adapt(model) first"
 )

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lineal.formats import E4M3, FORMATS, UNSCALED, Scaling
+from lineal.formats import E4M3, E8M0, FORMATS, UNSCALED, Scaling
 from lineal.operand import Operand, scale_of
 
 FORMAT_VERSION = 1
@@ -59,6 +59,9 @@ def take_operand(
             f"{scale_key} is missing, and the FP8 values of {data_key} mean nothing without it; "
             "load the whole checkpoint"
         )
+    # A model's folder has exponents as bytes, and a single scale as a vector.
+    scale = scale.view(E8M0) if scale.dtype == torch.uint8 else scale
+    scale = scale[None] if scale.shape == (1,) else scale
     if not _fits(scale, shape, scaling):
         others = [
             repr(name) for name, other in FORMATS.items() if _fits(scale, shape, other.weight)
