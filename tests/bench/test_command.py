@@ -5,6 +5,7 @@ import torch
 
 from lineal import ops
 from lineal.bench import report
+from lineal.bench.suites import SUITES
 from lineal.cli import bench_command
 from lineal.cli.main import main
 
@@ -29,7 +30,7 @@ def test_a_run_prints_tables_and_its_json_renders_as_markdown(pretend_gpu, tmp_p
     stored = json.loads(path.read_text())
     assert (stored["version"], stored["hardware"]) == (report.VERSION, HARDWARE)
     assert stored["versions"]["torch"] == torch.__version__
-    assert list(stored["suites"]) == ["matmul", "block", "quantize", "mlp", "memory", "async", "sparse"]
+    assert list(stored["suites"]) == [name for name, suite in SUITES.items() if suite.by_default]
 
     assert main(["bench", "mlp", "--markdown", str(path)]) == 0
     markdown = capsys.readouterr().out
