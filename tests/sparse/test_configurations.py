@@ -44,7 +44,7 @@ def cases():
     for case in sorted(QUICK.union(every)):
         kind, (height, width), tokens = case
         if kind != "mxfp8" or min(height, width) >= 32:
-            group = "quick" if case in QUICK else "rest"
+            group = "quick" if case in QUICK else "exhaustive"
             yield pytest.param(*case, id=f"{group}-{kind}-{height}x{width}-{tokens}")
 
 
@@ -54,17 +54,6 @@ def uneven_mask(block):
     mask[-1] = True
     mask[1] = mask[:, 1] = False
     return mask
-
-
-@pytest.fixture
-def choose_dense(device, monkeypatch):
-    """Overrule the plan's choice between the sparse kernels and the dense ones."""
-
-    def choose(dense):
-        if device.type == "cuda":
-            monkeypatch.setattr("lineal.kernels.dispatch.dense_is_faster", lambda *_: dense)
-
-    return choose
 
 
 @pytest.mark.parametrize(("kind", "block", "tokens"), list(cases()))

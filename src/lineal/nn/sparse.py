@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lineal import ops, sparse_ops
 from lineal.formats import E4M3, FLOAT_DTYPES, UNSCALED, Scaling
-from lineal.nn import functional, sparse_state, state
+from lineal.nn import functional, sparse_state, stale, state
 from lineal.nn.blocks import covers, mask_of, require_block_fits
 from lineal.nn.frozen import BUFFERS, FrozenLayer
 from lineal.nn.linear import (
@@ -242,6 +242,7 @@ def layer_pattern(layer: nn.Module) -> Pattern | None:
 
 def refill(parameter: nn.Parameter, values: Tensor) -> nn.Parameter:
     """Give a Parameter values of another shape, so that optimizers go on holding it."""
+    stale.note_reshaping(parameter)
     parameter.grad = None
     # Autograd remembers the old shape while an old graph lives, unless the dtype changes.
     parameter.data = values.new_empty(0, dtype=torch.float64)
@@ -266,6 +267,7 @@ def adopt_packed(layers: list[nn.Module]) -> None:
                 blocks, pattern = unpack(weight, "weight")
                 parameter = nn.Parameter(blocks.detach().contiguous(), weight.requires_grad)
                 adopted[id(weight)] = parameter, pattern._replace(index=pattern.index.clone())
+                stale.note_replaced(weight)
             make_sparse(layer, *adopted[id(weight)])
 
 

@@ -1,6 +1,7 @@
 """`PackedWeight`: a matrix that stores only its kept blocks, as a tensor."""
 
 import functools
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,8 @@ from lineal.sparse_reference import to_blocks, to_matrix
 
 FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
 """The torch functions that have a sparse kernel, entered by the module that has it."""
+_HOOK_KEY = -1
+"""torch numbers a tensor's hooks from 0."""
 
 
 class PackedWeight(Tensor):
@@ -183,8 +186,10 @@ def _prepare(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         raise RuntimeError("a packed weight has no dense memory; use values() or to_dense()")
     for weight in _packed_in((args, kwargs)):
         if weight.requires_grad and weight.is_leaf and "_hooked" not in weight.__dict__:
-            hook = functools.partial(_packed_gradient, weight._pattern())
-            weight.__dict__["_hooked"] = weight.register_hook(hook)
+            # Module.to swaps a tensor's contents, which unhooks it until its hooks are assigned.
+            hooks = weight._backward_hooks or OrderedDict()
+            hooks[_HOOK_KEY] = functools.partial(_packed_gradient, weight._pattern())
+            weight._backward_hooks, weight.__dict__["_hooked"] = hooks, True
 
 
 _KEEP_ZEROS = frozenset(

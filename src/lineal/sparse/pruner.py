@@ -128,8 +128,7 @@ class Pruner:
         group: "dist.ProcessGroup | None" = None,
     ) -> None:
         require_module(model)
-        if not isinstance(optimizer, torch.optim.Optimizer):
-            raise TypeError(f"optimizer is a {type(optimizer).__name__}; pass a torch Optimizer")
+        optimizer = _state_owner(optimizer)
         _require_count("start", start, 0)
         _require_count("end", end, start + 1)
         every = max((end - start) // DEFAULT_UPDATES, 1) if every is None else every
@@ -267,6 +266,19 @@ class Pruner:
         for key, array in arrays.items():
             pattern = pattern_on(array.device, target.kept, target.shape, self._block)
             states[key] = to_blocks(matrix_of(target.layers[0], array), pattern)
+
+
+def _state_owner(optimizer: object) -> torch.optim.Optimizer:
+    """The optimizer itself, or the one inside a wrapper such as accelerate's."""
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(f"optimizer is a {type(optimizer).__name__}; pass a torch Optimizer")
+    if hasattr(optimizer, "consolidate_state_dict"):
+        raise TypeError(
+            f"{type(optimizer).__name__} shards its state, which cannot be pruned or packed; "
+            "prune with a plain optimizer"
+        )
+    inner = getattr(optimizer, "optimizer", None)
+    return _state_owner(inner) if isinstance(inner, torch.optim.Optimizer) else optimizer
 
 
 def _targets(
