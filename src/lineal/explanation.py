@@ -7,7 +7,7 @@ from torch import nn
 
 from lineal import selection
 from lineal.conversion import NOTE, SPARSE_NOTE, bypassed_layers
-from lineal.formats import UNSCALED
+from lineal.formats import SCALINGS, UNSCALED
 from lineal.kernels import describe_matmul, describe_sparse_matmul
 from lineal.nn import sparse
 from lineal.nn.calibrated import CalibratedLayer
@@ -107,9 +107,12 @@ def _converted(name: str, layer: Any, tokens: int) -> Row:
     elif weight_scaling(recipe) == UNSCALED:
         kernel = "torch's own matmul"
     else:
+        inputs = activation_scaling(recipe)
+        if isinstance(layer, CalibratedLayer) and not recipe.weight_only:
+            inputs = SCALINGS[layer._input_rule.scaling]
         kernel = describe_matmul(
             (tokens, *shape),
-            (activation_scaling(recipe), weight_scaling(recipe)),
+            (inputs, weight_scaling(recipe)),
             recipe.accumulate,
             weight.dtype,
             weight.device,
