@@ -91,11 +91,14 @@ def _notes(layer: nn.Module) -> str:
 
 def _converted(name: str, layer: Any, tokens: int) -> Row:
     """A converted layer, or a plain one with a packed weight."""
-    if isinstance(layer, QuantizedLayer):
+    if isinstance(layer, sparse.SparseLayer) and not isinstance(layer, FrozenLayer):
+        recipe, weight = layer.recipe, layer.weight_blocks  # fully_shard may have cut them.
+    elif isinstance(layer, QuantizedLayer):
         recipe, weight = layer.recipe, layer._matrix()
     else:
         recipe, weight = as_recipe("none"), layer.weight
-    pattern, shape, exchange = sparse.layer_pattern(layer), tuple(weight.shape), None
+    pattern, exchange = sparse.layer_pattern(layer), None
+    whole = shape = tuple(weight.shape if pattern is None else pattern.shape)
     if getattr(layer, "_is_parallel", False):
         pattern, shape = layer._local_pattern(), layer._local_shape()
         exchange = layer._exchange_note()
@@ -119,7 +122,7 @@ def _converted(name: str, layer: Any, tokens: int) -> Row:
         )
     frozen = isinstance(layer, FrozenLayer)
     blocks = None if pattern is None else sparse.describe(pattern)
-    return Row(name, tuple(weight.shape), recipe, frozen, kernel, _notes(layer), blocks, exchange)
+    return Row(name, whole, recipe, frozen, kernel, _notes(layer), blocks, exchange)
 
 
 def _bare_weights(name: str, module: nn.Module) -> list[Row]:

@@ -199,7 +199,7 @@ def reuse_weights(model: nn.Module) -> Iterator[None]:
     """Quantize each weight of `model` once for all the calls inside this scope.
 
     Optimizer steps, `load_state_dict`, `.to()` and in-place operations are noticed. A raw write,
-    such as one through `.data`, is not: make it outside the scope.
+    such as one through `.data` or to FSDP2's shards, is not: make it outside the scope.
     """
     caches = [layer._weight_cache for layer in quantized_layers(model, "reuse").values()]
     for cache in caches:

@@ -15,7 +15,7 @@ from lineal.parallel.choice import transport_for
 from lineal.parallel.layer import ParallelLayer, device_of
 from lineal.parallel.replicas import LocalView, distributed
 from lineal.parallel.sequence import Stretch, blocks_around
-from lineal.parallel.sharing import share_inputs
+from lineal.parallel.sharing import is_attention, share_inputs
 from lineal.parallel.styles import (
     ColumnParallel,
     RowParallel,
@@ -177,7 +177,7 @@ def _require_sharded_attention(block: nn.Module, sharded: set[nn.Module]) -> Non
     """Attention that gathers nothing would attend to this rank's tokens alone."""
     for name, module in block.named_modules():
         has_layers = any(isinstance(child, nn.Linear) for child in module.children())
-        if hasattr(module, "head_dim") and has_layers and sharded.isdisjoint(module.children()):
+        if is_attention(module) and has_layers and sharded.isdisjoint(module.children()):
             raise ValueError(
                 f"the plan leaves out {name or 'the attention'}, which would then see only a "
                 "shard of the sequence; add it, or parallelize without sequence parallelism"

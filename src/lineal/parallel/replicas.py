@@ -4,14 +4,18 @@ They are DTensors too, because optimizers and gradient clipping refuse a mixture
 plain tensors. While their module runs, it sees plain tensors.
 """
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, distribute_tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lineal.parallel import borders
+
+_REPLACED = "_lineal_sharded"
 
 
 def distributed(
@@ -19,7 +23,29 @@ def distributed(
 ) -> nn.Parameter:
     """With the values that the rank `source` has, or each rank's own if that is None."""
     values = distribute_tensor(parameter.detach(), mesh, [placement], src_data_rank=source)
+    retire(parameter)
     return nn.Parameter(values, parameter.requires_grad)
+
+
+def retire(parameter: Tensor) -> None:
+    """An optimizer that holds a replaced Parameter would train nothing, and say nothing."""
+    parameter.__dict__[_REPLACED], parameter.grad = True, None
+    _watch_optimizers()
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    def refuse_retired(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        for group in optimizer.param_groups:
+            if any(_REPLACED in p.__dict__ and p.grad is None for p in group["params"]):
+                raise RuntimeError(
+                    "this optimizer holds parameters from before the model was sharded; make it "
+                    "after parallelize"
+                )
+
+    register_optimizer_step_pre_hook(refuse_retired)
 
 
 def local(tensor: Tensor) -> Tensor:

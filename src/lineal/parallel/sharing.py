@@ -91,6 +91,18 @@ def shared(
     return call.made[key][1]
 
 
+def is_attention(module: nn.Module) -> bool:
+    name = type(module).__name__.lower()
+    return hasattr(module, "head_dim") or name.endswith(("attention", "attn"))
+
+
+def _with_version(x: Tensor) -> Tensor:
+    """An inference tensor's memory as a tensor that counts its changes, and so can be shared."""
+    with torch.inference_mode(False):
+        alias = torch.empty(0, dtype=x.dtype, device=x.device)
+        return alias.set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
+
+
 def _columns(module: nn.Module) -> list[Any]:
     return [child for child in module.children() if getattr(child, COLUMN_MARK, False)]
 
@@ -98,10 +110,12 @@ def _columns(module: nn.Module) -> list[Any]:
 @torch.compiler.disable
 def _open(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     sharding, whole = _columns(module)[0]._sharding, None
-    if sharding.sequence_dim is not None and hasattr(module, "head_dim"):
+    if sharding.sequence_dim is not None and is_attention(module):
         dim, ranks = sharding.sequence_dim, sharding.mesh.size()
         whole = WholeInput(first_argument(module, args, kwargs), dim, ranks)
         args, kwargs = with_first_argument(module, args, kwargs, whole)
+    elif args and type(args[0]) is Tensor and args[0].is_inference():
+        args = (_with_version(args[0]), *args[1:])
     # An interrupt skips `_close`.
     _calls.open = [call for call in _calls.open if call.parent is not module]
     _calls.open.append(_Call(module, whole, {}))

@@ -17,6 +17,7 @@ from lineal.nn.blocks import mask_of, nonzero_blocks, pattern_on
 from lineal.nn.sparse import SparseLayer
 from lineal.nn.sparse_state import BLOCKS
 from lineal.nn.state import CheckpointError
+from lineal.parallel.replicas import retire
 from lineal.parallel.shards import chunk_sizes
 from lineal.pattern import Pattern
 from lineal.sparse_reference import to_blocks, to_matrix
@@ -61,6 +62,7 @@ def unpack_in_place(layer: SparseLayer) -> None:
     blocks = layer.weight_blocks
     matrix = to_matrix(blocks.detach(), layer._pattern())
     weight = (matrix.T if layer._stores_transposed else matrix).contiguous()
+    retire(blocks)
     del layer._parameters[BLOCKS], layer._buffers["_pattern_index"]
     layer._parameters = {"weight": nn.Parameter(weight, blocks.requires_grad), **layer._parameters}
 

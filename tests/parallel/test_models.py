@@ -1,0 +1,187 @@
+import pytest
+import ranks
+import torch
+from parallel.blocks import (
+    EXACT,
+    PLAN,
+    QUANTIZED,
+    Stack,
+    assert_agree,
+    gradients,
+    line,
+    step,
+    tokens,
+    twins,
+)
+from parallel.routes import counting
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+import lineal
+from lineal.parallel import schedule
+
+both_ways = pytest.mark.parametrize("sequence_parallel", [False, True])
+
+
+def trained(me, sequence_parallel):
+    (plain, model), x = twins(Stack()), tokens()
+    if me.rank:
+        nn.init.zeros_(model.blocks[0].up.weight)
+        nn.init.zeros_(model.head.weight)
+    assert lineal.parallelize(model, line(me), PLAN, sequence_parallel=sequence_parallel) is model
+    assert all(isinstance(parameter, DTensor) for parameter in model.parameters())
+
+    optimizers = [torch.optim.SGD(m.parameters(), 1.0, 0.9, foreach=True) for m in (plain, model)]
+    for _ in range(2):
+        assert_agree(step(model, x), step(plain, x), EXACT)
+        for each, optimizer in zip((plain, model), optimizers, strict=True):
+            nn.utils.clip_grad_norm_(each.parameters(), 0.1)
+            optimizer.step()
+
+
+@ranks.every_size
+@both_ways
+def test_a_sharded_model_trains_as_the_first_ranks_would_alone(size, sequence_parallel):
+    ranks.run(trained, size, sequence_parallel)
+
+
+def either_order(me, sequence_parallel):
+    def shard(model):
+        plan = PLAN | {"head": "column-gather"}
+        return lineal.parallelize(model, line(me), plan, sequence_parallel=sequence_parallel)
+
+    (first, second), x = twins(Stack()), tokens()
+    expected = step(first, x)
+    first, second = shard(lineal.convert(first, "mxfp8")), lineal.convert(shard(second), "mxfp8")
+
+    for model in (first, second):
+        assert [row.recipe.format for row in lineal.explain(model)] == ["mxfp8"] * 6 + ["none"]
+    got = step(first, x)
+    assert_agree(got, step(second, x), 0)
+    assert_agree(got, expected, QUANTIZED)
+    assert (got["y"] - expected["y"]).norm() > 1e-3 * expected["y"].norm()
+
+
+@ranks.at_sizes(2)
+@both_ways
+def test_convert_works_before_or_after_and_spares_the_head(size, sequence_parallel):
+    ranks.run(either_order, size, sequence_parallel)
+
+
+def language_model(me, kind, sequence_parallel, tied):
+    from tiny_model import tiny_model
+
+    plain, model = twins(tiny_model(kind, num_attention_heads=4, tie_word_embeddings=tied))
+    lineal.parallelize(model, line(me), sequence_parallel=sequence_parallel)
+    text = torch.randint(256, (2, 8))
+
+    def results(model):
+        output = model(text, labels=text)
+        output.loss.backward()
+        return {"logits": output.logits.detach()} | gradients(model)
+
+    with counting(schedule, "_outgoing") as gathers:
+        assert_agree(results(model), results(plain), 10 * EXACT)
+    # For each of two blocks, attention and the MLP gather once in each direction.
+    assert gathers.call_count == 8 * sequence_parallel
+    assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
+    if sequence_parallel:
+        with pytest.raises(ValueError, match="pad the sequences"):
+            model(text[:, :7])
+    else:
+        options = {"max_new_tokens": 3, "do_sample": False, "pad_token_id": 256}
+        assert torch.equal(model.generate(text, **options), plain.generate(text, **options))
+
+
+@ranks.at_sizes(2)
+@both_ways
+@pytest.mark.parametrize(("kind", "tied"), [("llama", False), ("qwen3", True)])
+def test_a_transformers_model_follows_its_own_plan(size, kind, tied, sequence_parallel):
+    pytest.importorskip("transformers")
+    ranks.run(language_model, size, kind, sequence_parallel, tied)
+
+
+def bad_attention(me):
+    from tiny_model import tiny_model
+
+    with pytest.raises(ValueError, match="1 heads, which 2 ranks cannot share"):
+        lineal.parallelize(tiny_model(num_key_value_heads=1), line(me))
+    plan = {"*.gate_proj": "column", "*.up_proj": "column", "*.down_proj": "row"}
+    with pytest.raises(ValueError, match="leaves out self_attn"):
+        lineal.parallelize(tiny_model(), line(me), plan, sequence_parallel=True)
+
+
+@ranks.at_sizes(2)
+def test_attention_that_would_be_cut_wrongly_is_refused(size):
+    pytest.importorskip("transformers")
+    ranks.run(bad_attention, size)
+
+
+def refusals(me):
+    model, mesh = Stack(), line(me)
+    model.blocks[1].gate.weight = model.blocks[0].gate.weight
+    for arguments, error, message in (
+        ({"mesh": None}, TypeError, "pass a DeviceMesh"),
+        ({"plan": None}, ValueError, "has no tp_plan"),
+        ({"plan": ["*.up"]}, TypeError, "pass a dict"),
+        ({"plan": {"up": "column"}}, ValueError, "matches no module"),
+        ({"plan": {"*.up": "colwise"}}, ValueError, "use one of 'column'"),
+        ({"plan": {"*.up": "column", "*p": "row"}}, ValueError, "both 'column' and 'row'"),
+        ({"plan": {"head": "replicate"}}, ValueError, "shards no layer"),
+        ({"plan": {"*.up": "column", "*.norm": "row"}}, TypeError, "only linear layers"),
+        ({"plan": PLAN}, ValueError, "is tied"),
+        ({"sequence_parallel": True}, ValueError, "needs 'column' and 'row'"),
+        ({"transport": "nvlink"}, ValueError, "unknown transport"),
+    ):
+        with pytest.raises(error, match=message):
+            lineal.parallelize(
+                **{"model": model, "mesh": mesh, "plan": {"*.up": "column"}} | arguments
+            )
+    assert all(type(parameter) is nn.Parameter for parameter in model.parameters())
+
+
+@ranks.at_sizes(2)
+def test_a_bad_plan_is_named_and_changes_nothing(size):
+    ranks.run(refusals, size)
+
+
+def early_optimizer(me):
+    model = Stack()
+    optimizer = torch.optim.SGD(model.parameters())
+    step(lineal.parallelize(model, line(me), PLAN), tokens())
+    with pytest.raises(RuntimeError, match="make it after parallelize"):
+        optimizer.step()
+
+
+@ranks.at_sizes(2)
+def test_an_optimizer_from_before_the_sharding_is_stopped(size):
+    ranks.run(early_optimizer, size)
+
+
+def from_meta(me):
+    plain, x = Stack(), tokens()
+    with torch.device("meta"):
+        model = Stack()
+    lineal.parallelize(model, line(me), PLAN, sequence_parallel=True).to_empty(device="cpu")
+    source = lineal.parallelize(twins(plain)[1], line(me), PLAN)
+    model.load_state_dict(source.state_dict())
+    assert_agree(step(model, x), step(plain, x), EXACT)
+
+
+@ranks.at_sizes(2)
+def test_a_model_on_the_meta_device_can_be_sharded_and_then_loaded(size):
+    ranks.run(from_meta, size)
+
+
+def compiled(me):
+    model, x = lineal.convert(Stack()), tokens()
+    lineal.parallelize(model, line(me), PLAN, sequence_parallel=True)
+    expected = step(model, x)
+    model.compile(backend="aot_eager")
+    assert_agree(step(model, x), expected, EXACT)
+    torch.compiler.reset()
+
+
+@ranks.at_sizes(2)
+def test_the_compiler_takes_the_code_around_the_layers(size):
+    ranks.run(compiled, size)
