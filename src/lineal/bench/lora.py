@@ -115,7 +115,7 @@ def _contenders(model: Any) -> dict[str, nn.Module]:
     for layer in adapted.modules():
         if hasattr(layer, "base_layer"):
             layer.__class__ = integration.FrozenLora
-    frozen = freeze(convert(deepcopy(model), "fp8", skip="*.lora_[AB]"))
+    frozen = freeze(convert(deepcopy(model), "fp8"))
     return {
         PEFT: model,
         ADAPTED: adapted,

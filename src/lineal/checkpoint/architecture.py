@@ -118,9 +118,10 @@ def require_shape(weights: Weights, key: str, shape: tuple[int, ...]) -> None:
 
 
 def missing_error(folder: Path, keys: set[str]) -> CheckpointError:
-    others = f" and {len(keys) - 1} more" if len(keys) > 1 else ""
+    named = ", ".join(sorted(keys)[:3])
+    others = f" and {len(keys) - 3} more" if len(keys) > 3 else ""
     return CheckpointError(
-        f"the safetensors of {folder} lack {min(keys)}{others}, which would be random; "
+        f"the safetensors of {folder} lack {named}{others}, which would be random; "
         "pass a whole checkpoint"
     )
 

@@ -1,0 +1,167 @@
+"""The layouts "fp8" and "fbgemm_fp8", and the layers that keep a checkpoint's input rule."""
+
+import copy
+import pickle
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+from checkpoint_support import (
+    LAYER,
+    SCALE,
+    WEIGHT,
+    frozen_names,
+    logits,
+    tiny,
+    write_foreign,
+)
+from safetensors.torch import load_file, save_file
+from support import (
+    BF16,
+    DOMINATED_TOLERANCE,
+    E8M0,
+    assert_layer_product,
+    assert_product,
+    assert_same_bits,
+    round_to_e4m3,
+    scale_values,
+    specified,
+    spread,
+    training_step,
+    varied,
+)
+
+import lineal
+from lineal import Recipe
+
+BLOCKWISE = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
+STATIC = {"quant_method": "fp8", "weight_block_size": None, "activation_scheme": "static"}
+FBGEMM = {"quant_method": "fbgemm_fp8", "activation_scale_ub": 2.0}
+INPUT_SCALE = 2.0**-7
+
+
+def scales(*shape):
+    return (torch.rand(shape) + 0.5) / 2048
+
+
+def block_parts(n, k, dtype=torch.float32):
+    return {"weight_scale_inv": scales(-(-n // 128), -(-k // 128)).to(dtype)}
+
+
+def static_parts(n, k):
+    return {"weight_scale_inv": scales(), "activation_scale": torch.tensor(INPUT_SCALE)}
+
+
+def row_parts(n, k):
+    return {"weight_scale": scales(n, 1)}
+
+
+@pytest.fixture(params=[(STATIC, static_parts), (FBGEMM, row_parts)], ids=["static", "bounded"])
+def calibrated(request, tmp_path, device):
+    write_foreign(tmp_path / "foreign", tiny(), *request.param)
+    return lineal.load(tmp_path / "foreign", device)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, BF16, E8M0], ids=str)
+def test_block_scales_multiply_also_where_the_edge_cuts_a_block(dtype, tmp_path):
+    model = tiny(intermediate_size=200)
+    stored = write_foreign(tmp_path, model, BLOCKWISE, lambda n, k: block_parts(n, k, dtype))
+    model = lineal.load(tmp_path, dtype=torch.float32)
+
+    assert len(frozen_names(model)) == 7
+    for name in frozen_names(model):
+        layer, data = model.get_submodule(name), stored[f"{name}.weight"]
+        scale = spread(scale_values(stored[f"{name}.weight_scale_inv"]), (128, 128), data.shape)
+        assert layer.recipe == Recipe("fp8-block")
+        assert_same_bits(layer.state_dict()["weight"], data)
+        assert_same_bits(layer.weight.clone(), (data.double() * scale).float())
+
+
+@pytest.mark.parametrize("scale_format", ["float", "ue8m0"])
+def test_what_transformers_quantizes_blockwise_has_the_values_it_dequantizes(
+    scale_format, tmp_path
+):
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
+
+    config = transformers.FineGrainedFP8Config(scale_fmt=scale_format)
+    quantizer, model = SimpleNamespace(quantization_config=config), tiny()
+    theirs = Fp8Quantize(quantizer).convert({WEIGHT: [model.get_parameter(WEIGHT).detach()]})
+    model.config.quantization_config = config
+    model.save_pretrained(tmp_path, state_dict=model.state_dict() | theirs)
+    expected = Fp8Dequantize(quantizer)._dequantize_one(*theirs.values(), torch.float32)
+
+    loaded = lineal.load(tmp_path, dtype=torch.float32)
+    assert frozen_names(loaded) == [LAYER]
+    assert_same_bits(loaded.get_submodule(LAYER).weight.clone(), expected)
+
+
+def test_fbgemms_bound_caps_the_amax_of_each_input_row(tmp_path, device):
+    stored = write_foreign(tmp_path, tiny(), FBGEMM, row_parts)
+    layer, x = lineal.load(tmp_path, device).get_submodule(LAYER), varied(16, 128, device=device)
+    data, scale = specified(x, "fp8", amax_limit=2.0)
+
+    assert x.abs().max() > 4
+    weight = (stored[WEIGHT].double() * stored[SCALE]).to(device)
+    assert_product(layer(x), data * scale, weight, tolerance=DOMINATED_TOLERANCE / 4)
+
+
+def test_a_static_input_scale_is_used_and_saturates(tmp_path, device):
+    stored = write_foreign(tmp_path, tiny(), STATIC, static_parts)
+    layer, x = lineal.load(tmp_path, device).get_submodule(LAYER), varied(16, 128, device=device)
+    inputs = round_to_e4m3(x.double() / INPUT_SCALE) * INPUT_SCALE
+    weight = (stored[WEIGHT].double() * stored[f"{SCALE}_inv"]).to(device)
+
+    assert x.abs().max() > 2 * 448 * INPUT_SCALE
+    assert_product(layer(x), inputs, weight, tolerance=DOMINATED_TOLERANCE / 4)
+    x[3, 5] = torch.inf
+    assert layer(x).isnan().all(1).tolist() == [row == 3 for row in range(16)]
+
+
+def test_an_input_rule_does_not_clip_gradients(calibrated, device):
+    layer = calibrated.get_submodule(LAYER)
+    x, dy = varied(16, 128, device=device), varied(16, 256, device=device) * 1000
+    y, dx = training_step(layer, x.view(2, 8, 128), [], dy.view(2, 8, 256))
+
+    assert_same_bits(y.view(16, 256), layer(x))
+    assert_layer_product(dx, dy, layer.weight.T.clone(), layer.recipe)
+
+
+def test_an_input_rule_outlives_saving_copying_and_casting(calibrated, tmp_path, device):
+    expected = logits(calibrated)
+    lineal.save(calibrated, tmp_path / "ours")
+    assert_same_bits(logits(lineal.load(tmp_path / "ours", device)), expected)
+
+    layer, x = calibrated.get_submodule(LAYER), varied(16, 128, device=device)
+    save_file(layer.state_dict(), tmp_path / "layer.safetensors")
+    emptied = copy.deepcopy(layer).to_empty(device=device)
+    emptied.load_state_dict(load_file(tmp_path / "layer.safetensors"))
+    for other in (emptied, pickle.loads(pickle.dumps(layer)), copy.deepcopy(layer).type(BF16)):
+        assert_same_bits(other(x), layer(x))
+
+
+def test_explain_names_the_input_rule(calibrated):
+    notes = {row.note for row in lineal.explain(calibrated) if row.frozen}
+    assert notes in ({"inputs by a stored scale"}, {"inputs scaled by row, amax at most 2"})
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_layer_with_an_input_rule_compiles(calibrated, device):
+    layer, x = calibrated.get_submodule(LAYER), varied(16, 128, device=device)
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    for got, expected in zip(*(training_step(f, x, []) for f in (compiled, layer)), strict=True):
+        assert_same_bits(got, expected)
+
+
+def test_fp8_experts_are_dequantized_with_a_warning(tmp_path):
+    experts = ("w1.weight", "w2.weight", "w3.weight")
+    stored = write_foreign(
+        tmp_path, tiny("mixtral"), BLOCKWISE, block_parts, ("_proj.weight", *experts)
+    )
+    with pytest.warns(UserWarning, match="6 FP8 weights .* fused experts"):
+        model = lineal.load(tmp_path)
+
+    key = "model.layers.0.block_sparse_moe.experts.1.w2.weight"
+    expected = stored[key].float() * spread(stored[f"{key}_scale_inv"], (128, 128), (128, 256))
+    assert_same_bits(model.model.layers[0].mlp.experts.down_proj[1], expected.to(BF16))
+    assert len(frozen_names(model)) == 4

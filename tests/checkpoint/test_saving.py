@@ -1,0 +1,201 @@
+import copy
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from checkpoint_support import (
+    FAMILIES,
+    LAYER,
+    WEIGHT,
+    editing_tensors,
+    files_in,
+    frozen,
+    logits,
+    tensors_in,
+    tiny,
+)
+from safetensors.torch import load_file, save_file
+from support import BF16, FORMATS, assert_same_bits, every_format, mlp, specified, varied
+from tiny_model import byte_tokenizer
+
+import lineal
+from lineal import Recipe
+
+pytestmark = pytest.mark.filterwarnings("ignore:only lineal.load")
+
+
+def recipes(model):
+    return [(row.name, row.recipe, row.frozen, row.blocks) for row in lineal.explain(model)]
+
+
+def pruned(kind="llama"):
+    model = tiny(kind)
+    for weight in model.parameters():
+        if weight.shape in ((128, 256), (256, 128)):
+            weight.data[:128, :128] = 0
+    return lineal.sparse.sparsify(model, 128)
+
+
+@pytest.mark.parametrize("recipe", [*FORMATS, Recipe(weight_only=True)], ids=str)
+def test_a_served_model_gives_the_bits_of_the_converted_one(recipe, tmp_path, device):
+    model = lineal.convert(tiny().to(device), recipe, skip="*.o_proj")
+    lineal.save(model, tmp_path)
+    loaded = lineal.load(tmp_path, device)
+
+    assert_same_bits(logits(loaded), logits(model))
+    assert recipes(loaded) == recipes(lineal.freeze(model))
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_each_family_comes_back_as_it_was(kind, tmp_path):
+    model = frozen(tiny(kind), Recipe("fp8-block", accumulate="exact"))
+    lineal.save(model, tmp_path)
+    loaded = lineal.load(tmp_path)
+
+    assert type(loaded) is type(model) and recipes(loaded) == recipes(model)
+    assert_same_bits(logits(loaded), logits(model))
+
+
+def test_fp32_master_weights_are_stored_as_the_bytes_that_training_used(tmp_path):
+    model = lineal.convert(tiny().float())
+    model.get_parameter(WEIGHT).data.normal_()
+    before = copy.deepcopy((model.state_dict(), model.config.to_dict()))
+    lineal.save(model, tmp_path)
+
+    data, _ = specified(model.get_parameter(WEIGHT), "fp8", "weight")
+    assert torch.equal(tensors_in(tmp_path)[WEIGHT].double(), data)
+    torch.testing.assert_close(model.state_dict(), before[0], rtol=0, atol=0)
+    assert model.config.to_dict() == before[1]
+
+
+@every_format
+def test_a_frozen_models_own_save_pretrained_says_what_it_holds(format, tmp_path):
+    model = frozen(tiny(), format)
+    model.save_pretrained(tmp_path)
+    assert_same_bits(logits(lineal.load(tmp_path)), logits(model))
+
+    resumed = frozen(tiny(initializer_range=1.0), format)
+    assert resumed.load_state_dict(tensors_in(tmp_path), strict=False) == (["lm_head.weight"], [])
+    assert_same_bits(logits(resumed), logits(model))
+
+
+@every_format
+def test_any_frozen_module_round_trips_through_safetensors(format, tmp_path, device):
+    saved, other = (frozen(mlp(device), format) for _ in range(2))
+    save_file(saved.state_dict(), tmp_path / "mlp.safetensors")
+    other.load_state_dict(load_file(tmp_path / "mlp.safetensors"))
+    x = varied(16, 128, device=device)
+    assert_same_bits(other(x), saved(x))
+
+
+def test_the_tokenizer_and_generation_settings_come_along(tmp_path):
+    model = frozen(tiny())
+    model.generation_config.max_new_tokens = 3
+    lineal.save(model, tmp_path / "first", tokenizer=byte_tokenizer())
+    lineal.save(lineal.load(tmp_path / "first"), tmp_path / "second")
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "second")
+    assert tokenizer.encode("abc") == byte_tokenizer().encode("abc")
+    assert lineal.load(tmp_path / "second").generate(torch.tensor([[1, 2]])).shape == (1, 5)
+
+
+@pytest.mark.parametrize("freezes", [False, True])
+@pytest.mark.parametrize("format", ["none", "fp8", "fp8-tensor", "fp8-block", "mxfp8"])
+def test_sparse_layers_are_stored_packed(format, freezes, tmp_path):
+    model = lineal.convert(pruned(), format)
+    with pytest.warns(UserWarning, match="only lineal.load opens .* block-sparse"):
+        lineal.save(lineal.freeze(model) if freezes else model, tmp_path)
+    loaded, stored = lineal.load(tmp_path), tensors_in(tmp_path)
+
+    assert WEIGHT not in stored and stored[f"{WEIGHT}_blocks"].shape == (1, 128, 128)
+    assert stored[f"{WEIGHT}_blocks"].itemsize == (2 if format == "none" else 1)
+    assert loaded.get_submodule(LAYER).recipe == Recipe(format)
+    assert_same_bits(logits(loaded), logits(model))
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "vit"])
+def test_sparse_layers_that_are_transposed_or_renamed_come_back(kind, tmp_path):
+    model = frozen(pruned(kind))
+    lineal.save(model, tmp_path)
+    loaded = lineal.load(tmp_path)
+    assert recipes(loaded) == recipes(model) and any(row.blocks for row in lineal.explain(loaded))
+    assert_same_bits(logits(loaded), logits(model))
+
+
+@pytest.mark.parametrize(
+    ("part", "value", "message"),
+    [
+        ("header", torch.tensor([2, 256, 128]), "format version 2"),
+        ("mask", torch.ones(2, 1, dtype=torch.bool), "keeps 2 blocks"),
+        ("scale", None, "missing"),
+        ("blocks", None, "missing"),
+    ],
+)
+def test_a_damaged_or_newer_sparse_layer_is_named(part, value, message, tmp_path):
+    lineal.save(frozen(pruned()), tmp_path)
+    with editing_tensors(tmp_path) as tensors:
+        del tensors[f"{WEIGHT}_{part}"]
+        tensors.update({} if value is None else {f"{WEIGHT}_{part}": value})
+    with pytest.raises(ValueError, match=f"model.safetensors: {WEIGHT}_{part}.* {message}"):
+        lineal.load(tmp_path)
+
+
+def test_a_head_that_is_tied_stays_unquantized_with_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="lm_head is saved unquantized"):
+        lineal.save(lineal.convert(tiny(), include="lm_head"), tmp_path)
+    assert lineal.load(tmp_path).lm_head.weight.dtype == BF16
+
+
+def test_only_force_replaces_a_checkpoint_and_it_leaves_no_old_shard(tmp_path):
+    lineal.save(frozen(tiny()), tmp_path, max_shard_size=40_000)
+    before, model = files_in(tmp_path), frozen(tiny(), "mxfp8")
+    with pytest.raises(FileExistsError, match="force"):
+        lineal.save(model, tmp_path)
+    assert files_in(tmp_path) == before
+
+    lineal.save(model, tmp_path, force=True)
+    assert [path.name for path in tmp_path.glob("*.safetensors*")] == ["model.safetensors"]
+    assert_same_bits(logits(lineal.load(tmp_path)), logits(model))
+
+
+def test_force_does_not_delete_what_is_no_checkpoint(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    for destination in (tmp_path, tmp_path / "notes.txt"):
+        with pytest.raises(FileExistsError):
+            lineal.save(frozen(tiny()), destination, force=True)
+    assert files_in(tmp_path) == {tmp_path / "notes.txt": b"mine"}
+
+
+@pytest.mark.parametrize("moment", ["writing", "renaming"])
+def test_an_interrupted_save_leaves_the_destination_as_it_was(moment, tmp_path, monkeypatch):
+    lineal.save(frozen(tiny()), tmp_path / "model")
+    before, tokenizer, rename = files_in(tmp_path), byte_tokenizer(), Path.rename
+
+    def interrupt(path, *arguments):
+        if Path(path).name == "new":
+            raise KeyboardInterrupt
+        return rename(path, *arguments)
+
+    owner = (tokenizer, "save_pretrained") if moment == "writing" else (Path, "rename")
+    monkeypatch.setattr(*owner, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        lineal.save(frozen(tiny(), "mxfp8"), tmp_path / "model", tokenizer=tokenizer, force=True)
+    assert files_in(tmp_path) == before and len(list(tmp_path.iterdir())) == 1
+
+
+def test_what_cannot_be_saved_is_named_and_writes_nothing(tmp_path):
+    broken, packed = lineal.convert(tiny()), tiny()
+    broken.get_parameter(WEIGHT).data[0, 0] = torch.inf
+    layer = packed.get_submodule(LAYER)
+    layer.weight = torch.nn.Parameter(lineal.sparse.pack(layer.weight.data))
+    for model, message in (
+        (tiny(), "lineal.convert"),
+        (frozen(mlp("cpu")), "safetensors.torch.save_file"),
+        (broken, f"{WEIGHT} holds NaN or infinity"),
+        (frozen(tiny()).to("meta"), "meta device"),
+        (packed, "sparsify"),
+    ):
+        with pytest.raises((ValueError, TypeError), match=message):
+            lineal.save(model, tmp_path / "model")
+    assert not list(tmp_path.iterdir())

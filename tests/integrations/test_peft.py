@@ -1,0 +1,183 @@
+import copy
+
+import pytest
+import torch
+from checkpoint_support import LAYER, batch_for, frozen, frozen_names, logits, relative_error, tiny
+from support import (
+    BF16,
+    E4M3,
+    assert_same_bits,
+    assert_same_results,
+    assert_within,
+    every_format,
+    held_bytes,
+    rounded,
+    training_step,
+    varied,
+    varied_layer,
+)
+
+import lineal
+
+peft = pytest.importorskip("peft")
+adapt = pytest.importorskip("lineal.integrations.peft").adapt
+
+
+def with_lora(model, targets="all-linear", *, wide=False, **options):
+    """Both halves are random. `wide` keeps the adapters in fp32, as peft does by default."""
+    config = peft.LoraConfig(r=4, target_modules=targets, init_lora_weights=False, **options)
+    torch.manual_seed(0)
+    return peft.get_peft_model(model, config, autocast_adapter_dtype=wide)
+
+
+def lora_layer(device, recipe="fp8", **options):
+    base = lineal.freeze(torch.nn.Sequential(varied_layer(recipe, device)))
+    return with_lora(base, ["0"], **options)
+
+
+def trained(model):
+    return [weight for weight in model.parameters() if weight.requires_grad]
+
+
+@pytest.mark.parametrize("adapted", [False, True], ids=["peft", "adapt"])
+@pytest.mark.parametrize("wide", [False, True], ids=["bf16", "autocast"])
+def test_a_step_has_the_float64_output_and_gradients(adapted, wide, device):
+    model = lora_layer(device, wide=wide)
+    layer = (adapt(model) if adapted else model).base_model.model[0]
+    x, dy = varied(256, 128, device=device), varied(256, 256, device=device)
+    step = torch.autocast(device.type, BF16, enabled=wide)(layer.forward)
+    results = training_step(step, x.view(2, 128, 128), trained(layer), dy.view(2, 128, 256))
+
+    state, scaling = layer.base_layer.state_dict(), layer.scaling["default"]
+    weight = state["weight"].double() * state["weight_scale"]
+    columns = rounded(layer.base_layer.weight.T.clone(), "fp8", "weight")
+    a, b = (half.detach().to(BF16).double() for half in trained(layer))
+    operands = [x.double(), rounded(x, "fp8"), dy.double(), rounded(dy, "fp8"), weight, columns]
+    operands += [state["bias"].double(), a, b * scaling]
+
+    def formulas(x, x8, dy, dy8, weight, columns, bias, a, b):
+        y, dx = x8 @ weight.T + bias + x @ a.T @ b.T, dy8 @ columns.T + dy @ b @ a
+        return y, dx, (dy @ b).T @ x, dy.T @ (x @ a.T) * scaling
+
+    sizes = formulas(*(operand.abs() for operand in operands))
+    for got, exact, size in zip(results, formulas(*operands), sizes, strict=True):
+        assert_within(got.flatten(0, -2), exact, size * 2.0**-8)
+        assert relative_error(got.flatten(0, -2), exact) < 0.01
+
+
+@pytest.mark.parametrize("needs_dx", [False, True])
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_adapt_agrees_with_peft_on_two_adapters(dropout, needs_dx):
+    plain = lora_layer("cpu", lora_dropout=dropout)
+    plain.add_adapter("second", copy.deepcopy(plain.peft_config["default"]))
+    plain.base_model.set_adapter(["default", "second"])
+    plain.to(BF16).train()
+    x, results = varied(16, 128, device="cpu").requires_grad_(needs_dx), []
+    for model in (adapt(copy.deepcopy(plain)), plain):
+        torch.manual_seed(0)
+        y = model(x)
+        results.append([y, *torch.autograd.grad(y.square().sum(), trained(model) + [x] * needs_dx)])
+    assert len(results[0]) == 5 + needs_dx
+    assert all(relative_error(*pair) < 0.02 for pair in zip(*results, strict=True))
+
+
+@pytest.mark.parametrize("options", [{"use_dora": True}, {"lora_bias": True}, {"wide": True}])
+def test_what_adapt_cannot_shorten_keeps_pefts_bits(options):
+    plain, x = lora_layer("cpu", **options), varied(16, 128, device="cpu")
+    models = adapt(copy.deepcopy(plain)), plain
+    assert_same_results(*(training_step(model, x, trained(model)) for model in models))
+
+
+def test_hooks_see_what_they_would_without_adapt():
+    model, x, seen = adapt(lora_layer("cpu")), varied(16, 128, device="cpu"), []
+    layer = model.base_model.model[0]
+    for module in (layer.base_layer, layer.lora_A["default"], layer.lora_B["default"]):
+        with module.register_forward_hook(lambda _, inputs, y: seen.append(y)):
+            model(x)
+    assert len(seen) == 3
+    with model.disable_adapter():
+        assert_same_bits(seen[0], model(x))
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_loaded_model_learns_while_its_weights_stay_the_same_bytes(
+    checkpointing, tmp_path, device
+):
+    lineal.save(frozen(tiny()), tmp_path / "base")
+    base = lineal.load(tmp_path / "base", device)
+    weights = {key: x.clone() for key, x in base.state_dict().items() if x.dtype == E4M3}
+    if checkpointing:
+        base.gradient_checkpointing_enable()
+    config = peft.LoraConfig(target_modules="all-linear")
+    model = adapt(peft.get_peft_model(base, config, autocast_adapter_dtype=False)).train()
+    optimizer, losses = torch.optim.Adam(trained(model), 1e-2), []
+    for _ in range(8):
+        optimizer.zero_grad()
+        loss = model(**batch_for(base)).loss
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+
+    assert losses[-1] < 0.8 * losses[0]
+    assert held_bytes(model.buffers()) < 1.05 * sum(x.numel() for x in weights.values())
+    for key, weight in weights.items():
+        assert_same_bits(base.state_dict()[key.replace(".weight", ".base_layer.weight")], weight)
+    model.save_pretrained(tmp_path / "adapter")
+    again = peft.PeftModel.from_pretrained(
+        lineal.load(tmp_path / "base", device), tmp_path / "adapter", autocast_adapter_dtype=False
+    )
+    assert_same_bits(logits(adapt(again)), logits(model.eval()))
+
+
+@every_format
+def test_merging_requantizes_the_sum_in_place(format, device):
+    model = adapt(lora_layer(device, format, wide=True))
+    layer = model.base_model.model[0]
+    base, address = layer.base_layer, layer.base_layer.state_dict()["weight"].data_ptr()
+    total = copy.deepcopy(base).float().weight + layer.get_delta_weight("default").detach()
+
+    assert model.merge_and_unload()[0] is base
+    assert base.state_dict()["weight"].data_ptr() == address
+    assert_same_bits(base.float().weight.clone(), rounded(total, format, "weight").float())
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:only lineal.load")
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_a_merged_model_is_saved_and_keeps_what_the_adapter_learnt(kind, tmp_path):
+    model = adapt(with_lora(frozen(tiny(kind)), wide=True))
+    expected = logits(model)
+    with pytest.raises(ValueError, match="merge them first"):
+        lineal.save(model, tmp_path)
+    lineal.save(model.merge_and_unload(), tmp_path)
+    error = relative_error(logits(lineal.load(tmp_path)), expected)
+    assert error < 0.15 and error < 0.25 * relative_error(logits(tiny(kind)), expected)
+
+
+def test_a_merge_that_cannot_work_says_why():
+    with pytest.raises(RuntimeError, match=r"lineal\.integrations\.peft\.adapt"):
+        lora_layer("cpu").merge_and_unload()
+    with pytest.warns(UserWarning, match="rounding to FP8 lost much"):
+        model = adapt(lora_layer("cpu", lora_alpha=1e-3))
+        model.merge_adapter()
+    with pytest.raises(RuntimeError, match="cannot be undone"):
+        model.unmerge_adapter()
+    with pytest.raises(ValueError, match="no LoRA layer on a frozen layer"):
+        adapt(with_lora(tiny()))
+
+
+def test_a_sparse_layer_takes_an_adapter_but_no_merge():
+    model = tiny()
+    model.get_submodule(LAYER).weight.data[:64] = 0
+    plain = with_lora(frozen(lineal.sparse.sparsify(model)), ["up_proj"])
+    model = adapt(copy.deepcopy(plain))
+    for each in (model, plain):
+        each(**batch_for(each)).loss.backward()
+    for ours, theirs in zip(trained(model), trained(plain), strict=True):
+        assert relative_error(ours.grad, theirs.grad) < 0.1
+    with pytest.raises(ValueError, match="block-sparse"):
+        model.merge_and_unload()
+
+
+def test_convert_and_freeze_leave_adapters_trainable():
+    model = frozen(with_lora(tiny()))
+    assert len(frozen_names(model)) == 7 and len(trained(model)) == 14
