@@ -336,4 +336,4 @@ def _even_cell(cases: Sequence[SparseCase], name: str) -> str:
     sparsity = break_even(cases, name, DENSE)
     if sparsity is None:
         return f"over {max(timed):.0%}"
-    return f"{'at most ' * (sparsity == min(timed))}{sparsity:.0%}"
+    return f"{'at most ' * (0 < sparsity == min(timed))}{sparsity:.0%}"
