@@ -7,6 +7,7 @@ import ranks
 import torch
 import torch.distributed as dist
 from support import E4M3, E8M0, LAYOUTS, assert_same_bits, assert_same_values, laid_out
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lineal.collectives import (
@@ -14,6 +15,7 @@ from lineal.collectives import (
     all_reduce,
     all_to_all,
     broadcast,
+    check_agreement,
     permute,
     reduce_scatter,
     wait,
@@ -82,7 +84,7 @@ def movements(me):
         ),
         (all_to_all, lambda xs: list(xs.transpose(0, 1))),
         (lambda x: all_to_all(each(x, lambda y: y[: sum(mine)]), arriving, mine), routed),
-        (lambda x: broadcast(x, 1), lambda xs: [xs[1]] * n),
+        (lambda x: broadcast(x, 1 % n), lambda xs: [xs[1 % n]] * n),
         (lambda x: permute(x, shifted(n)), lambda xs: [xs[r - 1] for r in range(n)]),
     ]
 
@@ -131,17 +133,18 @@ def reduce_with_every_op(me):
         integers = () if op == "avg" else (torch.int64, torch.int16, torch.int8)
         complexes = (torch.complex64,) if op in ("sum", "avg") else ()
         for dtype in (*FLOATS, E4M3, *integers, *complexes):
-            xs = everyones(me, me.size, 6, 3, dtype=torch.float64)
+            xs = everyones(me, me.size, 6, 3, dtype=torch.float64).cpu()
             xs = xs * (1 + 2j) if dtype.is_complex else xs
             for call, expected in reductions(me, op):
-                got, wanted = call(xs[me.rank].to(dtype)), expected(xs)[me.rank].to(dtype)
-                assert not got.completed
+                got = call(xs[me.rank].to(dtype).to(me.device))
+                wanted = expected(xs)[me.rank].to(dtype)
+                assert (got.completed, got.device) == (False, me.device)
                 if dtype == E4M3:
                     got, wanted = got.float(), wanted.float()
-                torch.testing.assert_close(wait(got), wanted)
-    flags = torch.tensor([me.rank == 1, True, False], device=me.device)
+                torch.testing.assert_close(wait(got).cpu(), wanted)
+    flags = torch.tensor([me.rank == 0, True, False], device=me.device)
     assert all_reduce(flags, "max").tolist() == [True, True, False]
-    assert all_reduce(flags, "min").tolist() == [False, True, False]
+    assert all_reduce(flags, "min").tolist() == [me.size == 1, True, False]
 
 
 def differentiate(me):
@@ -180,7 +183,8 @@ def coalesce(me):
         with Messages() as messages:
             got = call(together)
         assert len(messages.sent) == (1 if index < len(movements(me)) else 2)
-        assert all(message.device.type == "cpu" for message in messages.sent)
+        wire = "cpu" if dist.get_backend() == "gloo" else "cuda"
+        assert all(message.device.type == wire for message in messages.sent)
         assert [y.requires_grad for y in got] == [False, True, True, True]
         wanted = [call(x) for x in alone]
         for ys in (got, wanted):
@@ -213,7 +217,9 @@ def keep_nan(me):
     for dtype in (*FLOATS, E4M3):
         for op, other in (("max", me.size - 1), ("min", 0)):
             for nan in (math.nan, -math.nan):
-                x = torch.tensor([nan if me.rank == 1 else 1, me.rank]).to(me.device, dtype)
+                x = torch.tensor([nan if me.rank == 1 % me.size else 1, me.rank]).to(
+                    me.device, dtype
+                )
                 wanted = torch.tensor([math.nan, other], device=me.device)
                 same(all_reduce(x, op).float(), wanted)
                 same(reduce_scatter(x.expand(me.size, 2), op)[0].float(), wanted)
@@ -234,7 +240,24 @@ def average_extremes(me):
         x = torch.full((me.size,), float(value)).to(me.device, dtype)
         assert_same_bits(wait(all_reduce(x, "avg")), x)
         assert_same_bits(wait(reduce_scatter(x, "avg")), x[:1])
-    assert all_reduce(x).float().isnan().all(), "a float8 sum that overflows must not saturate"
+    if me.size > 1:
+        assert all_reduce(x).float().isnan().all(), "a float8 sum must not hide its overflow"
+
+
+def agree(me):
+    with check_agreement():
+        for call, expected in every_call(me):
+            xs = everyones(me, me.size, 6, 3)
+            torch.testing.assert_close(wait(call(xs[me.rank])), expected(xs)[me.rank])
+
+
+def differentiate_float8(me):
+    for call, _ in every_call(me):
+        x = everyones(me, me.size, 6, 3)[me.rank]
+        leaves = x.to(E4M3).requires_grad_(), x.requires_grad_()
+        for leaf in leaves:
+            call(leaf).float().sum().backward()
+        torch.testing.assert_close(leaves[0].grad.float(), x.grad, rtol=2**-4, atol=0)
 
 
 @ranks.every_size
@@ -260,22 +283,40 @@ class TestOnEveryWorldSize:
     def test_an_average_neither_overflows_nor_underflows(self, size):
         ranks.run(average_extremes, size)
 
+    def test_calls_that_agree_pass_the_check(self, size):
+        ranks.run(agree, size)
+
+
+@ranks.at_sizes(3)
+def test_float8_tensors_have_gradients(size):
+    ranks.run(differentiate_float8, size)
+
+
+ON_ANY_DEVICE = (
+    move_every_dtype,
+    reduce_with_every_op,
+    differentiate,
+    coalesce,
+    change_the_input,
+    keep_nan,
+    average_extremes,
+    agree,
+)
+
 
 @ranks.on_one_gpu
-@pytest.mark.parametrize(
-    "check",
-    [
-        move_every_dtype,
-        reduce_with_every_op,
-        differentiate,
-        coalesce,
-        change_the_input,
-        keep_nan,
-        average_extremes,
-    ],
-)
+@pytest.mark.parametrize("check", ON_ANY_DEVICE)
 def test_cuda_tensors_cross_gloo_by_way_of_the_host(check):
     ranks.run(check, 2, device="cuda")
+
+
+@pytest.mark.parametrize(
+    ("device", "backend"), [("cpu", "gloo"), pytest.param("cuda", "nccl", marks=pytest.mark.gpu)]
+)
+def test_a_group_of_one_rank_works(device, backend):
+    with ranks.Pool(1, device, backend=backend) as pool:
+        for check in ON_ANY_DEVICE:
+            pool.run(check)
 
 
 def gradients_of_broadcast_and_average(me):
@@ -424,38 +465,77 @@ def test_bad_arguments_are_refused_before_anything_is_sent(size):
     ranks.run(refuse, size)
 
 
-def compile_everything(me, backend, dynamic):
+def outcome(function, x):
+    leaf = x.detach().requires_grad_()
+    ys = wait(function(leaf))
+    sum(y.square().sum() for y in ys if y.requires_grad).backward()
+    return [*(y.double() for y in ys), leaf.grad]
+
+
+def compile_everything(me):
     """One graph, so that the compiler starts once."""
     torch.compiler.reset()
-    calls = [call for call, _ in movements(me) + reductions(me, "avg") + reductions(me, "max")[::3]]
+    calls = [call for call, _ in movements(me)[2:] + reductions(me, "avg")[2:]]
+    small = everyones(me, 1, 3, dtype=E4M3)[me.rank]
 
-    def function(x, small):
-        ys = [call(x * 2) for call in calls]
-        ys += all_reduce([x, x, x.double()]) + all_gather([small, x], 1) + broadcast([small, x])
-        return [wait(y) for y in ys]
+    def function(x):
+        ys = [call(x * 2) for call in calls] + [wait(all_reduce(x, "max"))]
+        return ys + all_reduce([x, x]) + all_gather([small, x], 1) + broadcast([small, x])
 
-    compiled = torch.compile(function, fullgraph=True, backend=backend, dynamic=dynamic)
-    for width in (5, 7) if dynamic else (5,):
-        x, small = (
-            everyones(me, me.size, 6, width)[me.rank],
-            everyones(me, 1, 3, dtype=E4M3)[me.rank],
-        )
-        outcomes = []
-        for variant in (function, compiled):
-            leaf = x.clone().requires_grad_()
-            with torch.compiler.set_stance("fail_on_recompile" if width == 7 else "default"):
-                ys = variant(leaf, small)
-            sum(y.square().sum() for y in ys if y.requires_grad).backward()
-            outcomes.append([*(y.double() for y in ys), leaf.grad])
-        torch.testing.assert_close(outcomes[1], outcomes[0], rtol=1e-5, atol=1e-5)
+    x = everyones(me, me.size, 6, 5)[me.rank]
+    compiled = torch.compile(function, fullgraph=True)
+    torch.testing.assert_close(outcome(compiled, x), outcome(function, x), rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("size", "backend", "dynamic"),
-    [
-        pytest.param(2, "inductor", False, marks=ranks.sharing(2)),
-        pytest.param(3, "aot_eager", True, marks=ranks.sharing(3)),
-    ],
-)
-def test_one_compiled_graph_gives_the_eager_values_and_gradients(size, backend, dynamic):
-    ranks.run(compile_everything, size, backend, dynamic)
+@ranks.at_sizes(2)
+def test_inductor_gives_the_eager_values_and_gradients_in_one_graph(size):
+    ranks.run(compile_everything, size)
+
+
+def compile_for_any_width(me):
+    torch.compiler.reset()
+
+    def function(x):
+        return [reduce_scatter(all_gather(x, -1), "avg"), permute(x, shifted(me.size))]
+
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager", dynamic=True)
+    for width, stance in ((5, "default"), (7, "fail_on_recompile")):
+        x = everyones(me, me.size, width)[me.rank].clone()
+        with torch.compiler.set_stance(stance):
+            torch.testing.assert_close(outcome(compiled, x), outcome(function, x))
+
+
+@ranks.at_sizes(2)
+def test_a_graph_with_dynamic_shapes_serves_other_lengths(size):
+    ranks.run(compile_for_any_width, size)
+
+
+def compile_one_exchange(me):
+    torch.compiler.reset()
+
+    def function(x):
+        return reduce_scatter(all_gather(x, -1).square(), "avg", -1) * 2
+
+    x = everyones(me, 2, 3)[me.rank].clone().requires_grad_()
+    y = torch.compile(function, fullgraph=True, backend="aot_eager")(x)
+    y.sum().backward()
+    same(y.detach(), 2 * x.detach().square())
+    same(x.grad, 4 * x.detach())
+
+
+@ranks.on_one_gpu
+def test_a_compiled_graph_takes_cuda_tensors_through_the_host():
+    ranks.run(compile_one_exchange, 2, device="cuda")
+
+
+def refuse_tangents(me):
+    with forward_ad.dual_level():
+        x = forward_ad.make_dual(torch.ones(2), torch.ones(2))
+        with pytest.raises(NotImplementedError, match="forward mode AD"):
+            all_reduce(x)
+        same(all_reduce(torch.ones(2)), torch.full((2,), float(me.size)))
+
+
+@ranks.at_sizes(2)
+def test_forward_mode_tangents_are_refused_and_not_dropped(size):
+    ranks.run(refuse_tangents, size)

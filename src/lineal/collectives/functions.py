@@ -151,7 +151,7 @@ def permute(x: Sent, destinations: Sequence[int], group: Group = None) -> Sent:
     if agreement.is_checking():
         _compare(peers, f"permute(destinations={ranks})", items)
     everyone = range(peers.size)
-    if len(ranks) != peers.size or any(rank not in ranks for rank in everyone):
+    if len(ranks) != peers.size or any(all(r != rank for r in ranks) for rank in everyone):
         raise ValueError(f"destinations is {ranks}; name each rank from 0 to {peers.size - 1} once")
     received = tuple(1 if rank == peers.rank else 0 for rank in ranks)
     sent = tuple(1 if rank == ranks[peers.rank] else 0 for rank in everyone)

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.distributed._functional_collectives import _are_we_tracing
 
 from lineal.collectives.groups import Peers, travels_by_host
+from lineal.formats import E8M0
 
 WIRE_DTYPES = (
     torch.float64,
@@ -42,7 +43,7 @@ def unpack(message: Tensor, columns: Sequence[Column]) -> list[Tensor]:
         if len(columns) > 1:
             flat = flat.clone(memory_format=torch.contiguous_format)
         if dtype != message.dtype:
-            flat = flat.view(dtype) if flat.numel() else flat.new_empty(0, dtype=dtype)
+            flat = restored(flat, dtype) if flat.numel() else flat.new_empty(0, dtype=dtype)
         matrices.append(flat.view(message.shape[0], width))
         start += length
     return matrices
@@ -86,7 +87,23 @@ def movable(x: Tensor) -> Tensor:
 
 
 def restored(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x if x.dtype == dtype else x.view(dtype)
+    """Bytes as `dtype` again."""
+    if x.dtype == dtype:
+        return x
+    if torch.compiler.is_compiling() and (dtype == E8M0 or dtype.itemsize > 1):
+        return _copy_as(x, dtype)
+    return x.view(dtype)
+
+
+@torch.library.custom_op("lineal::copy_as", mutates_args=())
+def _copy_as(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Hidden from Inductor, which drops the copy that aligns the bytes, and cannot store E8M0."""
+    return x.clone(memory_format=torch.contiguous_format).view(dtype)
+
+
+_copy_as.register_fake(
+    lambda x, dtype: x.new_empty(*x.shape[:-1], x.shape[-1] // dtype.itemsize, dtype=dtype)
+)
 
 
 def _as_bytes(matrix: Tensor) -> Tensor:

@@ -40,7 +40,7 @@ def deliver(
 
 def wait_for(x: Tensor) -> Tensor:
     """A plain tensor with the memory and the gradient of `x`."""
-    if torch.compiler.is_compiling() or not isinstance(x, AsyncCollectiveTensor):
+    if torch.compiler.is_dynamo_compiling() or not isinstance(x, AsyncCollectiveTensor):
         return x
     return _Wait.apply(x) if x.requires_grad and torch.is_grad_enabled() else _detached(x)
 
