@@ -10,6 +10,7 @@ from lineal import sparse
 from lineal.checkpoint import load, save
 from lineal.conversion import convert, freeze
 from lineal.explanation import explain
+from lineal.fusion.modules import fuse
 from lineal.nn.functional import linear
 from lineal.nn.linear import Linear, reuse_weights
 from lineal.recipe import Recipe
@@ -29,6 +30,7 @@ __all__ = [
     "convert",
     "explain",
     "freeze",
+    "fuse",
     "linear",
     "load",
     "matmul_nt",

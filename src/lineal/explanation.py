@@ -8,6 +8,7 @@ from torch import nn
 from lineal import selection
 from lineal.conversion import NOTE, SPARSE_NOTE, bypassed_layers
 from lineal.formats import SCALINGS, UNSCALED
+from lineal.fusion.description import describe_layers, describe_norms
 from lineal.kernels import describe_matmul, describe_sparse_matmul
 from lineal.nn import sparse
 from lineal.nn.calibrated import CalibratedLayer
@@ -32,10 +33,15 @@ class Row(NamedTuple):
     """How many blocks it keeps, if it is sparse."""
     exchange: str | None = None
     """How it is shared between ranks, by which transport, and whether that overlaps its matmul."""
+    fusion: str | None = None
+    """What `fuse` has made it part of, or why that does not run as the model is now."""
 
 
 class Explanation(tuple[Row, ...]):
     """The rows of `explain`. It prints as a table."""
+
+    norms: dict[str, str | None]
+    """Each norm that `fuse` has seen, by name: why it is not fused, or None if it is."""
 
     def __repr__(self) -> str:
         cells = [
@@ -43,13 +49,20 @@ class Explanation(tuple[Row, ...]):
                 row.name or "(root)",
                 " x ".join(map(str, row.shape)),
                 "left alone" if row.recipe is None else f"{row.recipe}{', frozen' * row.frozen}",
-                "; ".join(filter(None, [row.blocks, row.kernel, row.exchange, row.note])),
+                "; ".join(
+                    filter(None, [row.blocks, row.kernel, row.exchange, row.fusion, row.note])
+                ),
             )
             for row in self
         ]
         converted = sum(row.recipe is not None for row in self)
         table = format_table(("layer", "out x in", "recipe", "kernel, or reason"), cells)
-        return f"{table}\n{converted} of {len(self)} converted"
+        return "\n".join([table, f"{converted} of {len(self)} converted", *self._norm_lines()])
+
+    def _norm_lines(self) -> list[str]:
+        left = [f"{name} is not fused: {why}" for name, why in self.norms.items() if why]
+        count = f"{len(self.norms) - len(left)} of {len(self.norms)} norms fused"
+        return [count, *left] if self.norms else []
 
 
 def explain(model: nn.Module, *, tokens: int = 4096) -> Explanation:
@@ -71,7 +84,11 @@ def explain(model: nn.Module, *, tokens: int = 4096) -> Explanation:
             rows.append(Row(name, _shape(module), None, False, None, reason))
         else:
             rows += _bare_weights(name, module)
-    return Explanation(rows)
+    fusions = describe_layers(model)
+    notes = {name: fusions.get(module) for name, module in model.named_modules()}
+    explanation = Explanation(row._replace(fusion=notes.get(row.name)) for row in rows)
+    explanation.norms = describe_norms(model)
+    return explanation
 
 
 def _shape(layer: nn.Module) -> tuple[int, ...]:

@@ -5,25 +5,23 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lineal import reference
-from lineal.operand import Operand
+from lineal.operand import Copies, Operand
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
 NORM_FORMS = ("round-first", "round-last", "one-plus")
 """Llama rounds the normalised value before it multiplies by the weight. torch.nn.RMSNorm rounds
 once, at the end, and so does Gemma, which multiplies by `1 + weight`."""
 
-_Copies = tuple[Operand | None, Operand | None]
-
 
 @torch.no_grad()
-def quantize_gated(gate: Tensor, up: Tensor, activation: str, copies: _Copies) -> None:
+def quantize_gated(gate: Tensor, up: Tensor, activation: str, copies: Copies) -> None:
     """Fill the rowwise and the columnwise copy of `activation(gate) * up`."""
     reference.quantize(activate(gate, activation) * up, *copies, None)
 
 
 @torch.no_grad()
 def quantize_gated_gradients(
-    dh: Tensor, gate: Tensor, up: Tensor, activation: str, gate_copies: _Copies, up_copies: _Copies
+    dh: Tensor, gate: Tensor, up: Tensor, activation: str, gate_copies: Copies, up_copies: Copies
 ) -> None:
     """Fill the copies of the gradients of `gate` and `up`, given that of their gated product."""
     d_gate, d_up = gated_gradients(dh, gate, up, activation)

@@ -11,6 +11,7 @@ from lineal.formats import E4M3, FLOAT_DTYPES, require_float_dtype
 from lineal.nn import functional, state
 from lineal.nn.linear import QuantizedLayer, change_class, require_microbatch_flag
 from lineal.nn.read_only import ReadOnlyWeight
+from lineal.nn.shared_input import shared_by
 from lineal.operand import Operand, copy_operand, padded_length, scale_of
 from lineal.recipe import Recipe, weight_scaling
 
@@ -66,7 +67,8 @@ class FrozenLayer(QuantizedLayer):
         require_microbatch_flag(is_first_microbatch)
         operand, bias = self._operand(), self.bias
         functional.check_input(input, operand.data, bias, self._weight_shape)
-        return functional.apply(input, functional.Weight(operand), bias, self._recipe)
+        weight = functional.Weight(operand)
+        return functional.apply(input, weight, bias, self._recipe, shared_by(self))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         before = [getattr(self, name) for name in BUFFERS]

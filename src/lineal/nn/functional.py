@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +13,8 @@ from lineal import ops, sparse_ops
 from lineal.formats import UNSCALED, Scaling, require_float_tensor
 from lineal.nn import packed, sparse_weight
 from lineal.nn.blocks import require_block_fits
-from lineal.operand import Operand, plain, present
+from lineal.nn.shared_input import SharedInput
+from lineal.operand import Copies, Operand, plain, present
 from lineal.pattern import Pattern, SparseOperand
 from lineal.recipe import Recipe, activation_scaling, as_recipe, weight_scaling
 from lineal.tensors import QuantizedTensor, check_product, rowwise_operand
@@ -57,6 +58,7 @@ def dense_linear(
     bias: Tensor | None,
     recipe: Recipe,
     cached: Callable[[Scaling, bool], Weight] | None = None,
+    shared: SharedInput | None = None,
 ) -> Tensor:
     """`linear` for an unquantized weight. `cached(scaling, columnwise)` may supply its copies."""
     if sparse_weight.is_packed(weight):
@@ -72,8 +74,10 @@ def dense_linear(
     check_input(x, weight, bias, weight.shape)
     _require_same_dtype(x, weight)
     if cached is not None:
-        return apply(x, cached(scaling, x.requires_grad and torch.is_grad_enabled()), bias, recipe)
-    return apply(x, Weight(ops.quantize_one(weight, scaling), None, weight), bias, recipe)
+        copies = cached(scaling, x.requires_grad and torch.is_grad_enabled())
+    else:
+        copies = Weight(ops.quantize_one(weight, scaling), None, weight)
+    return apply(x, copies, bias, recipe, shared)
 
 
 def sparse_linear(
@@ -133,24 +137,36 @@ def check_input(x: Tensor, weight: Tensor, bias: Tensor | None, shape: torch.Siz
     check_product(x, weight, bias, names=("x", "weight"), right_shape=shape)
 
 
-def apply(x: Tensor, weight: Weight, bias: Tensor | None, recipe: Recipe) -> Tensor:
-    """The layer's computation on checked arguments."""
+def apply(
+    x: Tensor,
+    weight: Weight,
+    bias: Tensor | None,
+    recipe: Recipe,
+    shared: SharedInput | None = None,
+) -> Tensor:
+    """The layer's computation on checked arguments. `shared` may have the copies of `x`."""
     if x.is_nested:
         return _map_nested(x, lambda rows: apply(rows, weight, bias, recipe))
     dtype = _autocast_dtype(x) or x.dtype
     is_matrix = x.dim() == 2
     rows = x if is_matrix else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    scaling = activation_scaling(recipe, sparse=weight.pattern is not None)
+    copies = None
+    if shared is not None:
+        saves = recipe.quantize_weight_grad and _needs_autograd(weight.original)
+        copies = shared.take(x, rows, scaling, columnwise=saves)
     if _needs_autograd(x, weight.original, bias):
         columnwise = weight.columnwise or (None, None)
         y = _QuantizedLinear.apply(
             *(rows, weight.original, bias),
             *(weight.rowwise.data, weight.rowwise.scale, columnwise[0], columnwise[1]),
-            *(weight.rowwise.scaling, recipe, dtype, weight.pattern),
+            *(weight.rowwise.scaling, recipe, dtype, weight.pattern, copies),
         )
     else:
-        scaling = activation_scaling(recipe, sparse=weight.pattern is not None)
-        activations = ops.quantize_one(_as_computed(rows, scaling, dtype), scaling)
-        y = _product(activations, weight.rowwise, weight.pattern, bias, dtype, recipe.accumulate)
+        x_rows, _ = copies or ops.quantize(_as_computed(rows, scaling, dtype), scaling)
+        y = _product(
+            present(x_rows), weight.rowwise, weight.pattern, bias, dtype, recipe.accumulate
+        )
     # The view is made outside the Function, so that users may change the result in place.
     return y if is_matrix else y.view(*x.shape[:-1], y.shape[1])
 
@@ -224,6 +240,7 @@ class _QuantizedLinear(torch.autograd.Function):
         recipe: Recipe,
         dtype: torch.dtype,
         pattern: Pattern | None,
+        copies: Copies | None,
     ) -> Tensor:
         needs_dx, needs_dw = ctx.needs_input_grad[:2]
         scaling = activation_scaling(recipe, sparse=pattern is not None)
@@ -233,43 +250,25 @@ class _QuantizedLinear(torch.autograd.Function):
             ctx.features = x.shape[1]
             x_rows, x_columns = packed.quantize(x, scaling, rowwise=True)
         else:
-            x_rows, x_columns = ops.quantize(
+            x_rows, x_columns = copies or ops.quantize(
                 _as_computed(x, scaling, dtype), scaling, columnwise=saves_quantized
             )
         if needs_dw and not saves_quantized:
             x_columns = plain(x.to(dtype).T)
 
-        ctx.recipe, ctx.weight_scaling, ctx.pattern = recipe, weight_scaling, pattern
+        ctx.recipe, ctx.pattern = recipe, pattern
         ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in (x, weight, bias)]
-        ctx.frozen, ctx.cached, ctx.transposed = weight is None, None, False
-        for_dx: tuple[Tensor | None, Tensor | None] = (None, None)
-        if needs_dx and weight is None:
-            ctx.transposed = transposed_data is not None
-            for_dx = (
-                (transposed_data, transposed_scale)
-                if ctx.transposed
-                else (weight_data, weight_scale)
-            )
-        elif needs_dx and weight is not None and transposed_data is not None:
-            # Checkpointing may recompute after the cache has gone, and must find the same saved
-            # tensors. So the cached copy stays outside them, and an untracked alias stands in.
-            ctx.cached = Operand(transposed_data, transposed_scale, weight_scaling)
-            for_dx = (weight.data, None)
-        elif needs_dx:
-            for_dx = (weight, None)
+        rowwise, columnwise = Operand(weight_data, weight_scale, weight_scaling), None
+        if transposed_data is not None:
+            columnwise = Operand(transposed_data, transposed_scale, weight_scaling)
+        ctx.kept, for_dx = keep_weight(Weight(rowwise, columnwise, weight, pattern), needs_dx)
         for_dw = (None, None) if x_columns is None else (x_columns.data, x_columns.scale)
         ctx.save_for_backward(*for_dx, *for_dw)
-
-        rowwise = Operand(weight_data, weight_scale, weight_scaling)
         return _product(present(x_rows), rowwise, pattern, bias, dtype, recipe.accumulate)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            raise RuntimeError(
-                "a sparse or quantized linear has no second derivative; drop create_graph=True, "
-                "or leave this layer unconverted"
-            )
+        refuse_second_derivative()
         needs_dx, needs_dw, needs_db = ctx.needs_input_grad[:3]
         weight_data, weight_scale, x_data, x_scale = ctx.saved_tensors
         pattern, accumulate = ctx.pattern, ctx.recipe.accumulate
@@ -283,7 +282,7 @@ class _QuantizedLinear(torch.autograd.Function):
                 dy, scaling, rowwise=needs_dx, columnwise=quantized_dw
             )
         if needs_dx:
-            transposed = _transposed_weight(ctx, weight_data, weight_scale)
+            transposed = ctx.kept.transposed(weight_data, weight_scale)
             turned = None if pattern is None else pattern.T
             dx = _product(present(dy_rows), transposed, turned, None, ctx.dtypes[0], accumulate)
         if quantized_dw:
@@ -297,7 +296,7 @@ class _QuantizedLinear(torch.autograd.Function):
             dw = _weight_gradient(plain(dy.T), plain(x_data), pattern, dy.dtype, accumulate)
         if needs_db:
             db = dy.sum(0, dtype=torch.promote_types(dy.dtype, ctx.dtypes[2]))
-        return dx, dw, db, None, None, None, None, None, None, None, None
+        return dx, dw, db, None, None, None, None, None, None, None, None, None
 
 
 def _weight_gradient(
@@ -308,15 +307,50 @@ def _weight_gradient(
     return sparse_ops.sampled_matmul_nt(dy, x, pattern, dtype, accumulate)
 
 
-def _transposed_weight(ctx: Any, data: Tensor, scale: Tensor | None) -> Operand:
-    if ctx.cached is not None:
-        return ctx.cached
-    if ctx.pattern is not None:
-        if ctx.frozen:
-            stored = SparseOperand(data, scale, ctx.weight_scaling, ctx.pattern)
-            data = sparse_ops.dequantize(stored, torch.bfloat16)
-        return sparse_ops.quantize_copy(data, ctx.pattern, ctx.weight_scaling, columnwise=True)
-    if not ctx.frozen:
-        return ops.quantize_one(data, ctx.weight_scaling, columnwise=True)
-    saved = Operand(data, scale, ctx.weight_scaling)
-    return saved if ctx.transposed else ops.transpose(saved)
+def refuse_second_derivative() -> None:
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        raise RuntimeError(
+            "a sparse or quantized linear has no second derivative; drop create_graph=True, "
+            "or leave this layer unconverted"
+        )
+
+
+class KeptWeight(NamedTuple):
+    """How backward gets a weight's columnwise copy from the two tensors that were saved."""
+
+    saved: Literal["original", "rowwise", "columnwise"]
+    scaling: Scaling
+    pattern: Pattern | None
+    cached: Operand | None
+
+    def transposed(self, data: Tensor, scale: Tensor | None) -> Operand:
+        if self.cached is not None:
+            return self.cached
+        if self.pattern is not None:
+            if self.saved != "original":
+                stored = SparseOperand(data, scale, self.scaling, self.pattern)
+                data = sparse_ops.dequantize(stored, torch.bfloat16)
+            return sparse_ops.quantize_copy(data, self.pattern, self.scaling, columnwise=True)
+        if self.saved == "original":
+            return ops.quantize_one(data, self.scaling, columnwise=True)
+        operand = Operand(data, scale, self.scaling)
+        return operand if self.saved == "columnwise" else ops.transpose(operand)
+
+
+def keep_weight(
+    weight: Weight, needs_dx: bool
+) -> tuple[KeptWeight, tuple[Tensor | None, Tensor | None]]:
+    """What a Function puts in its context for the input's gradient, and the tensors it saves."""
+    rowwise, columnwise, original, pattern = weight
+    kept = KeptWeight("original", rowwise.scaling, pattern, None)
+    if not needs_dx:
+        return kept, (None, None)
+    if original is None and columnwise is None:
+        return kept._replace(saved="rowwise"), (rowwise.data, rowwise.scale)
+    if original is None and columnwise is not None:
+        return kept._replace(saved="columnwise"), (columnwise.data, columnwise.scale)
+    if original is not None and columnwise is not None:
+        # Checkpointing may recompute after the cache has gone, and must find the same saved
+        # tensors. So the cached copy stays outside them, and an untracked alias stands in.
+        return kept._replace(cached=columnwise), (original.data, None)
+    return kept, (original, None)

@@ -12,6 +12,7 @@ from lineal import ops
 from lineal.formats import Scaling
 from lineal.nn import functional, state
 from lineal.nn.cache import WeightCache
+from lineal.nn.shared_input import shared_by
 from lineal.recipe import Recipe, as_recipe, weight_scaling
 
 
@@ -53,7 +54,8 @@ class QuantizedLayer(nn.Module):
         cached = None
         if self._weight_cache.begin_call(weight, is_first_microbatch):
             cached = functools.partial(self._cached_weight, weight, matrix)
-        return functional.dense_linear(input, matrix, self.bias, self._recipe, cached)
+        shared = shared_by(self)
+        return functional.dense_linear(input, matrix, self.bias, self._recipe, cached, shared)
 
     def _cached_weight(
         self, weight: Tensor, matrix: Tensor, scaling: Scaling, columnwise: bool

@@ -11,14 +11,24 @@ from torch import Tensor
 
 from lineal import ops, sparse_ops
 from lineal.formats import E4M3, SCALINGS, Scaling
-from lineal.operand import Operand, empty_operand, padded_length, present, scale_of
+from lineal.operand import Copies, Operand, empty_operand, padded_length, present, scale_of
 from lineal.pattern import Pattern
 
 
 def quantize(x: Tensor, scaling: Scaling, rowwise: bool) -> ops.Copies:
     """The rowwise copy if it is asked for, and the packed columnwise copy."""
-    flat = torch.ops.lineal.quantize_packed(x.detach(), scaling.name, rowwise)
-    rows = Operand(flat[2], flat[3], scaling) if rowwise else None
+    return unflatten(torch.ops.lineal.quantize_packed(x.detach(), scaling.name, rowwise), scaling)
+
+
+def flatten(copies: Copies, x: Tensor) -> list[Tensor]:
+    """The copies of a matrix with the shape of `x`, as an operator returns them."""
+    columns = present(copies[1])
+    parts = zip(_tensors(columns), _lengths(x, columns.scaling), strict=True)
+    return [part.as_strided((length,), (1,)) for part, length in parts] + _tensors(copies[0])
+
+
+def unflatten(flat: list[Tensor], scaling: Scaling) -> Copies:
+    rows = Operand(flat[2], flat[3], scaling) if len(flat) > 2 else None
     return rows, Operand(flat[0], flat[1], scaling)
 
 
@@ -48,12 +58,10 @@ def _lengths(x: Tensor, scaling: Scaling) -> tuple[int, int]:
 
 
 def _quantize(x: Tensor, scaling: str, rowwise: bool) -> list[Tensor]:
-    rows, columns = ops.quantize_now(x, SCALINGS[scaling], rowwise, True)
-    parts = zip(_tensors(present(columns)), _lengths(x, SCALINGS[scaling]), strict=True)
-    return [part.as_strided((length,), (1,)) for part, length in parts] + _tensors(rows)
+    return flatten(ops.quantize_now(x, SCALINGS[scaling], rowwise, True), x)
 
 
-def _fake_quantize(x: Tensor, scaling: str, rowwise: bool) -> list[Tensor]:
+def fake_quantize(x: Tensor, scaling: str, rowwise: bool) -> list[Tensor]:
     kind = SCALINGS[scaling]
     parts = zip(_lengths(x, kind), (E4M3, kind.scale_dtype), strict=True)
     rows = ops.empty_like(x, kind) if rowwise else None
@@ -109,7 +117,7 @@ def _sampled_matmul_nt(
 
 
 ops.register("sampled_matmul_packed", _sampled_matmul_nt, sparse_ops.fake_sampled_matmul)
-ops.register("quantize_packed", _quantize, _fake_quantize)
+ops.register("quantize_packed", _quantize, fake_quantize)
 ops.register(
     "matmul_packed",
     _matmul_nt,

@@ -1,0 +1,1 @@
+"""Finding, verifying and installing what `lineal.fuse` fuses."""

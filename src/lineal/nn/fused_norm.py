@@ -1,0 +1,120 @@
+"""RMSNorm in one kernel, which also quantizes its result for the layers that will read it."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+from lineal import fused_ops, ops
+from lineal.nn import functional
+from lineal.nn.fused_checks import is_eager_decoding, is_ordinary
+from lineal.nn.shared_input import shared_by
+from lineal.operand import Operand, empty_operand
+
+
+class Norm(NamedTuple):
+    """What a module was verified to compute."""
+
+    weight: str
+    """The name of its parameter."""
+    eps: float
+    form: str
+
+    def obstacle(self, module: nn.Module) -> str | None:
+        if self._weight(module) is None:
+            return f"its {self.weight} is computed from other tensors"
+        return None
+
+    def run(self, module: nn.Module, x: Tensor) -> Tensor | None:
+        """The module's result, or None if this call needs its own forward."""
+        weight = self._weight(module)
+        if weight is None or not self._takes(x, weight):
+            return None
+        needs_autograd = functional._needs_autograd(x, weight)
+        shared = rowwise = None
+        if (needs_autograd or not is_eager_decoding(x)) and ops.is_direct(x, weight):
+            shared = shared_by(module)
+        if shared is not None and shared.scaling.rows == 1:
+            columns = x.shape[-1]
+            rowwise = empty_operand(x.numel() // columns, columns, shared.scaling, x.device)
+        if needs_autograd:
+            out = _RmsNorm.apply(x, weight, self.eps, self.form, rowwise)
+        else:
+            out, _ = fused_ops.rms_norm(x, weight, self.eps, self.form, rowwise)
+        if shared is not None and rowwise is not None:
+            shared.offer(out, rowwise)
+        return out
+
+    def _weight(self, module: nn.Module) -> Tensor | None:
+        """Wrappers that shard a model put the tensor to use among the plain attributes."""
+        if self.weight in module._parameters or self.weight in module.__dict__:
+            return getattr(module, self.weight)
+        return None
+
+    def _takes(self, x: Tensor, weight: Tensor) -> bool:
+        """The module's own forward keeps the strides of `x`, and promotes mixed dtypes."""
+        return (
+            is_ordinary(weight)
+            and weight.shape == x.shape[-1:]
+            and weight.shape[0] <= fused_ops.WIDEST_NORM
+            and weight.dtype == x.dtype
+            and weight.device == x.device
+            and x.is_contiguous()
+            and not self._may_be_widened(x)
+            and forward_ad._current_level < 0
+            and not torch._C._are_functorch_transforms_active()
+        )
+
+    def _may_be_widened(self, x: Tensor) -> bool:
+        """Whether autocast makes torch's own norm return fp32 depends on its version."""
+        is_torch_s = self.form == "round-last" and x.dtype != torch.float32
+        return is_torch_s and functional._autocast_dtype(x) is not None
+
+
+class _RmsNorm(torch.autograd.Function):
+    """Saves its input and one number a row, where the step-by-step norm saves fp32 copies."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, eps: float, form: str, rowwise: Operand | None
+    ) -> Tensor:
+        out, inverse_rms = fused_ops.rms_norm(x, weight, eps, form, rowwise)
+        ctx.save_for_backward(x, weight, inverse_rms)
+        ctx.form, ctx.eps = form, eps
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, inverse_rms = ctx.saved_tensors
+        needs_dx, needs_dw = ctx.needs_input_grad[:2]
+        columns = x.shape[-1]
+        rows, dy, inverse_rms = (
+            x.reshape(-1, columns),
+            dy.reshape(-1, columns),
+            inverse_rms[:, None],
+        )
+        is_differentiated = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        if is_differentiated:
+            inverse_rms = torch.rsqrt(rows.float().pow(2).mean(-1, keepdim=True) + ctx.eps)
+        if x.is_cuda and not is_differentiated:
+            gain = 1 + weight if ctx.form == "one-plus" else weight
+            dx, dw = torch.ops.aten._fused_rms_norm_backward(
+                dy.contiguous(), rows, [columns], inverse_rms, gain, [needs_dx, needs_dw]
+            )
+        else:
+            gain = 1 + weight.float() if ctx.form == "one-plus" else weight.float()
+            dx, dw = _gradients(dy.float(), rows.float() * inverse_rms, inverse_rms, gain)
+        return (
+            dx.view(x.shape).to(x.dtype) if needs_dx else None,
+            dw.to(weight.dtype) if needs_dw else None,
+            *(None, None, None),
+        )
+
+
+def _gradients(
+    dy: Tensor, normalised: Tensor, inverse_rms: Tensor, gain: Tensor
+) -> tuple[Tensor, Tensor]:
+    scaled = dy * gain
+    along = (scaled * normalised).mean(-1, keepdim=True)
+    return ((scaled - normalised * along) * inverse_rms).contiguous(), (dy * normalised).sum(0)
