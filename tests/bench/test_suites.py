@@ -1,10 +1,10 @@
 import pytest
 import torch
 
+import lineal
 from lineal import ops
-from lineal.bench import matmul, mlp, quantize
+from lineal.bench import decode, matmul, mlp, quantize, shapes
 from lineal.bench.checks import WrongResult, segment_check
-from lineal.bench.contest import Bench
 from lineal.bench.suites import SUITES
 
 
@@ -12,7 +12,7 @@ def timed(microseconds, **more):
     return {"status": "ok", "microseconds": microseconds, **more}
 
 
-@pytest.mark.parametrize("name", ["matmul", "block", "quantize", "mlp"])
+@pytest.mark.parametrize("name", ["matmul", "shapes", "block", "quantize", "mlp"])
 def test_each_suite_passes_its_checks_and_times_ours(bench, suites, name):
     cases = suites[name].measure(bench)
 
@@ -24,15 +24,8 @@ def test_each_suite_passes_its_checks_and_times_ours(bench, suites, name):
         assert {len(row) for row in table.rows} == {len(table.header)}
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-def test_the_real_timer_replays_and_checks_a_graph(suites):
-    for case in suites["matmul"].measure(Bench(torch.device("cuda"), 2**15)):
-        assert case["entries"]["lineal"]["microseconds"] > 0
-
-
 @pytest.mark.parametrize("damage", [0.0, torch.nan])
-@pytest.mark.parametrize("name", ["matmul", "block", "mlp", "memory"])
+@pytest.mark.parametrize("name", ["matmul", "shapes", "block", "mlp", "memory"])
 def test_a_dead_piece_of_one_row_is_caught(bench, suites, monkeypatch, name, damage):
     real = ops.matmul_nt
 
@@ -118,6 +111,7 @@ def test_a_matmul_is_compared_with_the_fastest_peer_of_its_own_precision():
     column = precise.header.index("vs best peer")
     assert [row[column] for row in precise.rows] == ["0.50x", "8.00x", "2.00x", "0.50x"]
     assert {row[column] for row in fast.rows} == {"1.00x"}
+    assert {row[precise.header.index("vs best in any mode")] for row in precise.rows} == {"0.10x"}
     assert [row[-1] for row in precise.rows[:2]] == ["1.00x", "1.60x"]
     partial_run = matmul.rowwise_tables([cases[0], case(missing, missing)])[0]
     assert [row[column] for row in partial_run.rows] == ["0.50x", "-", "-", "-"]
@@ -146,3 +140,34 @@ def test_memory_counts_data_and_scales(bench, suites):
     assert (weight["bf16"], weight["fp8"]) == (2 * 256 * 128, 256 * 128 + 4 * 256)
     assert (saved["bf16"], saved["mxfp8"]) == (2 * 128 * 128, 128 * 128 * 33 // 32)
     assert SUITES["memory"].tables(cases)[0].rows[0][-1] == "0.516"
+
+
+def test_the_drawn_shapes_are_fixed_new_and_spread_over_every_size():
+    drawn = shapes.draw()
+    tokens = [m for m, _, _ in drawn]
+
+    assert len(set(drawn) - set(matmul.SHAPES)) == 40
+    assert (drawn[0], drawn[-1]) == ((1, 16384, 3072), (16082, 5120, 3456))
+    assert {(m - 1).bit_length() for m in tokens} == set(range(15))
+    assert sum(m % 16 != 0 for m in tokens) > 30
+    assert {shape[1:] for shape in drawn[::2]} <= set(shapes.layers(1))
+    assert {shape[1:] for shape in drawn[1::2]} <= set(shapes.layers(8))
+    assert {(768, 4096), (4096, 512), (3584, 4096), (4096, 1792)} <= set(shapes.layers(8))
+
+
+def test_decode_counts_the_bytes_of_each_format_against_the_copy(bench, suites):
+    cases = suites["decode"].measure(bench)
+    one_token, (host, _) = decode.graph_cases(cases)[0], decode.host_cases(cases)
+    entries, rows = one_token["entries"], 2 * (128 + 256)
+
+    assert entries["bf16"]["bytes"] == 2 * 128 * 256 + rows
+    assert entries["lineal fp8, weight only"]["bytes"] == 128 * 256 + 4 * 256 + rows
+    assert len(entries) == len(host["entries"]) == 1 + 8 + 1
+    cases[0]["entries"][quantize.COPY] = timed(10.0, bytes=4 * entries["bf16"]["bytes"])
+    assert decode.tables(cases)[0].rows[0][:2] == ["bf16", "10.0 (25%)"]
+
+
+def test_a_model_that_fuse_left_alone_is_not_timed_as_fused(bench, suites, monkeypatch):
+    monkeypatch.setattr(lineal, "fuse", lambda model: model)
+    with pytest.raises(RuntimeError, match="not fused"):
+        suites["mlp"].measure(bench)

@@ -44,11 +44,12 @@ def product_check(a: Operand, b: Operand) -> Check:
     left, right = reference_values(a, torch.float64), reference_values(b, torch.float64)
     expected = left @ right.T
     bound = (left.abs_() @ right.abs_().T).mul_(ACCUMULATION_ERROR)
-    bound.add_(expected.abs(), alpha=BF16_ROUNDING)
+    for limit, want in zip(bound.split(_ROWS_AT_ONCE), expected.split(_ROWS_AT_ONCE), strict=True):
+        limit.add_(want.abs(), alpha=BF16_ROUNDING)
 
     def check(results: Sequence[Tensor]) -> None:
         (product,) = results
-        _require_shape("the product", product, expected)
+        require_shape("the product", product, expected)
         parts = zip(*(x.split(_ROWS_AT_ONCE) for x in (product, expected, bound)), strict=True)
         within = torch.cat([(got - want).abs_() <= limit for got, want, limit in parts])
         require_all(within, "elements of the product are outside their bound against float64")
@@ -59,7 +60,7 @@ def product_check(a: Operand, b: Operand) -> Check:
 def bits_check(expected: dict[str, Tensor]) -> Check:
     def check(results: Sequence[Tensor]) -> None:
         for got, (name, want) in zip(results, expected.items(), strict=True):
-            _require_shape(name, got, want)
+            require_shape(name, got, want)
             require_all(as_bits(got) == as_bits(want), f"elements of {name} have the wrong bits")
 
     return check
@@ -73,7 +74,7 @@ def segment_check(expected: dict[str, Tensor]) -> Check:
 
     def check(results: Sequence[Tensor]) -> None:
         for got, (name, want) in zip(results, expected.items(), strict=True):
-            _require_shape(name, got, want)
+            require_shape(name, got, want)
             require_all(
                 norms(got.float() - want) <= SEGMENT_ERROR * norms(want),
                 f"row segments of {name} differ from bf16 by more than {SEGMENT_ERROR:.0%}",
@@ -96,6 +97,6 @@ def require_all(right: Tensor, complaint: str) -> None:
         )
 
 
-def _require_shape(name: str, got: Tensor, want: Tensor) -> None:
+def require_shape(name: str, got: Tensor, want: Tensor) -> None:
     if got.shape != want.shape:
         raise WrongResult(f"{name} has shape {tuple(got.shape)}, not {tuple(want.shape)}")

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from lineal.bench.checks import Check, WrongResult
-from lineal.bench.timing import Call, Sampler, Timer, cuda_timer
+from lineal.bench.timing import Call, Sampler, Timer, cuda_timer, no_timer
 
 CONTROL = "control"
 """The first contender once more. Its distance from the first shows how far to trust a ratio."""
 ROUNDS = 10
+_LONGEST_REASON = 300
 
 
 class Entry(TypedDict, total=False):
@@ -53,6 +54,11 @@ class Bench:
     timer: Timer = cuda_timer
     progress: Callable[[str], None] = lambda message: None
 
+    @property
+    def timed(self) -> bool:
+        """False if the run only checks, and throws its times away."""
+        return self.timer is not no_timer
+
     def normal(self, *shape: int) -> Tensor:
         """Random data: constant data draws less power, and so runs at a higher clock."""
         return torch.randn(shape, dtype=torch.bfloat16, device=self.device)
@@ -61,7 +67,7 @@ class Bench:
         """How many copies of the inputs to take in turn, so that none is found in the cache."""
         return math.ceil(2.5 * self.cache_bytes / input_bytes)
 
-    def contest(self, name: str, contenders: Sequence[Contender]) -> Case:
+    def contest(self, name: str, contenders: Sequence[Contender], rounds: int = ROUNDS) -> Case:
         """A fault of ours raises; a peer's is recorded in place of its time."""
         self.progress(name)
         entries: dict[str, Entry] = {}
@@ -83,7 +89,7 @@ class Bench:
         if contenders[0].name in samplers:
             samplers[CONTROL] = samplers[contenders[0].name]
             entries[CONTROL] = entries[contenders[0].name].copy()
-        for key, samples in _alternate(samplers).items():
+        for key, samples in _alternate(samplers, rounds).items():
             entries[key]["microseconds"] = statistics.median(samples)
             entries[key]["samples"] = [round(sample, 2) for sample in samples]
         return {"name": name, "entries": entries}
@@ -95,12 +101,12 @@ class Bench:
         return self.timer(calls, contender.check, contender.graph)
 
 
-def _alternate(samplers: dict[str, Sampler]) -> dict[str, list[float]]:
+def _alternate(samplers: dict[str, Sampler], rounds: int) -> dict[str, list[float]]:
     """A GPU's clock depends on what just ran, so the order both rotates and reverses."""
     names = list(samplers)
     samples: dict[str, list[float]] = {name: [] for name in names}
-    for turn in range(1 + ROUNDS):
-        shift = turn * len(names) // (1 + ROUNDS)
+    for turn in range(1 + rounds):
+        shift = turn * len(names) // (1 + rounds)
         order = names[shift:] + names[:shift]
         for name in reversed(order) if turn % 2 else order:
             samples[name].append(samplers[name]())
@@ -108,7 +114,7 @@ def _alternate(samplers: dict[str, Sampler]) -> dict[str, list[float]]:
 
 
 def _peer_fault(error: Exception) -> Entry:
-    message = str(error).strip().partition("\n")[0]
+    message = str(error).strip().partition("\n")[0][:_LONGEST_REASON]
     if isinstance(error, WrongResult):
         return {"status": "wrong", "reason": message}
     if isinstance(error, ModuleNotFoundError):

@@ -1,7 +1,7 @@
 """The suites `matmul` and `block`: products of quantized operands, with bf16 output."""
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -36,19 +36,11 @@ SHAPES: Sequence[Shape] = (
     (1, 28672, 4096),
 )
 BLOCK_SHAPES = tuple(shape for shape in SHAPES if shape[0] >= 128)
+PRECISE_PEERS, FAST_PEERS = ("_scaled_mm", "FBGEMM"), ("_scaled_mm fast", "FBGEMM fast")
 
 
 def measure_rowwise(bench: Bench, shapes: Sequence[Shape] = SHAPES) -> list[Case]:
-    products: dict[str, Product] = {
-        "_scaled_mm": peers.scaled_mm,
-        "FBGEMM": peers.fbgemm_matmul,
-        "lineal": partial(_ours, "fp8", "precise"),
-        "_scaled_mm fast": partial(peers.scaled_mm, fast=True),
-        "FBGEMM fast": partial(peers.fbgemm_matmul, fast=True),
-        "lineal fast": partial(_ours, "fp8", "fast"),
-        "bf16": _bf16,
-    }
-    return [_measure(bench, shape, "fp8", products) for shape in shapes]
+    return [measure_shape(bench, shape, "fp8", ROWWISE) for shape in shapes]
 
 
 def measure_block(bench: Bench, shapes: Sequence[Shape] = BLOCK_SHAPES) -> list[Case]:
@@ -57,22 +49,34 @@ def measure_block(bench: Bench, shapes: Sequence[Shape] = BLOCK_SHAPES) -> list[
         "lineal": partial(_ours, "fp8-block", "precise"),
         "bf16": _bf16,
     }
-    return [_measure(bench, shape, "fp8-block", products) for shape in shapes]
+    return [measure_shape(bench, shape, "fp8-block", products) for shape in shapes]
 
 
 def rowwise_tables(cases: Sequence[Case]) -> list[Table]:
-    precise, fast = ["_scaled_mm", "FBGEMM"], ["_scaled_mm fast", "FBGEMM fast"]
+    every_peer = [*PRECISE_PEERS, *FAST_PEERS]
     return [
-        _table("Rowwise FP8 matmul, precise accumulation", cases, "lineal", precise),
-        _table("Rowwise FP8 matmul, fast accumulation", cases, "lineal fast", fast),
+        table(
+            "Rowwise FP8 matmul, precise accumulation",
+            cases,
+            ["bf16", *PRECISE_PEERS, "lineal"],
+            {"vs best peer": PRECISE_PEERS, "vs best in any mode": every_peer, "vs bf16": ["bf16"]},
+        ),
+        table(
+            "Rowwise FP8 matmul, fast accumulation",
+            cases,
+            ["bf16", *FAST_PEERS, "lineal fast"],
+            {"vs best in any mode": every_peer, "vs bf16": ["bf16"]},
+        ),
     ]
 
 
 def block_tables(cases: Sequence[Case]) -> list[Table]:
-    return [_table("FP8 matmul, 1x128 by 128x128 blocks", cases, "lineal", ["_scaled_mm"])]
+    title, rivals = "FP8 matmul, 1x128 by 128x128 blocks", ["_scaled_mm"]
+    columns = {"vs best peer": rivals, "vs bf16": ["bf16"]}
+    return [table(title, cases, ["bf16", *rivals, "lineal"], columns)]
 
 
-def _measure(bench: Bench, shape: Shape, format: str, products: dict[str, Product]) -> Case:
+def measure_shape(bench: Bench, shape: Shape, format: str, products: dict[str, Product]) -> Case:
     m, n, k = shape
     a = reference_copy(bench.normal(m, k), FORMATS[format].activation)
     b = reference_copy(bench.normal(n, k), FORMATS[format].weight)
@@ -104,11 +108,23 @@ def _bf16(a: Operand, b: Operand) -> Call:
     return lambda: [F.linear(left, right)]
 
 
-def _table(title: str, cases: Sequence[Case], ours: str, rivals: Sequence[str]) -> Table:
-    timed = ["bf16", *rivals, ours]
+ROWWISE: dict[str, Product] = {
+    "_scaled_mm": peers.scaled_mm,
+    "FBGEMM": peers.fbgemm_matmul,
+    "lineal": partial(_ours, "fp8", "precise"),
+    "_scaled_mm fast": partial(peers.scaled_mm, fast=True),
+    "FBGEMM fast": partial(peers.fbgemm_matmul, fast=True),
+    "lineal fast": partial(_ours, "fp8", "fast"),
+    "bf16": _bf16,
+}
+
+
+def table(
+    title: str, cases: Sequence[Case], timed: Sequence[str], rivals: Mapping[str, Sequence[str]]
+) -> Table:
+    """The last of `timed` is ours, and has a column of ratios for each group of `rivals`."""
     ratios = {
-        "vs best peer": [speedup(case, ours, rivals) for case in cases],
-        "vs bf16": [speedup(case, ours, ["bf16"]) for case in cases],
+        **{key: [speedup(case, timed[-1], rivals[key]) for case in cases] for key in rivals},
         CONTROL: [control_ratio(case) for case in cases],
     }
     rows = [
@@ -119,13 +135,13 @@ def _table(title: str, cases: Sequence[Case], ours: str, rivals: Sequence[str]) 
         ]
         for index, case in enumerate(cases)
     ]
-    for label, summary in (("geometric mean", statistics.geometric_mean), ("worst shape", min)):
-        cells = [_summary_cell(summary, column) for column in ratios.values()]
+    for label, how in (("geometric mean", statistics.geometric_mean), ("worst shape", min)):
+        cells = [ratio_cell(summary(how, column)) for column in ratios.values()]
         rows.append([label, *[""] * len(timed), *cells])
     return Table(f"{title} (µs)", ["M, N, K", *timed, *ratios], rows)
 
 
-def _summary_cell(summary: Callable[[list[float]], float], ratios: list[float | None]) -> str:
+def summary(how: Callable[[list[float]], float], ratios: list[float | None]) -> float | None:
     """A summary of only some shapes would pass for one of them all, so there is none."""
     known = [ratio for ratio in ratios if ratio is not None]
-    return ratio_cell(summary(known) if len(known) == len(ratios) else None)
+    return how(known) if len(known) == len(ratios) else None

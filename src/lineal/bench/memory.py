@@ -36,13 +36,13 @@ def _measure(bench: Bench, inputs: int, outputs: int, tokens: int) -> list[Case]
     x = bench.normal(tokens, inputs).requires_grad_()
     expected, saved_bytes = _forward_saving(plain, x)
     check = segment_check({"the output": expected})
-    held, saved = {"bf16": _held_bytes(plain)}, {"bf16": saved_bytes}
+    held, saved = {"bf16": held_bytes(plain)}, {"bf16": saved_bytes}
     for format in MEASURED_FORMATS:
         layer = convert(deepcopy(plain), format)
         y, saved[format] = _forward_saving(layer, x)
         check([y])
         check([freeze(layer)(x.detach())])
-        held[format] = _held_bytes(layer)
+        held[format] = held_bytes(layer)
     return [
         _case(f"frozen weight, {inputs} to {outputs}", held),
         _case(f"saved for backward, {tokens} x {inputs}", saved),
@@ -59,10 +59,10 @@ def _forward_saving(layer: nn.Module, x: Tensor) -> tuple[Tensor, int]:
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         y = layer(x)
-    return y.detach(), _storage_bytes([*saved, *layer.parameters()]) - _held_bytes(layer)
+    return y.detach(), _storage_bytes([*saved, *layer.parameters()]) - held_bytes(layer)
 
 
-def _held_bytes(layer: nn.Module) -> int:
+def held_bytes(layer: nn.Module) -> int:
     return _storage_bytes([*layer.parameters(), *layer.buffers()])
 
 

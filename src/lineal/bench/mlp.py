@@ -1,25 +1,22 @@
 """The suite `mlp`: a gated MLP through the public interface, trained and frozen."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from copy import deepcopy
 from functools import partial
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lineal import reference
 from lineal.bench import peers
+from lineal.bench.changes import Change, converted, unchanged
 from lineal.bench.checks import reference_copy, segment_check
-from lineal.bench.contest import CONTROL, Bench, Case, Contender
-from lineal.bench.tables import Table, ratio_cell, speedup, time_cell
+from lineal.bench.contest import Bench, Case, Contender
+from lineal.bench.tables import Table, side_by_side
 from lineal.bench.timing import Call
-from lineal.conversion import convert, freeze
 from lineal.formats import FORMATS
 from lineal.operand import scale_of
-
-Change = Callable[[nn.Module], nn.Module]
 
 MEASURED_FORMATS = ("fp8", "fp8-tensor", "fp8-block", "mxfp8")
 """The OCP rounding rule is left out: it runs the matmuls of "mxfp8"."""
@@ -46,9 +43,10 @@ class GatedMLP(nn.Module):
         self.gate_proj = linear(sizes.width, sizes.hidden)
         self.up_proj = linear(sizes.width, sizes.hidden)
         self.down_proj = linear(sizes.hidden, sizes.width)
+        self.act_fn = nn.SiLU()
 
     def hidden(self, x: Tensor) -> Tensor:
-        return F.silu(self.gate_proj(x)).mul(self.up_proj(x))
+        return self.act_fn(self.gate_proj(x)) * self.up_proj(x)
 
     def forward(self, x: Tensor) -> Tensor:
         y: Tensor = self.down_proj(self.hidden(x))
@@ -75,21 +73,7 @@ def measure(bench: Bench, sizes: Sizes = SIZES) -> list[Case]:
 
 
 def tables(cases: Sequence[Case]) -> list[Table]:
-    return [
-        Table(
-            f"Gated MLP: {case['name']}",
-            ["layers", "µs", "vs bf16"],
-            [
-                [
-                    f"bf16 ({CONTROL})" if name == CONTROL else name,
-                    time_cell(entry),
-                    ratio_cell(speedup(case, name, ["bf16"])),
-                ]
-                for name, entry in case["entries"].items()
-            ],
-        )
-        for case in cases
-    ]
+    return [side_by_side("Gated MLP: µs (speed against bf16)", cases, "bf16")]
 
 
 def forces_exact_path(matrix: Tensor) -> bool:
@@ -112,7 +96,7 @@ def _training(model: GatedMLP, x: Tensor, dy: Tensor) -> list[Contender]:
     check = segment_check(dict(zip(["the output", *gradients], step(model), strict=True)))
     return [
         Contender(name, partial(prepare, change), check, name.startswith("lineal"), graph=False)
-        for name, change in _changes(peers.torchao_training, convert).items()
+        for name, change in _changes(frozen=False).items()
     ]
 
 
@@ -122,7 +106,7 @@ def _inference(model: GatedMLP, x: Tensor, *, graph: bool) -> list[Contender]:
         Contender(
             name, partial(_forward, model, change, x), check, name.startswith("lineal"), graph
         )
-        for name, change in _changes(peers.torchao_inference, _frozen).items()
+        for name, change in _changes(frozen=True).items()
     ]
 
 
@@ -131,22 +115,24 @@ def _exact_path(model: GatedMLP, x: Tensor) -> Contender:
     for weight in model.parameters():
         weight[:, : _MX.columns] *= 2.0**-20
     _require_paths(model, x, exact=True)
-    prepare = partial(_forward, model, partial(_frozen, recipe="mxfp8"), x)
+    prepare = partial(_forward, model, partial(converted, recipe="mxfp8", frozen=True), x)
     return Contender(
         EXACT, prepare, segment_check({"the output": model(x)}), ours=True, graph=False
     )
 
 
-def _changes(torchao: Change, ours: Callable[..., nn.Module]) -> dict[str, Change]:
+def _changes(*, frozen: bool) -> dict[str, Change]:
     return {
-        "bf16": lambda model: model,
-        "torchao rowwise": torchao,
-        **{f"lineal {format}": partial(ours, recipe=format) for format in MEASURED_FORMATS},
+        "bf16": unchanged,
+        "torchao rowwise": peers.torchao_inference if frozen else peers.torchao_training,
+        **{
+            f"lineal {format}{', fused' * fused}": partial(
+                converted, recipe=format, fused=fused, frozen=frozen
+            )
+            for format in MEASURED_FORMATS
+            for fused in (False, True)
+        },
     }
-
-
-def _frozen(model: nn.Module, recipe: str) -> nn.Module:
-    return freeze(convert(model, recipe))
 
 
 def _forward(model: GatedMLP, change: Change, x: Tensor) -> list[Call]:

@@ -26,9 +26,9 @@ def fbgemm_quantize(x: Tensor) -> Call:
     return lambda: torch.ops.fbgemm.quantize_fp8_per_row(x)
 
 
-def torchao_training(model: nn.Module) -> nn.Module:
+def torchao_training(model: nn.Module, recipe: str = "rowwise") -> nn.Module:
     float8 = importlib.import_module("torchao.float8")
-    config = float8.Float8LinearConfig.from_recipe_name("rowwise")
+    config = float8.Float8LinearConfig.from_recipe_name(recipe)
     float8.convert_to_float8_training(model, config=config)
     return model
 

@@ -22,7 +22,7 @@ COPY_CACHES = 20
 
 
 def measure(bench: Bench, shapes: Sequence[tuple[int, int]] = SHAPES) -> list[Case]:
-    copy = _device_copy(bench)
+    copy = device_copy(bench)
     return [_measure(bench, shape, copy) for shape in shapes]
 
 
@@ -51,7 +51,7 @@ def _measure(bench: Bench, shape: tuple[int, int], copy: Contender) -> Case:
     return bench.contest(f"{shape[0]} x {shape[1]}", [copy, fbgemm, rowwise, *both])
 
 
-def _device_copy(bench: Bench) -> Contender:
+def device_copy(bench: Bench) -> Contender:
     source = bench.normal(COPY_CACHES * bench.cache_bytes // torch.bfloat16.itemsize)
     destination = torch.empty_like(source)
     return Contender(
@@ -97,11 +97,11 @@ def _check_within_a_step(x: Tensor, results: Sequence[Tensor]) -> None:
 def _row(name: str, entry: Entry, copy: Entry) -> list[str]:
     if entry["status"] != "ok":
         return [name, time_cell(entry), "-", "-"]
-    share = f"{_bandwidth(entry) / _bandwidth(copy):.1%}" if copy["status"] == "ok" else "-"
+    share = f"{bandwidth(entry) / bandwidth(copy):.1%}" if copy["status"] == "ok" else "-"
     label = f"{COPY} ({CONTROL})" if name == CONTROL else name
-    return [label, time_cell(entry), f"{_bandwidth(entry):.2f}", share]
+    return [label, time_cell(entry), f"{bandwidth(entry):.2f}", share]
 
 
-def _bandwidth(entry: Entry) -> float:
+def bandwidth(entry: Entry) -> float:
     """Terabytes a second."""
     return entry["bytes"] / entry["microseconds"] / 1e6

@@ -18,7 +18,7 @@ from lineal.table import format_table
 
 KIND = "lineal bench"
 VERSION = 1
-_PACKAGES = ("triton", "torchao", "fbgemm-gpu-genai")
+_PACKAGES = ("triton", "torchao", "fbgemm-gpu-genai", "transformers", "peft")
 
 
 class Report(TypedDict):
@@ -53,7 +53,29 @@ def new_report(hardware: dict[str, Any]) -> Report:
 
 
 def save(report: Report, path: Path) -> None:
-    path.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
+    """An interrupted write leaves the file's earlier suites as they were."""
+    draft = path.with_name(f"{path.name}.partial")
+    draft.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
+    draft.replace(path)
+
+
+def merged(report: Report, path: Path) -> Report:
+    """`report` with the other suites that `path` holds, which must be from the same setup."""
+    if not path.exists():
+        return report
+    stored = load(path)
+    there, here = ({**each["hardware"], **each["versions"]} for each in (stored, report))
+    differences = [
+        f"{key} is {there.get(key)} there and {here.get(key)} here"
+        for key in there | here
+        if there.get(key) != here.get(key)
+    ]
+    if differences:
+        raise ValueError(
+            f"{path} was measured on another setup ({'; '.join(differences)}); "
+            "name another file, or delete this one"
+        )
+    return {**report, "suites": stored["suites"] | report["suites"]}
 
 
 def load(path: Path) -> Report:
@@ -82,23 +104,28 @@ def as_text(suite: str, cases: Sequence[Case]) -> str:
         f"{title}\n{format_table(header, rows, right=range(1, len(header)))}"
         for title, header, rows in SUITES[suite].tables(cases)
     ]
-    return "\n\n".join([*parts, *_faults(cases)])
+    return "\n\n".join([*parts, *faults(cases)])
 
 
 def as_markdown(report: Report) -> str:
-    parts = [heading(report)]
-    for suite, cases in report["suites"].items():
-        parts += [*map(_markdown_table, SUITES[suite].tables(cases)), *_faults(cases)]
-    return "\n\n".join(parts)
+    parts = [suite_as_markdown(suite, cases) for suite, cases in report["suites"].items()]
+    return "\n\n".join([heading(report), *parts])
 
 
-def _markdown_table(table: Table) -> str:
+def suite_as_markdown(suite: str, cases: Sequence[Case]) -> str:
+    parts = [
+        f"### {table.title}\n\n{markdown_table(table)}" for table in SUITES[suite].tables(cases)
+    ]
+    return "\n\n".join([*parts, *faults(cases)])
+
+
+def markdown_table(table: Table) -> str:
     alignment = ["---", *["---:"] * (len(table.header) - 1)]
     lines = [f"| {' | '.join(cells)} |" for cells in (table.header, alignment, *table.rows)]
-    return "\n".join([f"### {table.title}", "", *lines])
+    return "\n".join(lines)
 
 
-def _faults(cases: Sequence[Case]) -> list[str]:
+def faults(cases: Sequence[Case]) -> list[str]:
     """Why a peer has no time, with each reason given once."""
     notes = (
         f"{name}: {entry['status']} ({entry['reason']})"

@@ -3,7 +3,21 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from lineal.bench import async_matmul, lora, matmul, memory, mlp, parallel, quantize, sparse
+from lineal.bench import (
+    async_matmul,
+    compiled,
+    decode,
+    lora,
+    matmul,
+    memory,
+    mlp,
+    model,
+    parallel,
+    quantize,
+    shapes,
+    sparse,
+    startup,
+)
 from lineal.bench.contest import Bench, Case
 from lineal.bench.tables import Table
 
@@ -16,9 +30,14 @@ class Suite(NamedTuple):
 
 SUITES = {
     "matmul": Suite(matmul.measure_rowwise, matmul.rowwise_tables),
+    "shapes": Suite(shapes.measure, shapes.tables),
     "block": Suite(matmul.measure_block, matmul.block_tables),
     "quantize": Suite(quantize.measure, quantize.tables),
     "mlp": Suite(mlp.measure, mlp.tables),
+    "decode": Suite(decode.measure, decode.tables),
+    "model": Suite(model.measure, model.tables),
+    "compiled": Suite(compiled.measure, compiled.tables),
+    "startup": Suite(startup.measure, startup.tables),
     "memory": Suite(memory.measure, memory.tables),
     "async": Suite(async_matmul.measure, async_matmul.tables),
     "parallel": Suite(parallel.measure, parallel.tables, by_default=False),

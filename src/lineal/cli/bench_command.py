@@ -1,31 +1,38 @@
 """Time lineal beside the installed peers on this GPU, checking every result first."""
 
 import argparse
-import sys
 import time
+import traceback
 from pathlib import Path
 
 import torch
 
 from lineal.bench import report
 from lineal.bench.checks import WrongResult
-from lineal.bench.contest import Bench
+from lineal.bench.runner import Runner, progress
 from lineal.bench.suites import SUITES
 from lineal.formats import require_choice
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    optional = ", ".join(name for name, suite in SUITES.items() if not suite.by_default)
     parser.add_argument(
         "suites",
         nargs="*",
         metavar="SUITE",
-        help=f"any of {', '.join(SUITES)} (default: all but parallel, which needs several GPUs)",
+        help=f"any of {', '.join(SUITES)} (default: all but {optional})",
     )
-    output = parser.add_mutually_exclusive_group()
-    output.add_argument(
-        "--json", type=Path, metavar="FILE", help="write the results here, after every suite"
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument(
+        "--json",
+        type=Path,
+        metavar="FILE",
+        help="write each suite's results here as it ends; the other suites in FILE stay",
     )
-    output.add_argument(
+    mode.add_argument(
+        "--check-only", action="store_true", help="check every result, and time nothing"
+    )
+    mode.add_argument(
         "--markdown",
         type=Path,
         metavar="FILE",
@@ -40,33 +47,44 @@ def run(arguments: argparse.Namespace) -> int:
         print(_markdown(arguments.markdown, arguments.suites))
         return 0
     _require_gpu()
-    path = arguments.json
+    path, timed = arguments.json, not arguments.check_only
     if path is not None and (path.is_dir() or not path.parent.is_dir()):
         raise ValueError(f"--json cannot write {path}; name a file in a folder that exists")
-    device = torch.device("cuda")
-    results = report.new_report(report.describe_gpu(device))
-    bench = Bench(device, results["hardware"]["cache_bytes"], progress=_progress)
     names = arguments.suites or [name for name, suite in SUITES.items() if suite.by_default]
-    try:
-        _run_suites(bench, names, results, path)
-    except WrongResult as error:
-        print(f"lineal bench: error: {error}; run `lineal check` for more", file=sys.stderr)
-        return 1
-    return 0
-
-
-def _run_suites(bench: Bench, names: list[str], results: report.Report, path: Path | None) -> None:
-    """Save and print each suite as it ends, so that a later crash loses none of it."""
-    print(report.heading(results), flush=True)
-    for name in dict.fromkeys(names):
-        _progress(f"suite {name}")
-        started = time.monotonic()
-        torch.manual_seed(0)
-        results["suites"][name] = cases = SUITES[name].measure(bench)
+    with Runner(timed=timed) as runner:
+        results = report.new_report(runner.hardware())
         if path is not None:
-            report.save(results, path)
-        _progress(f"suite {name} took {time.monotonic() - started:.1f} s")
-        print("\n" + report.as_text(name, cases), flush=True)
+            report.merged(results, path)  # A file that does not fit fails before any work.
+        print(report.heading(results), flush=True)
+        failed = [
+            name
+            for name in dict.fromkeys(names)
+            if not _run_suite(runner, name, results, path, timed)
+        ]
+    if failed:
+        progress(f"lineal bench: error: these suites failed: {', '.join(failed)}")
+    return 1 if failed else 0
+
+
+def _run_suite(
+    runner: Runner, name: str, results: report.Report, path: Path | None, timed: bool
+) -> bool:
+    """Saves and prints the suite, and says whether it ran to its end."""
+    progress(f"suite {name}")
+    started = time.monotonic()
+    try:
+        cases = runner.measure(name)
+        if path is not None:
+            report.save(report.merged({**results, "suites": {name: cases}}, path), path)
+        checked = "\n".join([f"{name}: lineal passed every check", *report.faults(cases)])
+        print("\n" + (report.as_text(name, cases) if timed else checked), flush=True)
+    except Exception as error:
+        traceback.print_exc()
+        cure = "; run `lineal check` for more" if isinstance(error, WrongResult) else ""
+        progress(f"suite {name} failed after {time.monotonic() - started:.1f} s{cure}")
+        return False
+    progress(f"suite {name} took {time.monotonic() - started:.1f} s")
+    return True
 
 
 def _require_gpu() -> None:
@@ -83,7 +101,3 @@ def _markdown(path: Path, names: list[str]) -> str:
         require_choice(f"suite for {path}:", name, tuple(results["suites"]))
     results["suites"] = {name: results["suites"][name] for name in names or results["suites"]}
     return report.as_markdown(results)
-
-
-def _progress(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
