@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+from torch._C._distributed_c10d import FileStore
+from torch.multiprocessing.spawn import spawn
 
 from lineal import collectives
 from lineal.bench.async_matmul import SIZES, Sizes
@@ -41,7 +43,7 @@ def measure(bench: Bench, sizes: Sizes = SIZES, ranks: int | None = None) -> lis
     bench.progress(f"starting {ranks} processes")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        torch.multiprocessing.spawn(_serve, (ranks, bench.device.type, sizes, folder), ranks)
+        spawn(_serve, (ranks, bench.device.type, sizes, folder), ranks)
         outcome = json.loads((folder / "outcome.json").read_text(encoding="utf-8"))
     if isinstance(outcome, str):
         raise WrongResult(outcome)
@@ -87,7 +89,7 @@ def _serve(rank: int, ranks: int, device_type: str, sizes: Sizes, folder: Path) 
     device = torch.device("cuda", rank) if on_gpu else torch.device(device_type)
     if on_gpu:
         torch.cuda.set_device(device)
-    store = dist.FileStore(str(folder / "store"), ranks)
+    store = FileStore(str(folder / "store"), ranks)
     backend = "nccl" if on_gpu else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=_TIME_LIMIT)
     outcome: list[Case] | str

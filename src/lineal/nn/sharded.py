@@ -37,7 +37,7 @@ def linear(x: Tensor, weight: Any, bias: Tensor | None, multiply: LocalLinear) -
     )
     shape = torch.Size((*x.shape[:-1], weight.shape[0]))
     stride = torch._prims_common.make_contiguous_strides_for(shape)
-    return DTensor.from_local(y, mesh, y_at, shape=shape, stride=stride)  # type: ignore[arg-type]
+    return DTensor.from_local(y, mesh, y_at, shape=shape, stride=stride)
 
 
 def _rule(x: Placement, weight: Placement, last: int) -> tuple[Placement, ...]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lineal import ops
 from lineal.formats import UNSCALED
-from lineal.operand import Operand, plain, present
+from lineal.operand import Copies, Operand, plain, present
 from lineal.parallel import schedule
 from lineal.parallel.message import Layout
 from lineal.parallel.shards import Shards
@@ -34,7 +34,7 @@ class Exchange:
     def layout(self, columns: int) -> Layout:
         return Layout(columns, self.scaling, self.dtype)
 
-    def copies(self, matrix: Tensor, rowwise: bool, columnwise: bool) -> ops.Copies:
+    def copies(self, matrix: Tensor, rowwise: bool, columnwise: bool) -> Copies:
         """A local matrix as the matmuls read it. The columnwise copy is for the weight gradient."""
         quantized = columnwise and self.quantizes_dw
         rows = columns = None

@@ -16,6 +16,7 @@ from lineal.nn.sparse_weight import is_packed, unpack
 from lineal.parallel import shards
 from lineal.parallel.autograd import Exchange, Gathered, project_and_scatter
 from lineal.parallel.choice import transport_for
+from lineal.parallel.eager import eager
 from lineal.parallel.weights import LocalWeight
 from lineal.pattern import Pattern
 from lineal.recipe import Recipe, as_recipe, weight_scaling
@@ -24,7 +25,7 @@ from lineal.tensors import QuantizedTensor, check_product, rowwise_operand
 AnyWeight = Tensor | QuantizedTensor
 
 
-@torch.compiler.disable
+@eager
 def all_gather_linear(
     x: Tensor,
     weights: Sequence[AnyWeight],
@@ -55,7 +56,7 @@ def all_gather_linear(
     return [gathered.project(weight, None) for weight in prepared]
 
 
-@torch.compiler.disable
+@eager
 def linear_reduce_scatter(
     x: Tensor,
     weight: AnyWeight,

@@ -14,6 +14,7 @@ from lineal.nn.blocks import require_block_fits
 from lineal.nn.linear import QuantizedLayer, require_microbatch_flag
 from lineal.parallel import borders, functional, schedule, sharing
 from lineal.parallel.choice import chosen_transport
+from lineal.parallel.eager import eager
 from lineal.parallel.message import Layout
 from lineal.parallel.replicas import local
 from lineal.parallel.shards import chunk_sizes
@@ -47,7 +48,7 @@ class ParallelLayer(QuantizedLayer):
     _is_parallel = True
     _seen_version = -1
 
-    @torch.compiler.disable
+    @eager
     def forward(self, input: Tensor, is_first_microbatch: bool | None = None) -> Tensor:
         require_microbatch_flag(is_first_microbatch)
         if isinstance(input, DTensor):

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, Placement, distribute_tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lineal.parallel import borders
+from lineal.parallel.eager import eager
 
 _REPLACED = "_lineal_sharded"
 
@@ -63,7 +64,7 @@ class LocalView:
         module.register_forward_pre_hook(self.show)
         module.register_forward_hook(self.restore, always_call=True, prepend=True)
 
-    @torch.compiler.disable
+    @eager
     def show(self, module: nn.Module, _: Any) -> None:
         self.restore(module)  # An interrupt skips the second hook.
         # The instance's own attributes come before its parameters. DDP keeps DTensors there.
@@ -77,7 +78,7 @@ class LocalView:
                     plain = borders.sum_gradient(plain, value.device_mesh.get_group())
                 hidden[name], module.__dict__[name] = module.__dict__.get(name), plain
 
-    @torch.compiler.disable
+    @eager
     def restore(self, module: nn.Module, *_: Any) -> None:
         for name, before in (self.hidden.pop() if self.hidden else {}).items():
             if before is None:

@@ -2,11 +2,11 @@
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from lineal.parallel import borders
+from lineal.parallel.eager import eager
 from lineal.parallel.sharing import first_argument, with_first_argument
 
 
@@ -20,7 +20,7 @@ class Stretch(NamedTuple):
         first.register_forward_pre_hook(self.enter, with_kwargs=True)
         last.register_forward_hook(self.leave)
 
-    @torch.compiler.disable
+    @eager
     def enter(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         x, ranks = first_argument(block, args, kwargs), self.mesh.size()
         if not -x.dim() <= self.dim < x.dim() - 1 or x.shape[self.dim] % ranks:
@@ -32,7 +32,7 @@ class Stretch(NamedTuple):
         shard = borders.split(x, self.dim, self.mesh.get_group())
         return with_first_argument(block, args, kwargs, shard)
 
-    @torch.compiler.disable
+    @eager
     def leave(self, block: nn.Module, _: Any, output: Any) -> Any:
         x = output[0] if type(output) is tuple else output
         if not isinstance(x, Tensor):

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from lineal.parallel.eager import eager
+
 Model = TypeVar("Model", bound=nn.Module)
 Made = TypeVar("Made")
 
@@ -107,7 +109,7 @@ def _columns(module: nn.Module) -> list[Any]:
     return [child for child in module.children() if getattr(child, COLUMN_MARK, False)]
 
 
-@torch.compiler.disable
+@eager
 def _open(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     sharding, whole = _columns(module)[0]._sharding, None
     if sharding.sequence_dim is not None and is_attention(module):
@@ -122,7 +124,7 @@ def _open(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     return args, kwargs
 
 
-@torch.compiler.disable
+@eager
 def _close(module: nn.Module, *_: Any) -> None:
     _calls.open = [call for call in _calls.open if call.parent is not module]
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from lineal import kernels, ops
 from lineal.formats import ACCUMULATIONS, require_choice, require_float_tensor
 from lineal.operand import Operand
+from lineal.parallel.eager import eager
 from lineal.tensors import QuantizedTensor, check_product, rowwise_operand
 
 _POLL_SECONDS = 1e-4
@@ -20,7 +21,7 @@ class SignalTimeout(TimeoutError, RuntimeError):
     """An earlier call gave up waiting for a chunk, and wrote NaN for it."""
 
 
-@torch.compiler.disable
+@eager
 def async_matmul_nt(
     a: QuantizedTensor | Tensor,
     b: QuantizedTensor | Tensor,

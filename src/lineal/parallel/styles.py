@@ -58,8 +58,13 @@ class Style(ParallelStyle):
             layer.bias = distributed(layer.bias, device_mesh, bias_placement, self.src_data_rank)
         layer.__dict__[COLUMN_MARK] = is_column
         layer._sharding = Sharding(
-            *(self.kind, device_mesh, (rows, columns)),
-            *(self.sequence_dim, self.whole_features, self.transport, blocks),
+            kind=self.kind,
+            mesh=device_mesh,
+            shape=(rows, columns),
+            sequence_dim=self.sequence_dim,
+            whole_features=self.whole_features,
+            transport=self.transport,
+            sparsity=blocks,
         )
         return layer
 
