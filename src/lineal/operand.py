@@ -23,6 +23,10 @@ class Operand(NamedTuple):
     scaling: Scaling
 
 
+Copies = tuple[Operand | None, Operand | None]
+"""The rowwise and the columnwise copy of a matrix."""
+
+
 def plain(matrix: Tensor) -> Operand:
     return Operand(matrix, None, UNSCALED)
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from lineal import kernels, reference
 from lineal.formats import E4M3, SCALINGS, UNSCALED, Scaling
 from lineal.operand import (
+    Copies,
     Operand,
     copy_operand,
     empty_matrix,
@@ -22,9 +23,6 @@ from lineal.operand import (
     present,
     scale_of,
 )
-
-Copies = tuple[Operand | None, Operand | None]
-"""The rowwise and the columnwise copy of a matrix."""
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
 

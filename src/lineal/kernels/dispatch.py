@@ -1,23 +1,28 @@
-"""The functions of `reference` and `sparse_reference`, on a GPU."""
+"""The functions of `reference`, `fused_reference` and `sparse_reference`, on a GPU."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from lineal import reference
-from lineal.formats import SCALINGS
-from lineal.kernels import blocks, matmul
+from lineal.formats import SCALINGS, Scaling
+from lineal.kernels import blocks, gated, matmul, matmul_portable, norm
 from lineal.kernels.dequantize import dequantize as launch_dequantize
 from lineal.kernels.gpu import Gpu, gpu_of
+from lineal.kernels.launch import repeater
 from lineal.kernels.plan import (
+    Product,
     dense_is_faster,
     plan_matmul,
+    plan_one_launch,
     plan_sampled,
     plan_signals,
     plan_sparse,
 )
 from lineal.kernels.quantize import quantize as launch_quantize
 from lineal.kernels.signals import arrivals, wait_for_all
-from lineal.operand import Operand, has_aligned_rows, plain, scale_of
+from lineal.operand import Copies, Operand, has_aligned_rows, plain, scale_of
 from lineal.pattern import Pattern, SparseOperand
 
 
@@ -32,6 +37,28 @@ def quantize_static(x: Tensor, scale: Tensor, data: Tensor) -> None:
     launch_quantize(x, copy, None, None, _gpu(x), scale)
 
 
+def quantize_gated(gate: Tensor, up: Tensor, activation: str, copies: Copies) -> None:
+    gated.quantize_gated(gate, up, None, activation, copies, (None, None), _gpu(gate))
+
+
+def quantize_gated_gradients(
+    dh: Tensor, gate: Tensor, up: Tensor, activation: str, gate_copies: Copies, up_copies: Copies
+) -> None:
+    gated.quantize_gated(gate, up, dh, activation, gate_copies, up_copies, _gpu(gate))
+
+
+def quantize_normed(
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    form: str,
+    out: Tensor,
+    inverse_rms: Tensor,
+    rowwise: Operand | None,
+) -> None:
+    norm.quantize_normed(x, weight, eps, form, out, inverse_rms, rowwise, _gpu(x))
+
+
 def dequantize(operand: Operand, out: Tensor) -> None:
     launch_dequantize(operand, out, _gpu(out))
 
@@ -42,6 +69,20 @@ def matmul_nt(a: Operand, b: Operand, bias: Tensor | None, out: Tensor, accumula
         return
     gpu, (m, n) = _gpu(out), out.shape
     matmul.run(a, b, bias, out, plan_matmul(m, n, matmul.product_of(a, b, accumulate), gpu), gpu)
+
+
+def linear_in_one_launch(
+    x: Tensor, scaling: Scaling, weight: Operand, bias: Tensor | None, out: Tensor, accumulate: str
+) -> Callable[..., None] | None:
+    """Quantize the matrix `x` and multiply, and return that launch's `repeater`, which takes the
+    addresses of x, the weight, its scale, any bias and out. None if no one launch can do it."""
+    gpu = _gpu(out)
+    plan = plan_one_launch(len(x), Product(scaling, weight.scaling, x.dtype, accumulate), gpu)
+    aligned = has_aligned_rows(x) and has_aligned_rows(weight.data) and x.shape[1] % 16 == 0
+    if plan is None or not aligned:
+        return None
+    a = Operand(x, None, scaling)
+    return repeater(matmul_portable.matmul_nt(a, weight, bias, out, plan, gpu))
 
 
 def async_matmul_nt(

@@ -8,6 +8,7 @@ INFINITY_BITS = tl.constexpr(0x7F800000)
 NAN_BITS = tl.constexpr(0x7FC00000)
 NAN_EXPONENT = tl.constexpr(0xFF)
 NO_LIMIT = torch.finfo(torch.float32).max
+NO_LIMIT_BITS = tl.constexpr(0x7F7FFFFF)
 
 
 @triton.jit
@@ -38,7 +39,7 @@ def tile_position(tile, tiles_down, tiles_across, group):
 
 @triton.jit
 def as_float(bits):
-    return bits.to(tl.float32, bitcast=True)
+    return tl.cast(bits, tl.float32, bitcast=True)
 
 
 @triton.jit

@@ -42,6 +42,10 @@ def families_for(device: torch.device) -> tuple[str, ...]:
     return FAMILIES[1:] if capability >= (8, 9) else FAMILIES[2:] if capability[0] == 8 else ()
 
 
+def forced_family() -> str | None:
+    return _forced
+
+
 @contextmanager
 def force_family(family: str) -> Iterator[None]:
     """Use this family on every GPU and thread, as the variable LINEAL_KERNELS does."""

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -70,6 +71,28 @@ class Tiled:
         return TensorDescriptor.from_tensor(self.base, block, layout)
 
 
+Launch = tuple[Any, int, tuple[Any, ...]]
+"""A launch that was made: its binary, its programs and its arguments."""
+
+
+def repeater(launch: Launch) -> Callable[..., None]:
+    """A function that makes the launch again, from a device and an address for each tensor.
+
+    It checks nothing: its caller vouches for the same thread, device, layouts and alignment.
+    """
+    binary, programs, arguments = launch
+    positions = [index for index, x in enumerate(arguments) if isinstance(x, Tensor)]
+    values = [None if isinstance(x, Tensor) else x for x in arguments]
+    run, handles = binary.run, (binary.function, binary.packed_metadata, None, None, None)
+
+    def repeat(device: int, *addresses: int) -> None:
+        for position, address in zip(positions, addresses, strict=True):
+            values[position] = address
+        run(programs, 1, 1, torch._C._cuda_getCurrentRawStream(device), *handles, *values)
+
+    return repeat
+
+
 class Kernel:
     """A Triton function and a memory of which binary served which call.
 
@@ -81,7 +104,7 @@ class Kernel:
         self.function = function
         self._binaries: dict[tuple[Any, ...], Any] = {}
 
-    def __call__(self, device: int, programs: int, options: Options, *arguments: Any) -> None:
+    def __call__(self, device: int, programs: int, options: Options, *arguments: Any) -> Launch:
         """Launch on the current stream of CUDA device `device`, with constants given in order."""
         if device != torch._C._cuda_getDevice():
             with torch.cuda.device(device):
@@ -105,13 +128,14 @@ class Kernel:
                 self._binaries.clear()
             # A new thread has no CUDA context yet, and TMA descriptors need one.
             torch.cuda.set_device(device)
-            self._binaries[key] = self.run(programs, options, arguments, warmup=False)
-            return
+            binary = self._binaries[key] = self.run(programs, options, arguments, warmup=False)
+            return binary, programs, arguments
         stream = torch._C._cuda_getCurrentRawStream(device)
         binary.run(
             *(programs, 1, 1, stream, binary.function, binary.packed_metadata, None, None, None),
             *values,
         )
+        return binary, programs, arguments
 
     def run(
         self, programs: int, options: Options, arguments: tuple[Any, ...], *, warmup: bool

@@ -4,6 +4,7 @@ The figures come from an H100 SXM.
 """
 
 import functools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -17,8 +18,15 @@ PROMOTION_DEPTH = 128
 """Products that the FP8 instruction may sum before fp32 takes over."""
 LONGEST_ROW = 32768
 """The row that 16 warps can hold in registers, at 64 elements a thread."""
-_SMALL_TILE_COST = 0.6
-"""The time of a 128x128 tile over that of one twice its size: it loads more for each product."""
+_STEP_NANOSECONDS = {
+    (16, 64): (130, 180),
+    (32, 64): (165, 210),
+    (128, 64): (200, 380),
+    (128, 128): (300, 380),
+    (256, 128): (585, 650),
+}
+"""What a tile takes for 128 of K in FP8: on an idle GPU, and while every multiprocessor has one.
+The first two are the portable kernel's."""
 _TILE_GROUP = 8
 """Tile rows of 256 that are in flight together. With 16 tile columns they form a square."""
 _DENSIFY_TOKENS = 400
@@ -78,7 +86,6 @@ class HopperPlan(NamedTuple):
     promotes: bool
     rebases: bool
     group: int
-    variant: int = 0
 
     def __str__(self) -> str:
         element = "fp8 rebased, or bf16" if self.rebases else self.element
@@ -89,13 +96,14 @@ MatmulPlan = HopperPlan | PortablePlan
 
 
 @functools.lru_cache(maxsize=1024)
-def plan_quantize(columns: int, scaling: Scaling, columnwise: bool, gpu: Gpu) -> QuantizePlan:
+def plan_quantize(
+    columns: int, scaling: Scaling, columnwise: bool, gpu: Gpu, inputs: int = 1
+) -> QuantizePlan:
+    """`inputs` counts the matrices from which the kernel computes what it quantizes."""
     rebases = scaling.rebased and gpu.family == "hopper"
     spans_rows = scaling.columns == WHOLE or rebases
-    if spans_rows and scaling.rows == 1 and not columnwise and columns <= LONGEST_ROW:
-        width = max(1 << (columns - 1).bit_length(), 1024)
-        rows, warps = max(4096 // width, 1), 8 if width <= 8192 else 16
-        return QuantizePlan(rows, width, 1, 1, rows, warps, None, False, rebases)
+    if spans_rows and scaling.rows == 1 and not columnwise and columns <= LONGEST_ROW // inputs:
+        return plan_rows(columns, scaling, gpu)
     # A thread holds 8 x 8 elements. At 128 registers, 16 warps fit a multiprocessor.
     registers = 128 if gpu.family == "hopper" else None
     if scaling.columns == WHOLE:
@@ -103,11 +111,36 @@ def plan_quantize(columns: int, scaling: Scaling, columnwise: bool, gpu: Gpu) ->
     return QuantizePlan(128, 128, 8, 4, 4, 8, registers, spans_rows, rebases)
 
 
+@functools.lru_cache(maxsize=1024)
+def plan_rows(columns: int, scaling: Scaling, gpu: Gpu) -> QuantizePlan:
+    """The plan whose tiles are whole rows."""
+    width = max(1 << (columns - 1).bit_length(), 1024)
+    rows, warps = max(4096 // width, 1), 8 if width <= 8192 else 16
+    rebases = scaling.rebased and gpu.family == "hopper"
+    return QuantizePlan(rows, width, 1, 1, rows, warps, None, False, rebases)
+
+
 @functools.lru_cache(maxsize=4096)
 def plan_matmul(m: int, n: int, product: Product, gpu: Gpu) -> MatmulPlan:
     """The plan for a dense [m, K] by a dense [n, K]."""
-    plan = _plan_hopper("dense", m, n, product, gpu) if m > FEW_ROWS else None
-    return plan or _plan_portable("dense", m, product, gpu)
+    if _is_rowwise_fp8(product, gpu) and gpu.family == "hopper":
+        tile_m = _best_tile(m, n, _STEP_NANOSECONDS, gpu)[0]
+        if tile_m <= FEW_ROWS:
+            return _plan_portable("dense", tile_m, product, gpu)
+    elif m <= FEW_ROWS:
+        return _plan_portable("dense", m, product, gpu)
+    return _plan_hopper("dense", m, n, product, gpu) or _plan_portable("dense", m, product, gpu)
+
+
+def plan_one_launch(m: int, product: Product, gpu: Gpu) -> PortablePlan | None:
+    """The plan in which the matmul quantizes a itself. Each of its programs repeats that work,
+    so it pays only where the host sets the pace, and never for MXFP8's many scales."""
+    if m > 16 or gpu.family != "hopper" or product.a.power_of_two:
+        return None
+    if product.a != UNSCALED and _native_element(product, gpu) != "fp8":
+        return None
+    plan = _plan_portable("dense", m, product, gpu)
+    return plan if product.a == UNSCALED else plan._replace(stages=5)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -177,6 +210,28 @@ def _promotes(product: Product, element: str, *, folds: bool) -> bool:
     return blockwise or (element == "fp8" and product.accumulate == "precise")
 
 
+def _is_rowwise_fp8(product: Product, gpu: Gpu) -> bool:
+    constant = product.a.columns == product.b.columns == WHOLE
+    return constant and _native_element(product, gpu) == "fp8"
+
+
+def _tiles(m: int, n: int, tile: tuple[int, int]) -> int:
+    return -(-m // tile[0]) * -(-n // tile[1])
+
+
+def _best_tile(m: int, n: int, tiles: Iterable[tuple[int, int]], gpu: Gpu) -> tuple[int, int]:
+    """Tiles run in waves, and a wave that leaves multiprocessors idle is a little quicker."""
+
+    def nanoseconds(tile: tuple[int, int]) -> float:
+        idle, busy = _STEP_NANOSECONDS[tile]
+        waves, rest = divmod(_tiles(m, n, tile), gpu.multiprocessors)
+        return waves * busy + (idle + (busy - idle) * (rest / gpu.multiprocessors) ** 2) * (
+            rest > 0
+        )
+
+    return min(tiles, key=nanoseconds)
+
+
 def _plan_hopper(walk: str, m: int, n: int, product: Product, gpu: Gpu) -> HopperPlan | None:
     both_mx = product.a.power_of_two and product.b.power_of_two
     rebases = both_mx and product.accumulate != "exact"
@@ -184,13 +239,12 @@ def _plan_hopper(walk: str, m: int, n: int, product: Product, gpu: Gpu) -> Hoppe
     if element is None:
         return None
     promotes = _promotes(product, element, folds=True)
+    narrow = walk == "dense" and _is_rowwise_fp8(product, gpu)
+    tiles = [(128, 64), (128, 128), (256, 128)][not narrow :]
+    tile_m, tile_n = _best_tile(m, n, tiles, gpu)
     # Promotion needs parts of 128 columns. Without it, one wide instruction reads least.
-    large = (256, 128) if promotes else (128, 256)
-
-    def waves(tile_m: int, tile_n: int) -> int:
-        return -(-(-(-m // tile_m) * -(-n // tile_n)) // gpu.multiprocessors)
-
-    tile_m, tile_n = (128, 128) if waves(128, 128) * _SMALL_TILE_COST < waves(*large) else large
+    if tile_m == 256 and not promotes and _tiles(m, n, (128, 256)) <= _tiles(m, n, (256, 128)):
+        tile_m, tile_n = 128, 256
     return HopperPlan(walk, tile_m, tile_n, element, promotes, rebases, _TILE_GROUP * 256 // tile_m)
 
 
@@ -201,13 +255,15 @@ def _plan_portable(
     if element == "fp8" and block[1] < 32:
         element = "fp16"  # The FP8 instruction is 32 deep.
     promotes = _promotes(product, element, folds=False)
-    scale_blocks = [side.columns for side in (product.a, product.b) if side.columns != WHOLE]
     # Only Hopper has the shared memory for long steps and many stages.
-    streams = m <= 16 and gpu.family == "hopper" and element != "fp32"
+    streams = m <= (32 if _is_rowwise_fp8(product, gpu) else 16)
+    streams &= gpu.family == "hopper" and element != "fp32"
     step = PROMOTION_DEPTH if element == "fp8" or streams else 32 if element == "fp32" else 64
-    step = min(step, block[1], *scale_blocks)
-    tile_m, tile_n = 128 if m > FEW_ROWS else 64 if m > 16 else 16, min(block[0], 64)
-    plan = PortablePlan(walk, tile_m, tile_n, step, step, element, promotes, 3, 4)
+    if product.a.power_of_two or product.b.power_of_two:
+        step = 64 if streams and walk == "dense" and element == "fp8" else 32
+    step = min(step, block[1])
+    tile_m = 128 if m > FEW_ROWS else 16 if m <= 16 else 32 if streams else 64
+    plan = PortablePlan(walk, tile_m, min(block[0], 64), step, step, element, promotes, 3, 4)
     if walk == "sparse":
         # Triton spends half of the stages on the pattern's indices.
         return plan._replace(stages=11 if streams else 5)
@@ -215,7 +271,8 @@ def _plan_portable(
         # The weight is widened in registers, which twice as many programs do faster.
         return plan._replace(tile_n=32, tile_k=256, stages=6, warps=2)
     if streams:
-        # 80 KiB in flight for each multiprocessor keep the memory bus full.
+        # 80 KiB in flight for each multiprocessor keep the memory bus full. That is also too much
+        # for two programs to share one, as they would when they start early.
         return plan._replace(tile_k=256, stages=6)
     if m > FEW_ROWS:
         return plan

@@ -1,52 +1,25 @@
-"""The quantizer: one kernel writes the rowwise copy, the columnwise copy or both, in any format.
-
-A scale that spans more than a tile needs its amax first, from a pass that only reads. One row
-as the tile avoids that pass where only the rowwise copy is wanted.
-"""
-
-import functools
-from dataclasses import dataclass
+"""The quantizer: one kernel writes the rowwise copy, the columnwise one or both, in any format."""
 
 import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from lineal.formats import WHOLE, Scaling
-from lineal.kernels.elements import (
-    NO_LIMIT,
-    as_float,
-    decode,
-    encode,
-    follow_previous_kernel,
-    magnitude_bits,
-    rebase_block,
-    scale_rule,
-    shifted,
-)
+from lineal.kernels.elements import NO_LIMIT, follow_previous_kernel
 from lineal.kernels.gpu import Gpu
-from lineal.kernels.launch import Constants, Kernel, Options
-from lineal.kernels.plan import QuantizePlan, plan_quantize
-from lineal.operand import Operand, padded_length, present, scale_of
-
-_NO_COPY = (None, 0, None, 0, 0)
-
-
-@dataclass(frozen=True, eq=False)
-class _Config(Constants):
-    """All that is fixed when the kernels compile; see `QuantizePlan` and `Scaling`."""
-
-    rows: int
-    columns: int
-    thread_rows: int
-    lanes_down: int
-    warps_down: int
-    block_rows: int
-    block_columns: int
-    rule: str
-    rebases: bool
-    has_fp8: bool
-    overlaps: bool
+from lineal.kernels.launch import Kernel, Options
+from lineal.kernels.plan import plan_quantize
+from lineal.kernels.tiles import (
+    SCALE_STRIDES,
+    copy_arguments,
+    copy_of,
+    raise_amaxes,
+    tile_at,
+    tile_config,
+    write_copies,
+    zeroed_amax,
+)
+from lineal.operand import Operand, present
 
 
 def quantize(
@@ -63,7 +36,7 @@ def quantize(
     scaling = present(rowwise or columnwise).scaling
     rows, columns = x.shape
     plan = plan_quantize(columns, scaling, columnwise is not None, gpu)
-    config = _config(plan, scaling, given_scale is not None, gpu)
+    config = tile_config(plan, scaling, gpu, given_scale is not None)
     device, programs = x.get_device(), -(-rows // plan.rows) * -(-columns // plan.columns)
     options = Options(plan.warps, 1, config.overlaps, plan.registers)
     source = (x, rows, columns, *x.stride())
@@ -72,184 +45,31 @@ def quantize(
     if given_scale is not None:
         row_amax = column_amax = given_scale.view(torch.int32)
     elif plan.needs_amax_pass:
-        if scaling.rows == WHOLE:
-            row_amax = column_amax = torch.zeros(1, dtype=torch.int32, device=x.device)
-        else:
-            amax = torch.zeros(padded_length(rows, 4) + columns, dtype=torch.int32, device=x.device)
-            row_amax = amax if rowwise else None
-            column_amax = amax[-columns:] if columnwise else None
+        row_amax, column_amax = zeroed_amax(x, scaling, rowwise is not None, columnwise is not None)
         _AMAX(device, programs, options, *source, row_amax, column_amax, config)
     limit = NO_LIMIT if amax_limit is None else amax_limit
-    copies = (*_destination(rowwise), row_amax, *_destination(columnwise), column_amax)
+    copies = (*copy_arguments(rowwise), row_amax, *copy_arguments(columnwise), column_amax)
     _QUANTIZE(device, programs, options, *source, *copies, limit, config)
-
-
-@functools.cache
-def _config(plan: QuantizePlan, scaling: Scaling, given: bool, gpu: Gpu) -> _Config:
-    return _Config(
-        *(plan.rows, plan.columns, plan.thread_rows, plan.lanes_down, plan.warps_down),
-        *(scaling.rows, scaling.columns, "given" if given else scaling.rule, plan.rebases),
-        *(gpu.has_fp8, gpu.family == "hopper"),
-    )
-
-
-def _destination(copy: Operand | None) -> tuple[object, ...]:
-    if copy is None:
-        return _NO_COPY
-    scale = scale_of(copy)
-    return copy.data, padded_length(copy.data.shape[1]), scale, *scale.stride()
-
-
-@gluon.constexpr_function
-def _tile_layout(thread_rows, lanes_down, warps_down, warps):
-    """A thread holds 8 adjacent columns of adjacent rows, so both copies form in its registers."""
-    lanes = [lanes_down, 32 // lanes_down]
-    warps = [warps_down, warps // warps_down]
-    return gl.BlockedLayout([thread_rows, 8], lanes, warps, [1, 0])
-
-
-@gluon.constexpr_function
-def _store_layout(columns, warps):
-    lanes_across = columns // 16
-    return gl.BlockedLayout([1, 16], [32 // lanes_across, lanes_across], [warps, 1], [1, 0])
-
-
-@gluon.constexpr_function
-def _scale_layout(columns, warps):
-    """One scale to a thread."""
-    lanes_across = min(columns, 32)
-    return gl.BlockedLayout([1, 1], [32 // lanes_across, lanes_across], [warps, 1], [1, 0])
-
-
-@gluon.jit
-def _indices(
-    first_row, first_column, ROWS: gl.constexpr, COLUMNS: gl.constexpr, LAYOUT: gl.constexpr
-):
-    row = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
-    column = first_column + gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))
-    return row[:, None], column[None, :]
 
 
 @gluon.jit
 def _load_tile(x, rows, columns, row_stride, column_stride, index, C: gl.constexpr):
-    tiles_across = gl.cdiv(columns, C.columns)
-    first_row, first_column = index // tiles_across * C.rows, index % tiles_across * C.columns
-    LAYOUT: gl.constexpr = _tile_layout(C.thread_rows, C.lanes_down, C.warps_down, gl.num_warps())
-    row, column = _indices(first_row, first_column, C.rows, C.columns, LAYOUT)
-    pointers = x + row.to(gl.int64) * row_stride + column.to(gl.int64) * column_stride
-    tile = gl.load(pointers, (row < rows) & (column < columns), 0.0).to(gl.float32)
-    return tile, first_row, first_column
-
-
-@gluon.jit
-def _raise_amax(amax, magnitudes, first, length, AXIS: gl.constexpr):
-    """A maximum of integers gives the same bits in any order."""
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
-    largest = gl.convert_layout(gl.max(magnitudes, AXIS), LAYOUT)
-    index = first + gl.arange(0, largest.shape[0], LAYOUT)
-    gl.atomic_max(amax + index, largest, index < length, sem="relaxed")
+    origin, row, column, inside = tile_at(index, rows, columns, C)
+    return gl.load(x + row * row_stride + column * column_stride, inside, 0.0).to(
+        gl.float32
+    ), origin
 
 
 @gluon.jit(do_not_specialize=["rows"])
 def _amax_kernel(
     x, rows, columns, row_stride, column_stride, row_amax, column_amax, C: gl.constexpr
 ):
-    """Raise the zeroed amax of each row, each column or the whole tensor by one tile."""
     follow_previous_kernel(C.overlaps)
-    tile, first_row, first_column = _load_tile(
-        x, rows, columns, row_stride, column_stride, gl.program_id(0), C
-    )
-    magnitudes = magnitude_bits(tile)
-    if C.block_rows == 0:
-        gl.atomic_max(row_amax, gl.max(magnitudes.reshape((C.rows * C.columns,)), 0), sem="relaxed")
-    else:
-        if row_amax is not None:
-            _raise_amax(row_amax, magnitudes, first_row, rows, 1)
-        if column_amax is not None:
-            _raise_amax(column_amax, magnitudes, first_column, columns, 0)
+    tile, origin = _load_tile(x, rows, columns, row_stride, column_stride, gl.program_id(0), C)
+    raise_amaxes(tile, origin, rows, columns, row_amax, column_amax, C)
 
 
-@gluon.jit
-def _split_blocks(tile, BLOCK_COLUMNS: gl.constexpr):
-    """[row, block, element]. A block that spans whole rows has one piece in the tile."""
-    WIDTH: gl.constexpr = BLOCK_COLUMNS if BLOCK_COLUMNS else tile.shape[1]
-    return tile.reshape((tile.shape[0], tile.shape[1] // WIDTH, WIDTH))
-
-
-@gluon.jit
-def _block_amax(blocks, BLOCK_ROWS: gl.constexpr):
-    amax = gl.max(magnitude_bits(blocks), 2)
-    if BLOCK_ROWS > 1:
-        amax = gl.maximum(amax, gl.max(amax, 0)[None, :])
-    return amax
-
-
-@gluon.jit
-def _write_copy(
-    blocks,
-    amax,
-    first_row,
-    first_column,
-    rows,
-    columns,
-    copy,
-    limit,
-    DATA_LAYOUT: gl.constexpr,
-    C: gl.constexpr,
-):
-    """Quantize a tile in blocks along its rows, and store its bytes and scales."""
-    data, pitch, scales, scale_row_stride, scale_column_stride, whole_amax = copy
-    ROWS: gl.constexpr = blocks.shape[0]
-    ACROSS: gl.constexpr = blocks.shape[1]
-    WIDTH: gl.constexpr = blocks.shape[2]
-    COLUMNS: gl.constexpr = ACROSS * WIDTH
-    PER_BLOCK: gl.constexpr = gl.SliceLayout(2, blocks.type.layout)
-    # Many threads share each block. In the compact layout only one of them works out its scale.
-    SCALES: gl.constexpr = _scale_layout(ACROSS, gl.num_warps()) if C.thread_rows > 1 else PER_BLOCK
-    row, block = _indices(first_row, first_column // WIDTH, ROWS, ACROSS, SCALES)
-
-    if len(whole_amax) > 0:
-        row_amax = gl.load(whole_amax[0] + row * C.block_rows, row < rows, 0)
-    if len(whole_amax) > 0 and C.block_columns == 0:
-        amax = row_amax
-    else:
-        amax = gl.convert_layout(amax, SCALES)
-        if C.rebases and len(whole_amax) == 0:
-            row_amax = gl.max(amax, 1)[:, None]
-
-    scale, inverse = scale_rule(amax, limit, C.rule)
-    scaled = blocks * gl.convert_layout(inverse, PER_BLOCK)[:, :, None]
-    if C.rule == "given":
-        scaled += blocks * 0.0  # Infinity must become NaN, where it would saturate.
-    codes = encode(scaled, C.has_fp8)
-    if C.rebases:
-        rounded_amax = decode(encode(as_float(amax) * inverse, True), True).to(gl.float32)
-        scale, factor = rebase_block(rounded_amax, scale, scale_rule(row_amax, limit, C.rule)[0])
-        codes = shifted(codes, gl.convert_layout(factor, PER_BLOCK)[:, :, None])
-
-    if C.block_rows == 0:
-        scale_row, owns = row, row == 0
-    else:
-        scale_row, owns = row // C.block_rows, (row % C.block_rows == 0) & (row < rows)
-    owns = owns & (block * WIDTH < (columns if C.block_columns else 1))
-    scales += scale_row.to(gl.int64) * scale_row_stride + block.to(gl.int64) * scale_column_stride
-    gl.store(scales, scale.to(scales.dtype.element_ty), owns)
-
-    row, column = _indices(first_row, first_column, ROWS, COLUMNS, DATA_LAYOUT)
-    codes = gl.convert_layout(codes.reshape((ROWS, COLUMNS)), DATA_LAYOUT)
-    # Rows are padded to `pitch`, a multiple of 16, which keeps the stores whole vectors.
-    gl.store(data + row.to(gl.int64) * pitch + column, codes, (row < rows) & (column < pitch))
-
-
-@gluon.jit(
-    do_not_specialize=[
-        "rows",
-        "rowwise_scale_stride",
-        "rowwise_scale_step",
-        "columnwise_scale_stride",
-        "columnwise_scale_step",
-    ]
-)
+@gluon.jit(do_not_specialize=["rows", *SCALE_STRIDES])
 def _quantize_kernel(
     x,
     rows,
@@ -277,41 +97,19 @@ def _quantize_kernel(
     if row_amax is not None or column_amax is not None:
         # Start with what the amax pass read last, which is still in L2.
         index = gl.num_programs(0) - 1 - index
-    tile, first_row, first_column = _load_tile(
-        x, rows, columns, row_stride, column_stride, index, C
+    tile, origin = _load_tile(x, rows, columns, row_stride, column_stride, index, C)
+    along = copy_of(
+        rowwise, rowwise_pitch, rowwise_scales, rowwise_scale_stride, rowwise_scale_step, row_amax
     )
-    # Both maxima come first, which frees the magnitudes' registers. Unused ones cost nothing.
-    along = _split_blocks(tile, C.block_columns)
-    along_amax = _block_amax(along, C.block_rows)
-    if columnwise is not None:
-        down = _split_blocks(tile.permute((1, 0)), C.block_columns)
-        down_amax = _block_amax(down, C.block_rows)
-    if rowwise is not None:
-        whole = () if row_amax is None else (row_amax,)
-        copy = (
-            rowwise,
-            rowwise_pitch,
-            rowwise_scales,
-            rowwise_scale_stride,
-            rowwise_scale_step,
-            whole,
-        )
-        AS_LOADED: gl.constexpr = tile.type.layout
-        _write_copy(
-            along, along_amax, first_row, first_column, rows, columns, copy, limit, AS_LOADED, C
-        )
-    if columnwise is not None:
-        whole = () if column_amax is None else (column_amax,)
-        copy = (
-            columnwise,
-            columnwise_pitch,
-            columnwise_scales,
-            columnwise_scale_stride,
-            columnwise_scale_step,
-            whole,
-        )
-        LAYOUT: gl.constexpr = _store_layout(C.rows, gl.num_warps())
-        _write_copy(down, down_amax, first_column, first_row, columns, rows, copy, limit, LAYOUT, C)
+    down = copy_of(
+        columnwise,
+        columnwise_pitch,
+        columnwise_scales,
+        columnwise_scale_stride,
+        columnwise_scale_step,
+        column_amax,
+    )
+    write_copies(tile, origin, rows, columns, along, down, limit, C)
 
 
 _AMAX = Kernel(_amax_kernel)

@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lineal import ops, sparse_ops
 from lineal.formats import Scaling
-from lineal.operand import Operand, present
+from lineal.operand import Copies, Operand, present
 from lineal.pattern import Pattern
 
 _FILLED: "weakref.WeakSet[WeightCache]" = weakref.WeakSet()
@@ -83,7 +83,7 @@ class WeightCache:
 
 def _quantize(
     weight: Tensor, pattern: Pattern | None, scaling: Scaling, rowwise: bool, columnwise: bool
-) -> ops.Copies:
+) -> Copies:
     if pattern is None:
         return ops.quantize(weight, scaling, rowwise=rowwise, columnwise=columnwise)
     return (

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lineal import ops
 from lineal.formats import E4M3, FLOAT_DTYPES, require_float_dtype
-from lineal.nn import functional, state
+from lineal.nn import decoding, functional, state
 from lineal.nn.linear import QuantizedLayer, change_class, require_microbatch_flag
 from lineal.nn.read_only import ReadOnlyWeight
 from lineal.nn.shared_input import shared_by
@@ -65,10 +65,19 @@ class FrozenLayer(QuantizedLayer):
 
     def forward(self, input: Tensor, is_first_microbatch: bool | None = None) -> Tensor:
         require_microbatch_flag(is_first_microbatch)
-        operand, bias = self._operand(), self.bias
-        functional.check_input(input, operand.data, bias, self._weight_shape)
-        weight = functional.Weight(operand)
-        return functional.apply(input, weight, bias, self._recipe, shared_by(self))
+        # Module.__getattr__ would take a microsecond for each buffer.
+        buffers: dict[str, Any] = self._buffers
+        tensors = (input, buffers["_weight_bytes"], buffers["_scale_bits"], self.bias)
+        key = decoding.key_of(*tensors, self._weight_shape, self._recipe)
+        y = None if key is None else decoding.repeat(key, *tensors)
+        if y is None:
+            operand, bias = self._operand(), tensors[-1]
+            functional.check_input(input, operand.data, bias, self._weight_shape)
+            weight = functional.Weight(operand)
+            y = functional.apply(input, weight, bias, self._recipe, shared_by(self))
+            if key is not None:
+                decoding.remember(key, input, operand, bias, self._recipe)
+        return y
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         before = [getattr(self, name) for name in BUFFERS]

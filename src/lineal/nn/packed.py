@@ -15,7 +15,7 @@ from lineal.operand import Copies, Operand, empty_operand, padded_length, presen
 from lineal.pattern import Pattern
 
 
-def quantize(x: Tensor, scaling: Scaling, rowwise: bool) -> ops.Copies:
+def quantize(x: Tensor, scaling: Scaling, rowwise: bool) -> Copies:
     """The rowwise copy if it is asked for, and the packed columnwise copy."""
     return unflatten(torch.ops.lineal.quantize_packed(x.detach(), scaling.name, rowwise), scaling)
 

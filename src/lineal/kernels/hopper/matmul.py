@@ -94,7 +94,7 @@ def _config(
     buffers = 2 if free - stages * stage >= buffer and plan.tile_m * plan.tile_n > 128 * 64 else 1
     return Config(
         *(plan.walk, plan.tile_m, plan.tile_n, depth, block_k, stages, plan.promotes),
-        *(blockwise, shared_b_scale, *transposed, buffers, plan.variant),
+        *(blockwise, shared_b_scale, *transposed, buffers),
     )
 
 

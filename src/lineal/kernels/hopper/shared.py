@@ -30,7 +30,6 @@ class Config(Constants):
     a_transposed: bool
     b_transposed: bool
     buffers: int
-    variant: int
 
 
 class Ring(NamedTuple):

@@ -107,40 +107,28 @@ def sum_promoted(ring, stage, phase, steps, never, FIRST: gl.constexpr, C: gl.co
     totals = ()
     for _ in gl.static_range(PARTS):
         totals += (gl.zeros((64, C.tile_n), gl.float32, SUMS),)
-    unread = gl.zeros((64, C.tile_n), gl.float32, SUMS)
+    partial = gl.zeros((64, C.tile_n), gl.float32, SUMS)
     for _step in range(steps):
         mbarrier.wait(ring.full.index(stage), phase)
         if C.blockwise:
             a_scales, b_scale = _load_scales(ring, stage, FIRST, SUMS, C)
-            if C.variant & 1:
-                factors = ()
-                for part in gl.static_range(PARTS):
-                    factors += (
-                        _in_order("mul.rn.f32 $0, $1, $2;", "=f,f,f", (a_scales[part], b_scale)),
-                    )
-                if C.variant & 2:
-                    _end_basic_block(never)
         updated = ()
         for part in gl.static_range(PARTS):
             rows, columns = _rows(ring, stage, FIRST + 64 * part, C), _columns(ring, stage, C)
-            pending = warpgroup_mma(rows, columns, unread, use_acc=False, is_async=True)
+            # Naming the last result, which is not read, keeps this one in the same registers.
+            pending = warpgroup_mma(rows, columns, partial, use_acc=False, is_async=True)
             partial = warpgroup_mma_wait(0, (pending,))
-            if C.shared_b_scale and part + 1 < PARTS and not C.variant & 1:
-                # Else the scales' product lands between the multiplies and stalls them: 6 % slower.
+            if C.shared_b_scale and part + 1 < PARTS:
+                # Else the scales' product lands between the multiplies and stalls them, by 6 %.
                 _end_basic_block(never)
             if part + 1 == PARTS:
                 mbarrier.arrive(ring.empty.index(stage))
-            if not C.blockwise:
-                updated += (_in_order("add.rn.f32 $0, $1, $2;", "=f,f,f", (partial, totals[part])),)
-            else:
-                if C.variant & 1:
-                    factor = factors[part]
-                else:
-                    factor = _in_order(
-                        "mul.rn.f32 $0, $1, $2;", "=f,f,f", (a_scales[part], b_scale)
-                    )
+            if C.blockwise:
+                factor = _in_order("mul.rn.f32 $0, $1, $2;", "=f,f,f", (a_scales[part], b_scale))
                 operands = (partial, factor, totals[part])
                 updated += (_in_order("fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", operands),)
+            else:
+                updated += (_in_order("add.rn.f32 $0, $1, $2;", "=f,f,f", (partial, totals[part])),)
         totals = updated
         stage, phase = advance(stage, phase, C.stages)
     return totals, stage, phase

@@ -52,7 +52,10 @@ def tile_of(wave, problem, C: gl.constexpr):
             across = gl.load(problem.pattern.order + across)
             entry = gl.load(problem.pattern.starts + across)
             steps = (gl.load(problem.pattern.starts + across + 1) - entry) * (C.block_k // C.depth)
-        row, column = down * C.tile_m, across * C.tile_n
+        # The copy engine is slow to fill rows past the edge with zeros. So the last tile moves up,
+        # and writes some rows a second time, with the same bits.
+        row = gl.minimum(down * C.tile_m, gl.maximum(problem.m - C.tile_m, 0))
+        column = across * C.tile_n
         tile = Tile(row, column, row, column, entry, steps)
     return tile
 

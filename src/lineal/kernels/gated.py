@@ -1,0 +1,195 @@
+"""The quantizer with a gated activation in front, so that the wide result exists only in FP8.
+
+In backward two neighbouring programs take the same tile, one for each gradient, and the second
+finds its inputs in L2. One program for both would not fit its registers.
+"""
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from lineal.kernels.elements import NO_LIMIT, follow_previous_kernel
+from lineal.kernels.gpu import Gpu
+from lineal.kernels.launch import Kernel, Options
+from lineal.kernels.plan import plan_quantize
+from lineal.kernels.tiles import (
+    SCALE_STRIDES,
+    copy_arguments,
+    copy_of,
+    raise_amaxes,
+    tile_at,
+    tile_config,
+    write_copies,
+    zeroed_amax,
+)
+from lineal.operand import Copies, present
+
+
+def quantize_gated(
+    gate: Tensor,
+    up: Tensor,
+    dh: Tensor | None,
+    activation: str,
+    copies: Copies,
+    up_copies: Copies,
+    gpu: Gpu,
+) -> None:
+    """Fill `copies` from `act(gate) * up`; or, given that product's gradient `dh`, fill them from
+    gate's gradient and `up_copies` from up's. All the matrices are contiguous."""
+    rowwise, columnwise = copies
+    scaling, (rows, columns) = present(rowwise or columnwise).scaling, gate.shape
+    results = 1 if dh is None else 2
+    plan = plan_quantize(columns, scaling, columnwise is not None, gpu, inputs=1 + results)
+    config = tile_config(plan, scaling, gpu)
+    programs = results * -(-rows // plan.rows) * -(-columns // plan.columns)
+    device, options = gate.get_device(), Options(plan.warps, 1, config.overlaps, plan.registers)
+    source = (gate, up, dh, rows, columns, activation)
+
+    row_amax = column_amax = None
+    if plan.needs_amax_pass:
+        wanted = (rowwise is not None, columnwise is not None)
+        row_amax, column_amax = zeroed_amax(gate, scaling, *wanted, results)
+        _AMAX(device, programs, options, *source, row_amax, column_amax, config)
+    arguments: list[object] = []
+    for copy, second, amax in zip(copies, up_copies, (row_amax, column_amax), strict=True):
+        arguments += [*copy_arguments(copy), amax, *(second[:2] if second else (None, None))]
+    _QUANTIZE(device, programs, options, *source, *arguments, NO_LIMIT, config)
+
+
+@gluon.jit
+def _sigmoid(x):
+    """Good to a few last places of fp32, in a third of the instructions of `exp` and `/`."""
+    return gl.inline_asm_elementwise(
+        "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;",
+        "=f,f",
+        [x * -1.4426950408889634],
+        gl.float32,
+        is_pure=True,
+        pack=1,
+    )
+
+
+@gluon.jit
+def _openness(x, ACTIVATION: gl.constexpr):
+    """Each activation is x * p(x). This gives p and its derivative."""
+    if ACTIVATION == "silu":
+        p = _sigmoid(x)
+        slope = p * (1.0 - p)
+    elif ACTIVATION == "gelu_tanh":
+        LINEAR: gl.constexpr = 1.5957691216057308  # sqrt(8 / pi)
+        CUBIC: gl.constexpr = 0.044715 * LINEAR
+        p = _sigmoid(x * (LINEAR + CUBIC * x * x))
+        slope = p * (1.0 - p) * (LINEAR + 3 * CUBIC * x * x)
+    else:
+        p = 0.5 + 0.5 * gl.erf(x * 0.7071067811865476)
+        slope = 0.3989422804014327 * gl.exp(-0.5 * x * x)  # 1 / sqrt(2 pi)
+    return p, slope
+
+
+@gluon.jit
+def _gated_tile(gate, up, dh, rows, columns, index, ACTIVATION: gl.constexpr, C: gl.constexpr):
+    """Program `index`'s tile, with each step rounded as eager PyTorch does; and which result."""
+    DTYPE: gl.constexpr = gate.dtype.element_ty
+    RESULTS: gl.constexpr = 1 if dh is None else 2
+    result = index % RESULTS
+    origin, row, column, inside = tile_at(index // RESULTS, rows, columns, C)
+    offsets = row * columns + column
+    x = gl.load(gate + offsets, inside, 0.0)
+    factor = gl.load((up if dh is None else dh) + offsets, inside, 0.0)
+    if dh is not None and result == 0:
+        factor *= gl.load(up + offsets, inside, 0.0)
+        p, slope = _openness(x.to(gl.float32), ACTIVATION)
+        tile = (factor.to(gl.float32) * (p + x.to(gl.float32) * slope)).to(DTYPE)
+    else:
+        p, slope = _openness(x.to(gl.float32), ACTIVATION)
+        tile = (x.to(gl.float32) * p).to(DTYPE) * factor
+    return tile.to(gl.float32), origin, result
+
+
+@gluon.jit(do_not_specialize=["rows"])
+def _gated_amax_kernel(
+    gate, up, dh, rows, columns, ACTIVATION: gl.constexpr, row_amax, column_amax, C: gl.constexpr
+):
+    follow_previous_kernel(C.overlaps)
+    tile, origin, result = _gated_tile(gate, up, dh, rows, columns, gl.program_id(0), ACTIVATION, C)
+    if row_amax is not None:
+        row_amax += result * (rows if C.block_rows else 1)
+    if column_amax is not None:
+        column_amax += result * (columns if C.block_rows else 1)
+    raise_amaxes(tile, origin, rows, columns, row_amax, column_amax, C)
+
+
+@gluon.jit
+def _copy_for(
+    result, data, pitch, scales, stride, step, amax, second, second_scales, rows, C: gl.constexpr
+):
+    if second is not None:
+        data = gl.where(result == 0, data, second)
+        scales = gl.where(result == 0, scales, second_scales)
+        if amax is not None:
+            amax += result * (rows if C.block_rows else 1)
+    return copy_of(data, pitch, scales, stride, step, amax)
+
+
+@gluon.jit(do_not_specialize=["rows", *SCALE_STRIDES])
+def _gated_kernel(
+    gate,
+    up,
+    dh,
+    rows,
+    columns,
+    ACTIVATION: gl.constexpr,
+    rowwise,
+    rowwise_pitch,
+    rowwise_scales,
+    rowwise_scale_stride,
+    rowwise_scale_step,
+    row_amax,
+    second_rowwise,
+    second_rowwise_scales,
+    columnwise,
+    columnwise_pitch,
+    columnwise_scales,
+    columnwise_scale_stride,
+    columnwise_scale_step,
+    column_amax,
+    second_columnwise,
+    second_columnwise_scales,
+    limit,
+    C: gl.constexpr,
+):
+    follow_previous_kernel(C.overlaps)
+    # Start with what the kernel before this one touched last, which is still in L2.
+    index = gl.num_programs(0) - 1 - gl.program_id(0)
+    tile, origin, result = _gated_tile(gate, up, dh, rows, columns, index, ACTIVATION, C)
+    along = _copy_for(
+        result,
+        rowwise,
+        rowwise_pitch,
+        rowwise_scales,
+        rowwise_scale_stride,
+        rowwise_scale_step,
+        row_amax,
+        second_rowwise,
+        second_rowwise_scales,
+        rows,
+        C,
+    )
+    down = _copy_for(
+        result,
+        columnwise,
+        columnwise_pitch,
+        columnwise_scales,
+        columnwise_scale_stride,
+        columnwise_scale_step,
+        column_amax,
+        second_columnwise,
+        second_columnwise_scales,
+        columns,
+        C,
+    )
+    write_copies(tile, origin, rows, columns, along, down, limit, C)
+
+
+_AMAX = Kernel(_gated_amax_kernel)
+_QUANTIZE = Kernel(_gated_kernel)

@@ -1,0 +1,80 @@
+"""A frozen layer serves few rows from a cached launch, once it has seen the kind of call."""
+
+import math
+from unittest import mock
+
+import pytest
+import torch
+from support import (
+    assert_layer_product,
+    assert_same_bits,
+    assert_same_values,
+    every_format,
+    laid_out,
+    varied,
+    varied_layer,
+)
+
+import lineal
+from lineal.kernels.gpu import families_for
+
+
+def frozen(recipe, device, features=(1296, 250)):
+    return lineal.freeze(varied_layer(recipe, device, features=features)).requires_grad_(False)
+
+
+@every_format
+@pytest.mark.parametrize("weight_only", [False, True])
+def test_later_calls_give_the_bits_of_the_first(format, weight_only, device):
+    recipe = lineal.Recipe(format, weight_only=weight_only)
+    layer = varied_layer(recipe, device, features=(1296, 250)).requires_grad_(False)
+    weight = layer.weight.clone()
+    lineal.freeze(layer)
+    for shape in [(1296,), (2, 5, 1296), (16, 1296)]:
+        x = varied(math.prod(shape[:-1]), 1296, device=device).view(shape)
+        first = layer(x)
+        assert_layer_product(first, x, weight, recipe, layer.bias)
+        layer(x + 1)
+        assert_same_bits(layer(x.clone()), first)
+
+
+@pytest.mark.parametrize("format", ["fp8", "fp8-tensor", "fp8-block"])
+@pytest.mark.parametrize("value", [0.0, 1e-30, 1e30, math.inf, math.nan])
+def test_extreme_rows_come_out_as_on_the_general_path(format, value, device):
+    layer, x = frozen(format, device), varied(3, 1296, device=device)
+    x[1] *= value
+    layer(x), layer(x)
+    assert_same_values(layer(x), layer(laid_out(x, "stepped")))
+
+
+def test_layers_of_one_shape_keep_their_own_weights_and_see_new_ones(device):
+    one, other = frozen("fp8", device), frozen("fp8", device)
+    x = varied(4, 1296, device=device)
+    expected = [layer(laid_out(x, "stepped")) for layer in (one, other)]
+    for _ in range(2):
+        assert_same_bits(one(x), expected[0])
+        assert_same_bits(other(x), expected[1])
+    one.load_state_dict(other.state_dict())
+    assert_same_bits(one(x), expected[1])
+    assert_same_bits(one(laid_out(x, "offset")), expected[1])
+
+
+def test_a_known_call_still_gets_gradients_autocast_and_errors(device):
+    layer, x = frozen("fp8", device), varied(4, 1296, device=device)
+    layer(x), layer(x)
+    assert layer(x.clone().requires_grad_()).requires_grad
+    with torch.autocast(device.type, torch.float16):
+        assert layer(x).dtype == torch.float16
+    with pytest.raises(ValueError, match="columns"):
+        layer(x.view(8, 648))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["fp8", "fp8-tensor", "fp8-block"])
+def test_a_known_call_skips_the_general_path(format, device):
+    if "hopper" not in families_for(device):
+        pytest.skip("only Hopper has the kernel")
+    layer, x = frozen(format, device), varied(4, 1296, device=device)
+    first = layer(x)
+    with mock.patch("lineal.nn.functional.apply", side_effect=AssertionError):
+        assert_same_bits(layer(x), first)
