@@ -81,7 +81,7 @@ def test_calls_on_cuda_tensors_are_compared():
 
 def disagree_when_compiled(me):
     torch.compiler.reset()
-    compiled = torch.compile(all_reduce, fullgraph=True, dynamic=True)
+    compiled = torch.compile(all_reduce, fullgraph=True, dynamic=True, backend="aot_eager")
     assert compiled(torch.ones(4)).tolist() == [me.size] * 4
     with check_agreement():
         assert compiled(torch.ones(4)).tolist() == [me.size] * 4

@@ -492,6 +492,27 @@ def test_inductor_gives_the_eager_values_and_gradients_in_one_graph(size):
     ranks.run(compile_everything, size)
 
 
+def compile_calls_that_look_alike(me):
+    """Each pair is one and the same call as rank 1 sees it, but not as rank 0 does."""
+    torch.compiler.reset()
+
+    def function(x):
+        own = x[: 2 * (me.rank == 0)]
+        gathers = [all_gather(own * factor, sizes=[2, 0]) for factor in (2, 3)]
+        copies = [broadcast(x.detach() * k if me.rank == 0 else torch.zeros(2)) for k in (2, 3)]
+        return [*gathers, *copies, reduce_scatter(x, sizes=[2, 0])]
+
+    # This backend has Inductor's passes over the graph, without its slow C++ compiler.
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager_decomp_partition")
+    x = torch.tensor([1.0, 5.0]) + me.rank
+    torch.testing.assert_close(outcome(compiled, x), outcome(function, x))
+
+
+@ranks.at_sizes(2)
+def test_the_compiler_merges_no_calls_on_a_rank_that_has_nothing_to_send(size):
+    ranks.run(compile_calls_that_look_alike, size)
+
+
 def compile_for_any_width(me):
     torch.compiler.reset()
 

@@ -158,7 +158,11 @@ def test_lineals_own_functions_take_a_pending_result(size):
 
 def enter_a_compiled_function(me):
     torch.compiler.reset()
-    compiled = torch.compile(lambda y: wait(y).square(), fullgraph=True, backend="aot_eager")
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def compiled(y):
+        return wait(y) * all_reduce(y, "avg")
+
     for _ in range(2):
         y, values = average(me)
         assert torch.equal(compiled(y), values.square())

@@ -20,6 +20,7 @@ from lineal.collectives import (
     all_reduce,
     all_to_all,
     broadcast,
+    check_agreement,
     permute,
     reduce_scatter,
     wait,
@@ -150,7 +151,8 @@ def compile_a_gather(me):
         return broadcast(all_gather(qs))
 
     xs = shards(me, [(4, 64)] * me.size)
-    results = torch.compile(function, fullgraph=True)(xs[me.rank])
+    with check_agreement():
+        results = torch.compile(function, fullgraph=True)(xs[me.rank])
     for got, format in zip(results, ("fp8-tensor", "mxfp8"), strict=True):
         assert_holds(got, torch.cat([exact(x, format) for x in xs]))
 

@@ -15,13 +15,14 @@ from lineal.collectives import reductions
 from lineal.collectives.groups import Peers
 from lineal.collectives.messages import (
     concatenate,
+    distinct,
     is_float8,
     movable,
     outgoing,
     pack,
     padded,
+    reinterpreted,
     resized,
-    restored,
     unpack,
 )
 from lineal.collectives.pending import deliver, wait_for
@@ -107,12 +108,14 @@ class Gather(NamedTuple):
                 row = padded(row, 1, math.prod(resized(x.shape, dim, max(sizes))))
             rows.append(row)
         message, columns = pack(rows)
+        if any(axis.sizes is not None for axis in axes):
+            message = distinct(message, tensors)
         message = outgoing(message, peers, detached_from=tensors[0])
         buffer = native.all_gather_into_tensor(message, peers.size, peers.name)
 
         def finish(arrived: Tensor) -> list[Tensor]:
             parts = zip(unpack(arrived, columns), axes, shards, dtypes, strict=True)
-            return [restored(_join(m, axis, shard), dtype) for m, axis, shard, dtype in parts]
+            return [reinterpreted(_join(m, axis, shard), dtype) for m, axis, shard, dtype in parts]
 
         return deliver(buffer, finish, tensors, shapes)
 
@@ -140,6 +143,8 @@ class AllToAll(NamedTuple):
             matrices = [x.reshape(x.shape[0], math.prod(x.shape[1:])) for x in tensors]
             shapes = [resized(shape, 0, sum(received)) for shape in shapes]
         message, columns = pack(matrices)
+        if self.sent is not None:
+            message = distinct(message, tensors)
         message = outgoing(message, peers, detached_from=tensors[0])
         buffer = native.all_to_all_single(message, list(received), list(sent), peers.name)
         return deliver(buffer, lambda m: _shaped(unpack(m, columns), shapes), tensors, shapes)
@@ -155,7 +160,8 @@ class Broadcast(NamedTuple):
     def start(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         shapes = [tuple(x.shape) for x in tensors]
         message, columns = pack([x.reshape(1, x.numel()) for x in tensors])
-        buffer = native.broadcast(outgoing(message, self.peers), self.source, self.peers.name)
+        message = outgoing(distinct(message, tensors), self.peers)
+        buffer = native.broadcast(message, self.source, self.peers.name)
         return deliver(buffer, lambda m: _shaped(unpack(m, columns), shapes), tensors, shapes)
 
     def adjoint(self, gradients: Sequence[Tensor], which: Sequence[int]) -> list[Tensor]:
@@ -168,8 +174,13 @@ class Broadcast(NamedTuple):
 Exchange = Reduce | Gather | AllToAll | Broadcast
 
 
+@torch.compiler.allow_in_graph
 def run(exchange: Exchange, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Start the exchange, and return its pending, differentiable results."""
+    """Start the exchange, and return its pending, differentiable results.
+
+    Dynamo mistraces a Function with symbolic or non-differentiable results, so it sees one call
+    here. The stages after it see the native ops.
+    """
     tensors = [wait_for(x) for x in tensors]
     if not tensors:
         return []
@@ -182,8 +193,7 @@ def run(exchange: Exchange, tensors: Sequence[Tensor]) -> list[Tensor]:
     needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
     # The Function refuses the tangents of forward-mode differentiation, which detach would drop.
     if needs_gradient or forward_ad._current_level >= 0:
-        # The compiler refuses a Function that is given one tensor twice.
-        return list(_Differentiable.apply(exchange, *[x.view_as(x) for x in tensors]))
+        return list(_Differentiable.apply(exchange, *tensors))
     return exchange.start([x.detach() for x in tensors])
 
 
@@ -260,7 +270,7 @@ def _split(x: Tensor, axis: Axis, peers: Peers) -> Tensor:
         return shards.reshape(peers.size, x.numel() // peers.size)
     width = math.prod(resized(x.shape, dim, max(sizes)))
     rows = [shard.reshape(1, shard.numel()) for shard in movable(x).split(list(sizes), dim)]
-    return restored(concatenate([padded(row, 1, width) for row in rows], 0), x.dtype)
+    return reinterpreted(concatenate([padded(row, 1, width) for row in rows], 0), x.dtype)
 
 
 def _join(matrix: Tensor, axis: Axis, shard: tuple[int, ...]) -> Tensor:

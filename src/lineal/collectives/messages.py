@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.distributed._functional_collectives import _are_we_tracing
 
 from lineal.collectives.groups import Peers, travels_by_host
-from lineal.formats import E8M0
 
 WIRE_DTYPES = (
     torch.float64,
@@ -43,7 +42,7 @@ def unpack(message: Tensor, columns: Sequence[Column]) -> list[Tensor]:
         if len(columns) > 1:
             flat = flat.clone(memory_format=torch.contiguous_format)
         if dtype != message.dtype:
-            flat = restored(flat, dtype) if flat.numel() else flat.new_empty(0, dtype=dtype)
+            flat = reinterpreted(flat, dtype) if flat.numel() else flat.new_empty(0, dtype=dtype)
         matrices.append(flat.view(message.shape[0], width))
         start += length
     return matrices
@@ -57,6 +56,26 @@ def outgoing(message: Tensor, peers: Peers, *, detached_from: Tensor | None = No
     if detached_from is None or _are_we_tracing():
         return message
     return message.clone() if torch._C._is_alias_of(message, detached_from) else message  # type: ignore[attr-defined]
+
+
+def distinct(message: Tensor, sources: Sequence[Tensor]) -> Tensor:
+    """The message, as one that the compiler can neither merge with another nor send earlier.
+
+    Each rank compiles alone. One that sends only padding or a placeholder would find two calls
+    equal and make one of them, while its peers make both.
+    """
+    if not _are_we_tracing():
+        return message
+    # No two calls of `empty` are ever merged.
+    return _copy_after(message, [*sources, torch.empty(0, device=message.device)])
+
+
+@torch.library.custom_op("lineal::copy_after", mutates_args=())
+def _copy_after(message: Tensor, earlier: list[Tensor]) -> Tensor:
+    return message.clone(memory_format=torch.contiguous_format)
+
+
+_copy_after.register_fake(lambda message, earlier: message.new_empty(message.shape))
 
 
 def concatenate(tensors: Sequence[Tensor], dim: int) -> Tensor:
@@ -83,30 +102,34 @@ def is_float8(dtype: torch.dtype) -> bool:
 
 def movable(x: Tensor) -> Tensor:
     """`x` in a dtype that every device and the compiler can pad and join."""
-    return x.view(torch.uint8) if is_float8(x.dtype) else x
+    return reinterpreted(x, torch.uint8) if is_float8(x.dtype) else x
 
 
-def restored(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Bytes as `dtype` again."""
+def reinterpreted(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """The same bytes as another dtype."""
     if x.dtype == dtype:
         return x
-    if torch.compiler.is_compiling() and (dtype == E8M0 or dtype.itemsize > 1):
+    if _are_we_tracing() and not {x.dtype, dtype} <= _INDUCTOR_VIEWS:
         return _copy_as(x, dtype)
     return x.view(dtype)
 
 
+_INDUCTOR_VIEWS = {torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2}
+"""For wider dtypes Inductor drops the copies that make a view legal, and it cannot store E8M0."""
+
+
 @torch.library.custom_op("lineal::copy_as", mutates_args=())
 def _copy_as(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Hidden from Inductor, which drops the copy that aligns the bytes, and cannot store E8M0."""
     return x.clone(memory_format=torch.contiguous_format).view(dtype)
 
 
-_copy_as.register_fake(
-    lambda x, dtype: x.new_empty(*x.shape[:-1], x.shape[-1] // dtype.itemsize, dtype=dtype)
-)
+@_copy_as.register_fake
+def _(x: Tensor, dtype: torch.dtype) -> Tensor:
+    last = [length * x.dtype.itemsize // dtype.itemsize for length in x.shape[-1:]]
+    return x.new_empty((*x.shape[:-1], *last), dtype=dtype)
 
 
 def _as_bytes(matrix: Tensor) -> Tensor:
     matrix = matrix.resolve_conj().resolve_neg()
     # A new last dimension has stride 1, which a length of 0 or 1 does not otherwise promise.
-    return matrix.contiguous().unsqueeze(2).view(torch.uint8).flatten(1)
+    return reinterpreted(matrix.contiguous().unsqueeze(2), torch.uint8).flatten(1)
