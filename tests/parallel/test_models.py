@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 import ranks
 import torch
@@ -185,3 +187,20 @@ def compiled(me):
 @ranks.at_sizes(2)
 def test_the_compiler_takes_the_code_around_the_layers(size):
     ranks.run(compiled, size)
+
+
+def with_fuse(me):
+    model, x = lineal.convert(Stack()), tokens()
+    (first, second), third = twins(model), twins(model)[1]
+    for each in (first, second, lineal.fuse(third)):
+        lineal.parallelize(each, line(me), PLAN, sequence_parallel=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # It finds nothing to fuse.
+        lineal.fuse(second)
+    for each in (second, third):
+        assert_agree(step(each, x), step(first, x), 0)
+
+
+@ranks.at_sizes(2)
+def test_fuse_never_bypasses_an_exchange(size):
+    ranks.run(with_fuse, size)
