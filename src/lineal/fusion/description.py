@@ -24,7 +24,9 @@ def describe_layers(model: nn.Module) -> dict[nn.Module, str]:
                 units[layer] = f"{role} of a fused {unit.activation} MLP"
             continue
         if reason is not None:
-            units |= dict.fromkeys(filter(is_linear, module.modules()), f"MLP not fused: {reason}")
+            units |= dict.fromkeys(
+                filter(is_linear, module.modules()), f"not fused as an MLP: {reason}"
+            )
         is_active = isinstance(module, FusedModule) and module._is_as_traced()
         for group in module._fusion.groups if is_active else ():  # type: ignore[union-attr]
             for layer, (shares, note) in _group_notes(module, group).items():
@@ -54,6 +56,8 @@ def _unit(module: nn.Module) -> tuple[GatedMlp | Norm | None, str | None]:
     if not isinstance(module, FusedModule) or module._fusion.verified is None:
         return None, module.__dict__.get(NOTE)
     verified = module._fusion.verified
+    if "forward" in module.__dict__:
+        return verified.unit, "its forward was replaced, and may bypass the fused one"
     if not module._is_as_traced():
         return verified.unit, "its class has another forward now; call lineal.fuse again"
     return verified.unit, verified.change(module) or verified.unit.obstacle(module)

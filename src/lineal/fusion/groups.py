@@ -37,8 +37,8 @@ class Group(NamedTuple):
                 returns_last = depth < len(path) and path[:depth] == last[:depth]
                 if intercepts_input(module) if returns_last else is_hooked(module):
                     return f"{'.'.join(path[:depth])} has a hook"
-            if path != self.norm and not is_linear(module):
-                return f"{'.'.join(path)} {layer_obstacle(module)}"
+            if path != self.norm and not _only_reads(module):
+                return f"{'.'.join(path)} is a {type(module).__name__} with a forward of its own"
         return None
 
     def takers(self, parent: nn.Module) -> list[Any]:
@@ -47,6 +47,14 @@ class Group(NamedTuple):
         able = [layer for layer in layers if layer_obstacle(layer) is None]
         scalings = [activation_scaling(layer._recipe) for layer in able]
         return [layer for layer, kind in zip(able, scalings, strict=True) if kind == scalings[0]]
+
+
+def _only_reads(layer: nn.Module) -> bool:
+    """Whether this layer's forward is torch's or lineal's, and so leaves its input as it is."""
+    forward = type(layer).forward
+    return is_linear(layer) and (
+        forward is nn.Linear.forward or forward.__module__.startswith("lineal.")
+    )
 
 
 def members(parent: nn.Module, groups: tuple[Group, ...]) -> dict[nn.Module, SharedInput]:

@@ -94,10 +94,11 @@ class _RmsNorm(torch.autograd.Function):
             dy.reshape(-1, columns),
             inverse_rms[:, None],
         )
-        is_differentiated = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        is_eager = not torch.compiler.is_compiling()
+        is_differentiated = is_eager and torch.is_grad_enabled()
         if is_differentiated:
             inverse_rms = torch.rsqrt(rows.float().pow(2).mean(-1, keepdim=True) + ctx.eps)
-        if x.is_cuda and not is_differentiated:
+        if x.is_cuda and is_eager and not is_differentiated:
             gain = 1 + weight if ctx.form == "one-plus" else weight
             dx, dw = torch.ops.aten._fused_rms_norm_backward(
                 dy.contiguous(), rows, [columns], inverse_rms, gain, [needs_dx, needs_dw]

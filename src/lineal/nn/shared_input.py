@@ -61,7 +61,8 @@ class SharedInput:
 def _stamp(x: Tensor, scaling: Scaling) -> tuple[Any, ...]:
     """All that shows a change of `x`, and where its copies are ready. A CUDA graph must hold the
     quantizer itself, so a capture takes nothing from before it."""
-    stamp = (scaling, x._version, x.data_ptr(), x.shape, x.stride())
+    # Holding the storage keeps new memory from getting its address.
+    stamp = (scaling, x._version, x.untyped_storage(), x.data_ptr(), x.dtype, x.shape, x.stride())
     if not x.is_cuda:
         return stamp
     stream = torch._C._cuda_getCurrentRawStream(x.get_device())

@@ -1,0 +1,159 @@
+"""Only a module that computes the very function is fused, whatever its name and spelling."""
+
+import types
+
+import pytest
+import torch
+import torch.nn.functional as F
+from fusion_support import WIDTH, Mlp, RoundFirst, assert_alike, inputs, notes, twins
+from support import assert_same_bits
+from torch import nn
+
+import lineal
+
+
+def with_forward(base, forward):
+    """A module of a class that has the name of `base`, and its own forward."""
+    module = type(base.__name__, (base,), {"forward": forward})()
+    module.config, module.log = types.SimpleNamespace(limit=None), []
+    module.never, module.sometimes = nn.Dropout(0.0), nn.Dropout(0.5)
+    if base is RoundFirst:
+        del module.never, module.sometimes
+    return module
+
+
+def fused_beside_a_norm(module, device):
+    return twins(nn.Sequential(module, nn.RMSNorm(WIDTH), nn.Linear(WIDTH, WIDTH)), device)
+
+
+def limited(m, x):
+    y = Mlp.forward(m, x)
+    return y if m.config.limit is None else y.clamp(max=m.config.limit)
+
+
+SAME_MLPS = {
+    "up first": lambda m, x: m.down(m.up(x) * F.silu(m.gate(x))),
+    "names swapped": lambda m, x: m.down(torch.mul(m.gate(x), F.gelu(m.up(x)))),
+    "in-place activation": lambda m, x: m.down(F.silu(m.gate(x), inplace=True).mul(m.up(x))),
+    "dropout of zero": lambda m, x: m.never(Mlp.forward(m, x)),
+    "optional argument": lambda m, x, scale=None: Mlp.forward(m, x if scale is None else x * scale),
+    "by configuration": limited,
+}
+
+
+@pytest.mark.parametrize("name", SAME_MLPS)
+def test_other_spellings_of_an_mlp_are_fused(name, device):
+    (fused, plain), x = twins(with_forward(Mlp, SAME_MLPS[name]), device), inputs(device)
+    assert notes(fused)["down"].startswith("down of a fused")
+    assert_alike(fused(x), plain(x))
+
+
+def test_an_extra_argument_or_a_changed_configuration_takes_effect(device):
+    x = inputs(device)
+    fused, plain = twins(with_forward(Mlp, SAME_MLPS["optional argument"]), device)
+    assert_same_bits(fused(x, scale=2), plain(x, scale=2))
+    fused, _ = twins(with_forward(Mlp, limited), device)
+    fused.config.limit = 0.0
+    assert fused(x).max() == 0
+    assert "config.limit has changed" in notes(fused)["down"]
+
+
+def detached_gate(m, x):
+    with torch.no_grad():
+        gate = m.gate(x)
+    return m.down(m.act(gate) * m.up(x))
+
+
+def without_autocast(m, x):
+    with torch.autocast("cpu", enabled=False):
+        return Mlp.forward(m, x)
+
+
+def remembering(m, x):
+    m.last = Mlp.forward(m, x)
+    return m.last
+
+
+def scaled_in_place(m, x):
+    up = m.up(x)
+    up *= 2
+    return m.down(m.act(m.gate(x)) * up)
+
+
+def hiding_its_branch(m, x):
+    try:
+        sign = -1 if x.sum() > 0 else None
+    except Exception:
+        sign = None
+    return Mlp.forward(m, x) if sign is None else -Mlp.forward(m, x)
+
+
+OTHER_MLPS = {
+    "relu": lambda m, x: m.down(F.relu(m.gate(x)) * m.up(x)),
+    "sum": lambda m, x: m.down(m.act(m.gate(x)) + m.up(x)),
+    "a clamp that seldom bites": lambda m, x: m.down(m.act(m.gate(x).clamp(max=1e4)) * m.up(x)),
+    "residual": lambda m, x: x + Mlp.forward(m, x),
+    "dropout": lambda m, x: m.sometimes(Mlp.forward(m, x)),
+    "only in training": lambda m, x: Mlp.forward(m, x) if m.training else -Mlp.forward(m, x),
+    "only in bf16": lambda m, x: Mlp.forward(m, -x if x.dtype is torch.float16 else x),
+    "only for few rows": lambda m, x: Mlp.forward(m, x if x.shape[0] < 9999 else -x),
+    "only for non-tensors": lambda m, x: Mlp.forward(m, -x if isinstance(x, torch.Tensor) else x),
+    "logging": lambda m, x: (m.log.append(x), Mlp.forward(m, x))[1],
+    "detached gate": detached_gate,
+    "without autocast": without_autocast,
+    "remembering": remembering,
+    "scaled in place": scaled_in_place,
+    "hiding its branch": hiding_its_branch,
+}
+
+
+@pytest.mark.parametrize("name", OTHER_MLPS)
+def test_a_look_alike_of_an_mlp_keeps_its_own_forward(name, device):
+    fused, plain = fused_beside_a_norm(with_forward(Mlp, OTHER_MLPS[name]), device)
+    assert notes(fused)["0.down"].startswith("not fused as an MLP: its forward ")
+    assert fused[0].log == [] and not hasattr(fused[0], "last")
+    x = inputs(device)
+    assert_same_bits(fused.eval()[0](x), plain.eval()[0](x))
+
+
+def root_mean(x, eps, dim=-1):
+    return torch.rsqrt((x * x).mean([dim], True) + eps)
+
+
+OTHER_NORMS = {
+    "in the input's dtype": lambda m, x: x * root_mean(x, m.eps) * m.weight,
+    "over rows": lambda m, x: (x.float() * root_mean(x.float(), m.eps, 0)).to(x.dtype) * m.weight,
+    "centred": lambda m, x: RoundFirst.forward(m, x - x.mean(-1, keepdim=True)),
+    "two plus": lambda m, x: (m.normalised(x) * (2 + m.weight.float())).to(x.dtype),
+    "one plus, rounded": lambda m, x: (m.normalised(x) * (1 + m.weight)).to(x.dtype),
+    "left in fp32": lambda m, x: m.normalised(x) * m.weight,
+    "always bf16": lambda m, x: m.normalised(x).to(torch.bfloat16) * m.weight,
+    "layer norm": lambda m, x: F.layer_norm(x, (WIDTH,), m.weight),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_NORMS)
+def test_a_look_alike_of_a_norm_keeps_its_own_forward(name, device):
+    fused, plain = fused_beside_a_norm(with_forward(RoundFirst, OTHER_NORMS[name]), device)
+    reason = "its forward is not exactly that of a known RMSNorm"
+    assert repr(lineal.explain(fused)).endswith(f"1 of 2 norms fused\n0 is not fused: {reason}")
+    x = inputs(device)
+    assert_same_bits(fused[0](x), plain[0](x))
+
+
+def test_another_spelling_of_a_norm_is_fused(device):
+    def forward(m, x):
+        wide = x.type(torch.float32)
+        return (root_mean(wide, 0.5) * x.float()).to(x.dtype) * m.weight
+
+    (fused, plain), x = (
+        fused_beside_a_norm(with_forward(RoundFirst, forward), device),
+        inputs(device),
+    )
+    assert lineal.explain(fused).norms["0"] is None
+    assert_alike(fused[0](x), plain[0](x))
+
+
+def test_a_norm_wider_than_the_kernel_is_left(device):
+    fused, _ = fused_beside_a_norm(nn.RMSNorm(16385), device)
+    assert lineal.explain(fused).norms["0"] == "it is wider than 16384"

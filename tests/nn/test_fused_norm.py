@@ -1,0 +1,116 @@
+"""The fused RMSNorm against float64, and against the module's own forward."""
+
+import pytest
+import torch
+from fusion_support import NORMS, ROWS, WIDTH, RoundFirst, assert_alike, count_calls, inputs, twins
+from support import (
+    BF16,
+    assert_same_bits,
+    assert_within,
+    held_bytes,
+    saved_by,
+    training_step,
+    varied,
+)
+from torch import nn
+from torch.nn.utils import parametrize
+
+import lineal
+
+every_form = pytest.mark.parametrize("form", NORMS)
+
+
+def norm_twins(norm, device, dtype=BF16):
+    model = nn.Sequential(norm, nn.ReLU(), nn.Linear(WIDTH, WIDTH))
+    return [twin[0] for twin in twins(model, device, dtype=dtype)]
+
+
+@every_form
+@pytest.mark.parametrize("dtype", [BF16, torch.float16, torch.float32], ids=str)
+def test_the_result_and_both_gradients_are_those_of_float64(form, dtype, device, monkeypatch):
+    (norm, _), counts = norm_twins(NORMS[form](250), device, dtype), count_calls(monkeypatch)
+    x, dy = (varied(6 * 11, 250, device=device, dtype=dtype).view(6, 11, 250) / 8 for _ in range(2))
+
+    def exact(x):
+        gain = weight + (form == "one-plus")
+        return x / (x.pow(2).mean(-1, keepdim=True) + 1e-2).sqrt() * gain
+
+    weight = norm.weight.detach().double().requires_grad_()
+    y, dx, dw = training_step(norm, x, [norm.weight], dy)
+    exact_y, exact_dx, exact_dw = training_step(exact, x.double(), [weight], dy.double())
+    step = max(torch.finfo(dtype).eps, 2.0**-20)
+    assert_within(y, exact_y, (exact_y.abs() + 2.0**-12) * step)
+    assert_within(dx, exact_dx, exact_dx.abs().amax(-1, keepdim=True) * step)
+    assert_within(dw, exact_dw, exact_dw.abs().max() * step)
+    assert counts == {"norm": 1}
+
+
+@every_form
+def test_it_rounds_where_the_module_does(form, device):
+    (fused, plain), x = norm_twins(NORMS[form](), device), inputs(device)
+    # Rounding at another step changes a quarter of the elements.
+    assert (fused(x) != plain(x)).float().mean() <= (0.01 if x.is_cuda else 0)
+
+
+def test_torch_s_default_eps_is_kept(device):
+    fused, plain = norm_twins(nn.RMSNorm(WIDTH), device)
+    x = inputs(device) * 1e-4
+    assert_alike(fused(x), plain(x))
+
+
+def test_it_saves_its_input_and_one_number_a_row(device):
+    (norm, _), x = norm_twins(RoundFirst(), device), inputs(device)
+    assert held_bytes(saved_by(norm, x)) == x.nbytes + norm.weight.nbytes + 4 * ROWS
+
+
+@pytest.mark.parametrize("trains_weight", [False, True])
+def test_either_gradient_can_be_asked_for_alone(trains_weight, device):
+    results, x = [], inputs(device).requires_grad_(not trains_weight)
+    for norm in norm_twins(RoundFirst(), device):
+        leaf = norm.requires_grad_(trains_weight).weight if trains_weight else x
+        results.append(torch.autograd.grad(norm(x).mul_(2).sum(), leaf))
+    assert_alike(*results, exact=False)
+
+
+def test_second_derivatives_and_transforms_stay_right(device):
+    results, x = [], inputs(device, dtype=torch.float32).requires_grad_()
+    for norm in norm_twins(RoundFirst(), device, torch.float32):
+        (dx,) = torch.autograd.grad(norm(x).pow(3).sum(), x, create_graph=True)
+        second = torch.autograd.grad(dx.pow(2).sum(), (x, norm.weight))
+        results.append([*second, torch.vmap(norm)(x), *torch.func.jvp(norm, (x,), (x.cos(),))])
+    for ours, theirs in zip(*results, strict=True):
+        assert (ours - theirs).norm() < 1e-4 * theirs.norm()
+
+
+def test_other_layouts_and_dtypes_get_the_module_s_own_result(device):
+    (fused, plain), x = norm_twins(RoundFirst(), device), inputs(device)
+    for odd in (x.T.contiguous().T, x.float(), x.double(), x[:0], x[:, :1].contiguous()):
+        assert_same_bits(fused(odd), plain(odd))
+        assert fused(odd).stride() == plain(odd).stride()
+
+
+@every_form
+def test_autocast_gives_the_module_s_own_dtype(form, device):
+    for dtype in (BF16, torch.float32):
+        (fused, plain), x = norm_twins(NORMS[form](), device, dtype), inputs(device, dtype=dtype)
+        with torch.autocast(device.type, BF16):
+            assert_alike(fused(x), plain(x), exact=False)
+
+
+def test_changes_after_fuse_take_effect_and_are_explained(device):
+    model = nn.Sequential(RoundFirst(), RoundFirst(), RoundFirst(), nn.Linear(WIDTH, WIDTH))
+    fused, plain = twins(model, device)
+    for twin in (fused, plain):
+        twin[0].eps = 4.0
+        parametrize.register_parametrization(twin[1], "weight", nn.Tanh())
+        twin[2].weight = nn.Parameter(-twin[2].weight.detach())
+    x = inputs(device)
+    for ours, theirs in zip(fused[:3], plain[:3], strict=True):
+        assert_alike(ours(x), theirs(x))
+    assert lineal.explain(fused).norms == {
+        "0": "eps has changed; call lineal.fuse again",
+        "1": "its weight is computed from other tensors",
+        "2": None,
+    }
+    assert lineal.explain(lineal.fuse(fused)).norms["0"] is None
+    assert_alike(fused[0](x), plain[0](x))
