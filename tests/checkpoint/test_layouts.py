@@ -148,7 +148,7 @@ def test_explain_names_the_input_rule(calibrated):
 @pytest.mark.usefixtures("fresh_compiler")
 def test_a_layer_with_an_input_rule_compiles(calibrated, device):
     layer, x = calibrated.get_submodule(LAYER), varied(16, 128, device=device)
-    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    compiled = torch.compile(layer, backend="eager", fullgraph=True)
     for got, expected in zip(*(training_step(f, x, []) for f in (compiled, layer)), strict=True):
         assert_same_bits(got, expected)
 

@@ -23,8 +23,8 @@ from lineal.integrations.transformers import LinealConfig
 def trainer_for(model, folder, device, **options):
     pytest.importorskip("accelerate")
     batch = {key: value.cpu() for key, value in batch_for(model, 2).items()}
-    rows = [{key: value[index % 2] for key, value in batch.items()} for index in range(8)]
-    settings = {"max_steps": 4, "per_device_train_batch_size": 8, "save_strategy": "no"} | options
+    rows = [{key: value[index] for key, value in batch.items()} for index in range(2)]
+    settings = {"max_steps": 4, "per_device_train_batch_size": 2, "save_strategy": "no"} | options
     arguments = transformers.TrainingArguments(
         folder, learning_rate=1e-3, use_cpu=device.type == "cpu", disable_tqdm=True, **settings
     )

@@ -1,4 +1,4 @@
-"""Peak memory of `lineal quantize` and `lineal.load` on the CPU. It needs Linux.
+"""Peak memory of `lineal quantize` and `lineal.load` on the CPU. It needs Linux with glibc.
 
     python -m lineal.bench.checkpoints
 
@@ -8,6 +8,8 @@ after the imports; pages of mapped files count.
 
 import argparse
 import contextlib
+import ctypes
+import gc
 import importlib
 import io
 import multiprocessing
@@ -73,7 +75,12 @@ def _write_model(folder: Path, layers: int, width: int, shard_size: str) -> None
         num_attention_heads=8,
         num_key_value_heads=2,
     )
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    # Drawing every weight anew would take longer than the work that is measured.
+    values = torch.randn(config.vocab_size * width, dtype=torch.bfloat16)
+    for weight in model.to_empty(device="cpu").parameters():
+        weight.data.copy_(values[: weight.numel()].view(weight.shape))
     model.save_pretrained(folder, max_shard_size=shard_size)
 
 
@@ -93,6 +100,9 @@ def _load(folder: Path) -> None:
 def _peak_of(work: Callable[..., None], *arguments: Path) -> int:
     for name in _IMPORTS:
         importlib.import_module(name)
+    # What the imports have freed would otherwise serve the work without being counted.
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
     before = _status_bytes("VmRSS")
     work(*arguments)
     return _status_bytes("VmHWM") - before

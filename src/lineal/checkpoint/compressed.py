@@ -44,7 +44,7 @@ def read(settings: dict[str, Any]) -> Layout:
         raise ValueError("transform_config asks for rotations, which lineal does not apply")
     if (settings.get("sparsity_config") or {}).get("format", "dense") != "dense":
         raise ValueError("sparsity_config has a packed format; save the weights dense")
-    by_target = {}
+    by_target: dict[str, Scheme] = {}
     for name, group in settings["config_groups"].items():
         scheme = _read_group(f"config_groups.{name}", group, notes.get("groups", {}).get(name, {}))
         by_target |= dict.fromkeys(_checked_patterns(group["targets"]), scheme)

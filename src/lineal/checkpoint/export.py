@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.quantizers import HfQuantizer
+from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from lineal import ops, selection, sparse_ops
@@ -116,4 +116,4 @@ class SavingQuantizer(HfQuantizer):
 def keep_savable(model: PreTrainedModel) -> None:
     if getattr(model, "hf_quantizer", None) is None:
         settings: Any = compressed.METHOD
-        model.hf_quantizer = SavingQuantizer(QuantizationConfigMixin(settings))
+        model.__dict__["hf_quantizer"] = SavingQuantizer(QuantizationConfigMixin(settings))

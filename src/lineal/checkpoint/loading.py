@@ -53,7 +53,7 @@ def load_model(
     layout = read_layout(settings, source.config_file)
     skeleton = architecture.skeleton(source, trust_remote_code)
     with source.weights() as weights, torch.inference_mode(False):
-        dtype = dtype or skeleton.config.dtype or _stored_dtype(weights)
+        dtype = dtype or _stored_dtype(skeleton, weights)
         require_float_dtype("dtype", dtype)
         targets = architecture.targets(skeleton, weights)
         kept, widened = _quantized_layers(skeleton, weights, targets, layout)
@@ -94,7 +94,9 @@ def _checked_device(name: torch.device | str | None) -> torch.device:
         raise ValueError(f"torch cannot use the device {name!r} here: {error}") from error
 
 
-def _stored_dtype(weights: Weights) -> torch.dtype:
+def _stored_dtype(model: PreTrainedModel, weights: Weights) -> torch.dtype:
+    if isinstance(model.config.dtype, torch.dtype):
+        return model.config.dtype
     found = (header.dtype for key, header in weights.headers.items() if key.endswith(".weight"))
     return _DTYPES[next((dtype for dtype in found if dtype in _DTYPES), "BF16")]
 

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -55,7 +56,8 @@ def quantize_folder(
         targets = architecture.targets(model, weights)
         _require_whole(model, weights, targets, source.folder)
         chosen = _chosen_keys(model, layers, targets)
-        files, size = {}, 0
+        files: dict[str, str] = {}
+        size = 0
         with tqdm(
             total=len(weights.headers), desc="quantizing", unit="tensor", disable=None
         ) as bar:
@@ -117,7 +119,11 @@ def _chosen_keys(
 
 
 def _write_shard(
-    weights: Weights, path: Path, destination: Path, chosen: dict[str, QuantizedLayer], bar: tqdm
+    weights: Weights,
+    path: Path,
+    destination: Path,
+    chosen: dict[str, QuantizedLayer],
+    bar: "tqdm[Any]",
 ) -> dict[str, int]:
     """Returns the bytes of each tensor written."""
     tensors = {}
