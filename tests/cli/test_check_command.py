@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from lineal import reference, sparse_reference
+from lineal import fused_reference, reference, sparse_reference
 from lineal.cli.check_command import check
 from lineal.cli.main import main
 from lineal.selftest.catalogue import PROBES
@@ -23,6 +23,12 @@ def backend(spoil=lambda written: None):
     return SimpleNamespace(
         quantize=spoiling(reference.quantize, lambda given: given[1].data),
         dequantize=reference.dequantize,
+        quantize_gated=spoiling(fused_reference.quantize_gated, lambda given: given[3][1].data),
+        quantize_gated_gradients=spoiling(
+            fused_reference.quantize_gated_gradients, lambda given: given[5][1].data
+        ),
+        quantize_normed=spoiling(fused_reference.quantize_normed, lambda given: given[6].data),
+        linear_in_one_launch=lambda *given: None,
         quantize_sparse=spoiling(sparse_reference.quantize_sparse, lambda given: given[1].data),
         dequantize_sparse=sparse_reference.dequantize_sparse,
         matmul_nt=spoiling(reference.matmul_nt, lambda given: given[3]),

@@ -40,6 +40,7 @@ def compiling_for(capability, family=None):
 
     def compile_only(self, device, programs, options, *arguments):
         binaries.append(self.run(programs, options, arguments, warmup=True))
+        return mock.Mock(), programs, arguments
 
     gpu = Gpu(family or FAMILY[capability], 132)
     with (

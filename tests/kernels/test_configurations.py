@@ -11,8 +11,15 @@ from lineal.kernels import plan
 from lineal.kernels.gpu import Gpu, families_for, force_family
 from lineal.operand import empty_operand
 from lineal.pattern import BLOCK_SIZES
-from lineal.selftest.catalogue import FEW, LARGE, PROBES, SMALL, SOME, SPARSE
-from lineal.selftest.probes import MatmulProbe, QuantizeBlocksProbe, QuantizeProbe
+from lineal.selftest.catalogue import FEW, LARGE, NARROW, PROBES, SMALL, SOME, SPARSE
+from lineal.selftest.probes import (
+    GatedProbe,
+    MatmulProbe,
+    NormProbe,
+    OneLaunchProbe,
+    QuantizeBlocksProbe,
+    QuantizeProbe,
+)
 
 offline = pytest.importorskip("kernels.offline")
 
@@ -38,6 +45,19 @@ def quantize_probes():
     yield from (QuantizeBlocksProbe(name, (128, 32)) for name in ("tensor", "128x128", "mx"))
 
 
+def fused_probes():
+    for name in ("row", "tensor", "1x128", "mx-rebased"):
+        for gradients, columnwise in itertools.product((False, True), repeat=2):
+            yield GatedProbe(name, "silu", gradients, columnwise)
+    for activation, gradients in itertools.product(("gelu", "gelu_tanh"), (False, True)):
+        yield GatedProbe("row", activation, gradients)
+    for columns, gradients in ((8192, True), (14336, False), (18944, False)):
+        yield GatedProbe("row", "silu", gradients, False, (5, columns))
+    yield from (NormProbe(name) for name in ("none", "1x128", "mx-rebased"))
+    yield from (NormProbe("row", "round-last", 16384), NormProbe("row", "one-plus", 250))
+    yield from (OneLaunchProbe("tensor", "tensor"), OneLaunchProbe("1x128", "128x128"))
+
+
 def matmul_probes():
     sizes = [(side, side) for side in BLOCK_SIZES]
     for (a, b), accumulate, dtype in itertools.product(LAYER_PAIRS, ACCUMULATIONS, DTYPES):
@@ -45,14 +65,14 @@ def matmul_probes():
             continue
         probe = MatmulProbe(a, b, SMALL, accumulate, dtype=dtype)
         if (a, b) != ("none", "none"):
-            yield from (replace(probe, shape=shape) for shape in (FEW, SOME, SMALL, LARGE))
+            yield from (replace(probe, shape=shape) for shape in (FEW, SOME, NARROW, SMALL, LARGE))
         if b != "1x128":
             yield from (replace(probe, shape=shape, walk="signals") for shape in (SMALL, LARGE))
         for block in sizes if accumulate == "precise" and a == b else sizes[-1:]:
             if b == "mx" and block[0] < 32:
                 continue
             if b != "1x128":
-                for m in (13, 50, 100, 300):
+                for m in (13, 30, 50, 100, 300):
                     yield replace(probe, shape=(m, *SPARSE[1:]), walk="sparse", block=block)
             if a == b:
                 sampled = replace(probe, shape=(912, 400, 96), walk="sampled", block=block)
@@ -81,8 +101,10 @@ def probes_for(family):
     mixed = [("row", "mx"), ("mx", "128x128"), ("tensor", "1x128"), ("1x128", "none")]
     extra = [MatmulProbe(a, b, shape) for a, b in mixed for shape in (FEW, SMALL)]
     extra += [MatmulProbe("row", "row", LARGE, dtype=dtype, bias=True) for dtype in DTYPES[1:]]
-    extra += [MatmulProbe("mx", "mx", (13, 208, 1024))]
-    return list(dict.fromkeys([*PROBES, *quantize_probes(), *distinct.values(), *extra]))
+    extra += [MatmulProbe("mx", "mx", (13, 208, 1024)), MatmulProbe("row", "row", (300, 250, 250))]
+    return list(
+        dict.fromkeys([*PROBES, *quantize_probes(), *fused_probes(), *distinct.values(), *extra])
+    )
 
 
 def cases(families):
@@ -116,6 +138,7 @@ def test_it_compiles_without_spills_and_fits_shared_memory(capability, probe, mo
         # Going through fp16 would round twice, and so miss the reference's bits.
         if binary.name == "_quantize_kernel" and capability >= 89:
             assert "cvt.rn.satfinite.e4m3x2.f32" in binary.asm["ptx"]
+            assert "cvt.rz.f16" not in binary.asm["ptx"]
 
 
 @pytest.mark.gpu
@@ -128,13 +151,13 @@ def test_it_matches_the_reference(forced, probe, device, monkeypatch):
 
 
 @pytest.mark.parametrize("pair", LAYER_PAIRS[:4])
-def test_token_counts_from_1_to_4096_need_at_most_four_plans(pair):
+def test_token_counts_from_1_to_4096_need_at_most_five_plans(pair):
     product = plan.Product(*(SCALINGS[name] for name in pair), torch.bfloat16, "precise")
     plans = {plan.plan_matmul(m, 4096, product, Gpu("hopper", 132)) for m in range(1, 4097)}
-    assert len(plans) <= 4
+    assert len(plans) <= 5
 
 
-def test_a_new_token_count_compiles_nothing_new():
+def test_a_training_step_has_two_quantizers_and_five_matmuls_for_all_token_counts():
     def binaries_for(counts):
         with offline.compiling_for(90) as binaries:
             for m in counts:
@@ -148,4 +171,4 @@ def test_a_new_token_count_compiles_nothing_new():
         return {binary.hash for binary in binaries}
 
     counts = [*range(1, 300), 1024, 4095, 4096]
-    assert binaries_for(counts) == binaries_for([2, 17, 65])
+    assert len(binaries_for(counts)) <= 2 + 5

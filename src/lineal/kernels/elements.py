@@ -52,7 +52,20 @@ def magnitude_bits(x):
 def encode(x, HAS_FP8: tl.constexpr):
     """fp32 to E4M3 bytes: saturated, rounded to nearest even, and 0x7F for NaN."""
     if HAS_FP8:
-        code = x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+        # On sm_89 Triton's own cast goes through fp16, and so rounds twice.
+        code = tl.inline_asm_elementwise(
+            """{
+            .reg .b16 low, high;
+            cvt.rn.satfinite.e4m3x2.f32 low, $2, $1;
+            cvt.rn.satfinite.e4m3x2.f32 high, $4, $3;
+            mov.b32 $0, {low, high};
+            }""",
+            "=r,f,f,f,f",
+            [x],
+            dtype=tl.uint8,
+            is_pure=True,
+            pack=4,
+        )
     else:
         magnitude = magnitude_bits(x)
         clamped = tl.minimum(magnitude, 0x43E00000)  # 448

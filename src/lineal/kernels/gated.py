@@ -87,6 +87,16 @@ def _openness(x, ACTIVATION: gl.constexpr):
 
 
 @gluon.jit
+def _paired(x):
+    """Keep 16-bit values two to a register, as if they had been loaded. Apart, they would spill."""
+    if x.dtype.primitive_bitwidth == 16:
+        x = gl.inline_asm_elementwise(
+            "mov.b32 $0, $1;", "=r,r", [x], x.dtype, is_pure=False, pack=2
+        )
+    return x
+
+
+@gluon.jit
 def _gated_tile(gate, up, dh, rows, columns, index, ACTIVATION: gl.constexpr, C: gl.constexpr):
     """Program `index`'s tile, with each step rounded as eager PyTorch does; and which result."""
     DTYPE: gl.constexpr = gate.dtype.element_ty
@@ -94,16 +104,17 @@ def _gated_tile(gate, up, dh, rows, columns, index, ACTIVATION: gl.constexpr, C:
     result = index % RESULTS
     origin, row, column, inside = tile_at(index // RESULTS, rows, columns, C)
     offsets = row * columns + column
-    x = gl.load(gate + offsets, inside, 0.0)
-    factor = gl.load((up if dh is None else dh) + offsets, inside, 0.0)
-    if dh is not None and result == 0:
-        factor *= gl.load(up + offsets, inside, 0.0)
-        p, slope = _openness(x.to(gl.float32), ACTIVATION)
-        tile = (factor.to(gl.float32) * (p + x.to(gl.float32) * slope)).to(DTYPE)
+    factor = gl.load(up + offsets, inside & (result == 0), 0.0 if dh is None else 1.0)
+    if dh is not None:
+        factor = _paired(factor * gl.load(dh + offsets, inside, 0.0))
+    x = gl.load(gate + offsets, inside, 0.0).to(gl.float32)
+    p, slope = _openness(x, ACTIVATION)
+    if dh is None:
+        tile = (x * p).to(DTYPE) * factor
     else:
-        p, slope = _openness(x.to(gl.float32), ACTIVATION)
-        tile = (x.to(gl.float32) * p).to(DTYPE) * factor
-    return tile.to(gl.float32), origin, result
+        other = gl.where(result == 0, p + x * slope, (x * p).to(DTYPE).to(gl.float32))
+        tile = (other * factor.to(gl.float32)).to(DTYPE)
+    return _paired(tile).to(gl.float32), origin, result
 
 
 @gluon.jit(do_not_specialize=["rows"])

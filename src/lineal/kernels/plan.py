@@ -108,6 +108,9 @@ def plan_quantize(
     registers = 128 if gpu.family == "hopper" else None
     if scaling.columns == WHOLE:
         return QuantizePlan(64, 128, 8, 4, 2, 4, registers, True, False)
+    if inputs == 3:
+        # Three inputs and a scale for each block leave room for only 4 x 8.
+        return QuantizePlan(128, 128, 4, 4, 8, 16, registers, spans_rows, rebases)
     return QuantizePlan(128, 128, 8, 4, 4, 8, registers, spans_rows, rebases)
 
 
@@ -263,7 +266,10 @@ def _plan_portable(
         step = 64 if streams and walk == "dense" and element == "fp8" else 32
     step = min(step, block[1])
     tile_m = 128 if m > FEW_ROWS else 16 if m <= 16 else 32 if streams else 64
-    plan = PortablePlan(walk, tile_m, min(block[0], 64), step, step, element, promotes, 3, 4)
+    tile_n = min(block[0], 64)
+    # The sums and a partial result must fit the registers.
+    warps = 8 if tile_m * tile_n * (2 if element == "fp32" else 1) > 64 * 64 else 4
+    plan = PortablePlan(walk, tile_m, tile_n, step, step, element, promotes, 3, warps)
     if walk == "sparse":
         # Triton spends half of the stages on the pattern's indices.
         return plan._replace(stages=11 if streams else 5)
@@ -274,6 +280,8 @@ def _plan_portable(
         # 80 KiB in flight for each multiprocessor keep the memory bus full. That is also too much
         # for two programs to share one, as they would when they start early.
         return plan._replace(tile_k=256, stages=6)
-    if m > FEW_ROWS:
-        return plan
-    return plan._replace(tile_k={"fp8": 256, "fp32": 64}.get(element, 128))
+    return (
+        plan
+        if m > FEW_ROWS
+        else plan._replace(tile_k=4 * step if step == 32 and m <= 16 else 2 * step)
+    )

@@ -1,8 +1,17 @@
 """The probes of `lineal check`: every kernel and every walk, on shapes with ragged edges."""
 
-from lineal.selftest.probes import MatmulProbe, Probe, QuantizeBlocksProbe, QuantizeProbe
+from lineal.selftest.probes import (
+    GatedProbe,
+    MatmulProbe,
+    NormProbe,
+    OneLaunchProbe,
+    Probe,
+    QuantizeBlocksProbe,
+    QuantizeProbe,
+)
 
-FEW, SOME, SMALL, LARGE = (13, 208, 912), (50, 208, 912), (300, 208, 912), (2600, 2448, 400)
+FEW, SOME, NARROW = (13, 208, 912), (50, 3600, 912), (100, 3600, 400)
+SMALL, LARGE = (300, 3600, 912), (2600, 2448, 400)
 """M, N, K for each of an H100's tile sizes. On the last, each program computes several tiles."""
 SPARSE = (300, 1296, 912)
 
@@ -11,8 +20,11 @@ PROBES: tuple[Probe, ...] = (
     *(QuantizeProbe(name, columnwise=True) for name in ("row", "tensor", "1x128", "128x128", "mx")),
     QuantizeProbe("mx-rebased"),
     QuantizeBlocksProbe("row", (64, 64)),
-    *(MatmulProbe("row", "row", shape, bias=True) for shape in (FEW, SMALL, LARGE)),
-    MatmulProbe("row", "row", (300, 250, 250)),
+    *(GatedProbe("row", gradients=gradients) for gradients in (False, True)),
+    NormProbe("row"),
+    OneLaunchProbe("row", "row"),
+    *(MatmulProbe("row", "row", shape, bias=True) for shape in (FEW, NARROW, SMALL, LARGE)),
+    MatmulProbe("row", "row", (300, 3601, 250)),
     MatmulProbe("row", "row", LARGE, "fast"),
     MatmulProbe("none", "row", FEW),
     MatmulProbe("none", "row", SMALL),

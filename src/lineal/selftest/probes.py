@@ -7,7 +7,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from lineal import reference, sparse_reference
+from lineal import fused_reference, reference, sparse_reference
 from lineal.bench.checks import (
     ACCUMULATION_ERROR,
     bits_check,
@@ -54,12 +54,7 @@ class QuantizeProbe:
 
         def verify() -> None:
             for copy, source in made:
-                expected = reference_copy(source, scaling)
-                # A kernel may leave the rebasing to the matmul, which finds the same bytes.
-                got = reference.rebase(copy) if scaling.rebased else copy
-                expected = reference.rebase(expected) if scaling.rebased else expected
-                parts = {"the data": expected.data, "the scale": scale_of(expected)}
-                bits_check(parts)([got.data, scale_of(got)])
+                _verify_bits(copy, source)
             bits_check({"the values": reference_values(made[0][0], self.dtype)})([values])
 
         return verify
@@ -161,7 +156,117 @@ class MatmulProbe:
         return operand
 
 
-Probe = QuantizeProbe | QuantizeBlocksProbe | MatmulProbe
+@dataclass(frozen=True)
+class OneLaunchProbe:
+    """A matmul on few rows that quantizes them itself, which must change no bit."""
+
+    a: str
+    b: str
+
+    def __str__(self) -> str:
+        return f"quantize {self.a} and multiply by {self.b} in one launch"
+
+    def launch(self, backend: ModuleType, device: torch.device) -> Verify:
+        x, weight = (_random(rows, 1296, torch.bfloat16, device) for rows in (13, 208))
+        a, b = _operand(x, self.a), _operand(weight, self.b)
+        got, expected = (_poisoned((len(x), len(weight)), x.dtype, device) for _ in range(2))
+        backend.matmul_nt(a, b, None, expected, "precise")
+        if backend.linear_in_one_launch(x, a.scaling, b, None, got, "precise") is None:
+            return lambda: _verify_product(expected, a, b, None, None)
+        return lambda: bits_check({"the product": expected})([got])
+
+
+@dataclass(frozen=True)
+class GatedProbe:
+    """Quantize a gated activation, or its two gradients."""
+
+    scaling: str
+    activation: str = "silu"
+    gradients: bool = False
+    columnwise: bool = True
+    shape: tuple[int, int] = (300, 400)
+
+    def __str__(self) -> str:
+        what = f"{'gradients of ' * self.gradients}gated {self.activation}"
+        copies = "both copies" if self.columnwise else "rowwise"
+        return f"quantize {what} to {self.scaling}, {copies}, {self.shape[0]}x{self.shape[1]}"
+
+    def launch(self, backend: ModuleType, device: torch.device) -> Verify:
+        (rows, columns), scaling = self.shape, SCALINGS[self.scaling]
+        gate, up, dh = _random(3 * rows, columns, torch.bfloat16, device).split(rows)
+        copies = [
+            (
+                empty_operand(rows, columns, scaling, device),
+                empty_operand(columns, rows, scaling, device) if self.columnwise else None,
+            )
+            for _ in range(1 + self.gradients)
+        ]
+        if self.gradients:
+            backend.quantize_gated_gradients(dh, gate, up, self.activation, *copies)
+            results = list(fused_reference.gated_gradients(dh, gate, up, self.activation))
+        else:
+            backend.quantize_gated(gate, up, self.activation, *copies)
+            results = [fused_reference.activate(gate, self.activation) * up]
+
+        def verify() -> None:
+            for (rowwise, columnwise), result in zip(copies, results, strict=True):
+                _verify_rounded(rowwise, result)
+                if columnwise is not None:
+                    _verify_rounded(columnwise, result.T)
+
+        return verify
+
+
+@dataclass(frozen=True)
+class NormProbe:
+    """RMSNorm with its rowwise copy."""
+
+    scaling: str
+    form: str = "round-first"
+    columns: int = 400
+
+    def __str__(self) -> str:
+        return f"RMSNorm {self.form} of {self.columns} columns to {self.scaling}"
+
+    def launch(self, backend: ModuleType, device: torch.device) -> Verify:
+        x, weight = _random(34, self.columns, torch.bfloat16, device).split(33)
+        scaling, source = SCALINGS[self.scaling], (x, weight[0], 1e-5, self.form)
+        copy = None if scaling == UNSCALED else empty_operand(33, self.columns, scaling, device)
+        got, expected = (
+            (_poisoned(x.shape, x.dtype, device), _poisoned((33,), torch.float32, device))
+            for _ in range(2)
+        )
+        backend.quantize_normed(*source, *got, copy)
+
+        def verify() -> None:
+            fused_reference.quantize_normed(*source, *expected, None)
+            for ours, theirs, error in zip(got, expected, (2.0**-6, 2.0**-20), strict=True):
+                require_all((ours - theirs).abs() <= theirs.abs() * error, "values are off")
+            if copy is not None:
+                _verify_bits(copy, got[0])
+
+        return verify
+
+
+Probe = QuantizeProbe | QuantizeBlocksProbe | MatmulProbe | OneLaunchProbe | GatedProbe | NormProbe
+
+
+def _verify_bits(copy: Operand, source: Tensor) -> None:
+    expected = reference_copy(source, copy.scaling)
+    if copy.scaling.rebased:
+        # A kernel may leave the rebasing to the matmul, which finds the same bytes.
+        copy, expected = reference.rebase(copy), reference.rebase(expected)
+    parts = {"the data": expected.data, "the scale": scale_of(expected)}
+    bits_check(parts)([copy.data, scale_of(copy)])
+
+
+def _verify_rounded(copy: Operand, source: Tensor) -> None:
+    """A kernel's `exp` differs from torch's in the last place. So the copy is held to E4M3's half
+    step and two of bf16, where a value that is tiny beside the largest may vanish."""
+    exact = source.double()
+    bound = exact.abs() * (2.0**-4 + 2.0**-6) + exact.abs().amax() * 2.0**-17
+    error = (reference_values(copy, torch.float64) - exact).abs()
+    require_all(error <= bound, "elements are further from the input than E4M3 rounds")
 
 
 def _verify_product(
