@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install
 TORCH := torch==2.13.0
 TRITON := 'triton==3.7.1; sys_platform == "linux"'
 
-.PHONY: demo test lint
+.PHONY: demo test lint report
 
 demo: $(VENV)/installed-try
 	$(BIN)/lineal try $(ARGS)
@@ -20,6 +20,10 @@ lint: $(VENV)/installed-test $(VENV)/installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+# Rewrites the docs' tables and plots from docs/results. It needs no GPU.
+report: $(VENV)/installed-test
+	$(BIN)/python scripts/report.py $(ARGS)
 
 $(VENV)/installed-test: PINS := $(TRITON)
 

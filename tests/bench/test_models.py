@@ -1,14 +1,15 @@
 """The suites on a whole Llama: model, compiled and startup."""
 
+import os
 import sys
-from functools import partial
+import threading
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lineal import ops
-from lineal.bench import compiled, llama, model, startup
+from lineal.bench import compiled, llama, model, processes, startup
 from lineal.bench.checks import WrongResult
 from lineal.bench.contest import Bench
 
@@ -97,13 +98,26 @@ def test_each_compiled_contender_is_compiled_once_for_all_its_layers(bench, size
     assert {len(row) for row in compiled.tables(cases)[0].rows} == {3}
 
 
-@pytest.mark.timeout(300)
-def test_startup_times_a_step_in_each_of_three_new_processes(bench, suites, monkeypatch):
-    monkeypatch.setattr(llama, "build", partial(pytest.fail, "a step ran in this process"))
+def test_startup_gives_each_step_its_own_worker_and_all_one_empty_cache(
+    bench, suites, no_processes, monkeypatch
+):
+    set_ups = []
+
+    def set_up(sizes, device, cache):
+        set_ups.append((threading.get_ident(), cache, os.listdir(cache)))
+
+    monkeypatch.setattr(startup, "_set_up", set_up)
     (case,) = suites["startup"].measure(bench)
 
+    workers, caches, contents = zip(*set_ups, strict=True)
+    assert (len(set(workers)), len(set(caches)), contents) == (3, 1, ([], [], []))
     assert list(case["entries"]) == [startup.PLAIN, startup.COLD, startup.WARM]
     assert all(entry["microseconds"] > 0 for entry in case["entries"].values())
+
+
+def test_a_fresh_process_inherits_no_module():
+    with processes.fresh_process() as worker:
+        assert "transformers" not in worker.submit(eval, "[*__import__('sys').modules]").result()
 
 
 def test_without_transformers_the_error_names_the_cure(bench, suites, monkeypatch):

@@ -101,8 +101,8 @@ def heading(report: Report) -> str:
 
 def as_text(suite: str, cases: Sequence[Case]) -> str:
     parts = [
-        f"{title}\n{format_table(header, rows, right=range(1, len(header)))}"
-        for title, header, rows in SUITES[suite].tables(cases)
+        f"{title}\n{format_table(header, rows, right=range(labels, len(header)))}"
+        for title, header, rows, labels in SUITES[suite].tables(cases)
     ]
     return "\n\n".join([*parts, *faults(cases)])
 
@@ -120,7 +120,7 @@ def suite_as_markdown(suite: str, cases: Sequence[Case]) -> str:
 
 
 def markdown_table(table: Table) -> str:
-    alignment = ["---", *["---:"] * (len(table.header) - 1)]
+    alignment = ["---"] * table.labels + ["---:"] * (len(table.header) - table.labels)
     lines = [f"| {' | '.join(cells)} |" for cells in (table.header, alignment, *table.rows)]
     return "\n".join(lines)
 

@@ -7,11 +7,11 @@ from lineal.bench.contest import CONTROL, Case, Entry
 
 
 class Table(NamedTuple):
-    """The first column names the row; the others hold figures."""
-
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
+    labels: int = 1
+    """So many columns name the row; the others hold figures."""
 
 
 def speedup(case: Case, name: str, peers: Sequence[str]) -> float | None:

@@ -1,0 +1,150 @@
+"""The few figures that stand for all the suites. Their rows do not depend on who wins."""
+
+from collections.abc import Callable, Sequence
+from statistics import geometric_mean
+from typing import NamedTuple
+
+from lineal.bench import compiled, decode, matmul, model, startup
+from lineal.bench.contest import Case
+from lineal.bench.report import Report
+from lineal.bench.tables import Table, speedup
+
+_EVERY_PEER = (*matmul.PRECISE_PEERS, *matmul.FAST_PEERS)
+_COMPILED_PEERS = (compiled.COMPILED, compiled.ROWWISE, compiled.TENSORWISE)
+
+
+class Result(NamedTuple):
+    work: str
+    rival: str
+    value: float | None
+    goal: float | None = None
+    unit: str = "x"
+    """With "x" more is better. With any other, less is."""
+
+    def cell(self, value: float | None) -> str:
+        return "-" if value is None else f"{value:.2f}{self.unit}"
+
+    @property
+    def verdict(self) -> str:
+        if self.value is None or self.goal is None:
+            return "not measured" if self.value is None else ""
+        met = self.value >= self.goal if self.unit == "x" else self.value <= self.goal
+        return "met" if met else "**missed**"
+
+
+def headline(results: Report) -> Table:
+    suites = results["suites"]
+    rivals = [
+        Result(f"Llama {case['name']}", *_against_fastest(case, _COMPILED_PEERS))
+        for case in suites["compiled"]
+    ]
+    rows = [*_llama(suites["model"]), *rivals, *_matmul(suites["matmul"])[:2]]
+    return Table(
+        "Headline",
+        [f"work on one {results['hardware']['name']}", "against", "lineal"],
+        [[row.work, row.rival, row.cell(row.value)] for row in rows],
+        labels=2,
+    )
+
+
+def goals(results: Report) -> Table:
+    suites = results["suites"]
+    rows = [
+        *_matmul(suites["matmul"]),
+        *_shapes(suites["shapes"]),
+        *_mlp(suites["mlp"]),
+        *_host(suites["decode"]),
+        *_llama(suites["model"]),
+        *_startup(suites["startup"]),
+    ]
+    return Table(
+        "Goals",
+        ["work", "against", "measured", "goal", ""],
+        [[r.work, r.rival, r.cell(r.value), r.cell(r.goal), r.verdict] for r in rows],
+        labels=2,
+    )
+
+
+def _over(
+    how: Callable[[list[float]], float], cases: Sequence[Case], name: str, rivals: Sequence[str]
+) -> float | None:
+    return matmul.summary(how, [speedup(case, name, rivals) for case in cases])
+
+
+def _peers(cases: Sequence[Case], names: Sequence[str]) -> str:
+    """Only the peers that ran are named."""
+    ran = (n for n in names if any(case["entries"][n]["status"] == "ok" for case in cases))
+    packages = list(dict.fromkeys(f"`{name.removesuffix(' fast')}`" for name in ran))
+    return "the faster of " * (len(packages) > 1) + (" and ".join(packages) or "no peer")
+
+
+def _matmul(cases: Sequence[Case]) -> list[Result]:
+    return [
+        Result(
+            f"{mode} FP8 matmul, geometric mean of {len(cases)} shapes",
+            f"{_peers(cases, rivals)}, {their_mode}",
+            _over(geometric_mean, cases, name, rivals),
+            goal,
+        )
+        for mode, name, their_mode, rivals, goal in (
+            ("precise", "lineal", "precise", matmul.PRECISE_PEERS, 1.15),
+            ("precise", "lineal", "any mode", _EVERY_PEER, 1.0),
+            ("fast", "lineal fast", "any mode", _EVERY_PEER, 1.05),
+        )
+    ]
+
+
+def _shapes(cases: Sequence[Case]) -> list[Result]:
+    return [
+        Result(
+            f"precise FP8 matmul, {label} of {len(cases)} drawn shapes",
+            f"{_peers(cases, matmul.PRECISE_PEERS)}, precise",
+            _over(how, cases, "lineal", matmul.PRECISE_PEERS),
+            goal,
+        )
+        for label, how, goal in (("geometric mean", geometric_mean, 1.05), ("worst", min, 0.9))
+    ]
+
+
+def _mlp(cases: Sequence[Case]) -> list[Result]:
+    return [
+        Result(f"fused MLP, {case['name']}", "bf16", speedup(case, model.FUSED, ["bf16"]), goal)
+        for case, goal in zip(cases, (1.5, 1.75, 1.2, 1.7), strict=True)
+    ]
+
+
+def _host(cases: Sequence[Case]) -> list[Result]:
+    worst = _over(min, decode.host_cases(cases), "lineal fp8", [decode.PLAIN])
+    return [Result("frozen layer, the host's part of an eager call", "`nn.Linear`", worst, 1.0)]
+
+
+def _llama(cases: Sequence[Case]) -> list[Result]:
+    training, prefill, *decoding = cases
+    ours, plain = (training["entries"][name].get("bytes") for name in (model.FUSED, model.PLAIN))
+    timed = [
+        (training, "eager bf16", 1.3),
+        (prefill, "eager bf16", 1.5),
+        *((case, "bf16, both in a CUDA graph", 1.45) for case in decoding),
+    ]
+    return [
+        *(
+            Result(f"Llama {case['name']}", rival, speedup(case, model.FUSED, [model.PLAIN]), goal)
+            for case, rival, goal in timed
+        ),
+        Result("Llama peak training memory", "eager bf16", ours and ours / plain, 1.0, " of it"),
+    ]
+
+
+def _against_fastest(case: Case, names: Sequence[str]) -> tuple[str, float | None]:
+    ratios = {name: ratio for name in names if (ratio := speedup(case, model.FUSED, [name]))}
+    return min(ratios.items(), key=lambda item: item[1], default=("no compiled peer ran", None))
+
+
+def _startup(cases: Sequence[Case]) -> list[Result]:
+    entries = cases[0]["entries"]
+    return [
+        Result(
+            f"first step, {cache} kernel cache", "", entries[name]["microseconds"] / 1e6, goal, " s"
+        )
+        for cache, name, goal in (("empty", startup.COLD, 20.0), ("warm", startup.WARM, 2.0))
+    ]
