@@ -42,7 +42,9 @@ def quantize_gated(
     plan = plan_quantize(columns, scaling, columnwise is not None, gpu, inputs=1 + results)
     config = tile_config(plan, scaling, gpu)
     programs = results * -(-rows // plan.rows) * -(-columns // plan.columns)
-    device, options = gate.get_device(), Options(plan.warps, 1, config.overlaps, plan.registers)
+    # The exact GELU's derivative needs a few registers more than the plan allows.
+    registers = None if activation == "gelu" and dh is not None else plan.registers
+    device, options = gate.get_device(), Options(plan.warps, 1, config.overlaps, registers)
     source = (gate, up, dh, rows, columns, activation)
 
     row_amax = column_amax = None
@@ -57,32 +59,39 @@ def quantize_gated(
 
 
 @gluon.jit
-def _sigmoid(x):
-    """Good to a few last places of fp32, in a third of the instructions of `exp` and `/`."""
-    return gl.inline_asm_elementwise(
-        "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;",
-        "=f,f",
-        [x * -1.4426950408889634],
-        gl.float32,
-        is_pure=True,
-        pack=1,
-    )
+def _approximate(ASSEMBLY: gl.constexpr, x):
+    """One instruction, good to a few last places of fp32, where `exp` and `/` take several."""
+    return gl.inline_asm_elementwise(ASSEMBLY, "=f,f", [x], gl.float32, is_pure=True, pack=1)
+
+
+@gluon.jit
+def _exp(x, FACTOR: gl.constexpr):
+    return _approximate("ex2.approx.ftz.f32 $0, $1;", x * (FACTOR * 1.4426950408889634))
+
+
+@gluon.jit
+def _reciprocal(x):
+    return _approximate("rcp.approx.ftz.f32 $0, $1;", x)
 
 
 @gluon.jit
 def _openness(x, ACTIVATION: gl.constexpr):
     """Each activation is x * p(x). This gives p and its derivative."""
     if ACTIVATION == "silu":
-        p = _sigmoid(x)
+        p = _reciprocal(1.0 + _exp(x, -1.0))
         slope = p * (1.0 - p)
     elif ACTIVATION == "gelu_tanh":
         LINEAR: gl.constexpr = 1.5957691216057308  # sqrt(8 / pi)
         CUBIC: gl.constexpr = 0.044715 * LINEAR
-        p = _sigmoid(x * (LINEAR + CUBIC * x * x))
+        p = _reciprocal(1.0 + _exp(x * (LINEAR + CUBIC * x * x), -1.0))
         slope = p * (1.0 - p) * (LINEAR + 3 * CUBIC * x * x)
     else:
-        p = 0.5 + 0.5 * gl.erf(x * 0.7071067811865476)
-        slope = 0.3989422804014327 * gl.exp(-0.5 * x * x)  # 1 / sqrt(2 pi)
+        # The normal distribution's tail to 7.5e-8 (Abramowitz and Stegun, 26.2.17). `erf` spills.
+        slope = 0.3989422804014327 * _exp(x * x, -0.5)  # 1 / sqrt(2 pi)
+        t = _reciprocal(1.0 + 0.2316419 * gl.abs(x))
+        tail = 1.781477937 + t * (-1.821255978 + t * 1.330274429)
+        tail = slope * t * (0.319381530 + t * (-0.356563782 + t * tail))
+        p = gl.where(x < 0, tail, 1.0 - tail)
     return p, slope
 
 
