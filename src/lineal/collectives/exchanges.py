@@ -174,7 +174,7 @@ class Broadcast(NamedTuple):
 Exchange = Reduce | Gather | AllToAll | Broadcast
 
 
-@torch.compiler.allow_in_graph
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def run(exchange: Exchange, tensors: Sequence[Tensor]) -> list[Tensor]:
     """Start the exchange, and return its pending, differentiable results.
 

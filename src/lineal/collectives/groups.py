@@ -4,9 +4,10 @@ from typing import NamedTuple, cast
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import _resolve_process_group
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.distributed_c10d import GroupName, _resolve_process_group
+from torch.distributed.distributed_c10d import GroupName
 
 Group = ProcessGroup | str | DeviceMesh | tuple[DeviceMesh, int | str] | None
 
@@ -58,7 +59,7 @@ def backends_of(name: str) -> dict[str, str]:
     return dict(pair.split(":") for pair in dist.get_backend_config(_named(name)).split(","))
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def travels_by_host(name: str, device_type: str) -> bool:
     """Whether such tensors must be copied to the CPU: gloo's functional ops crash on others."""
     backends = backends_of(name)
@@ -72,7 +73,7 @@ def travels_by_host(name: str, device_type: str) -> bool:
     return staged
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _rank_and_size(name: str) -> tuple[int, int]:
     group = _named(name)
     return group.rank(), group.size()

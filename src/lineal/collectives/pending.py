@@ -83,7 +83,7 @@ class PendingTensor(AsyncCollectiveTensor):
     _is_unwrapping = False
 
     @staticmethod
-    def __new__(cls, transfer: _Transfer, like: Tensor, fetch: Callable[[], Tensor]) -> Any:  # type: ignore[no-untyped-def]
+    def __new__(cls, transfer: _Transfer, like: Tensor, fetch: Callable[[], Tensor]) -> Any:
         with _inference(transfer.is_inference):
             self = Tensor._make_wrapper_subclass(
                 cls,
@@ -130,8 +130,8 @@ class PendingTensor(AsyncCollectiveTensor):
         return self.wait().__dlpack__(**options)
 
     @classmethod
-    @torch.compiler.disable
-    def __torch_dispatch__(  # type: ignore[override]
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __torch_dispatch__(
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
@@ -199,7 +199,7 @@ def _inference(enabled: bool) -> AbstractContextManager[Any]:
     return nullcontext() if is_already else torch.inference_mode(enabled)
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _wait_unseen(buffer: Tensor) -> None:
     """The garbage collector may call this amid any tracing."""
     with _disable_current_modes():
