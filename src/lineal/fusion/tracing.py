@@ -109,7 +109,7 @@ class Trace:
             self._refs[step] = Ref(len(self.steps))
             self.steps.append(step)
         self.order.append(self._refs[step])
-        symbol = Tensor._make_wrapper_subclass(Symbol, (), device="meta")
+        symbol = Tensor._make_wrapper_subclass(Symbol, (), device=torch.device("meta"))
         vars(symbol).update(_trace=self, _ref=self._refs[step], _dtype=dtype)
         return symbol
 
@@ -225,7 +225,7 @@ class Symbol(Tensor):
         return trace.apply(func, args, kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         raise Untraceable("runs an operator that cannot be traced")
 
 

@@ -1,5 +1,6 @@
 """The differentiable linear function: three matmuls on quantized operands."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
@@ -69,7 +70,7 @@ def dense_linear(
     if _is_sharded(weight):
         from lineal.nn import sharded  # It imports torch.distributed.
 
-        return sharded.linear(x, weight, bias, lambda *parts: dense_linear(*parts, recipe, None))
+        return sharded.linear(x, weight, bias, functools.partial(dense_linear, recipe=recipe))
     require_float_tensor("weight", weight)
     check_input(x, weight, bias, weight.shape)
     _require_same_dtype(x, weight)
