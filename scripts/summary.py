@@ -35,7 +35,7 @@ class Result(NamedTuple):
 def headline(results: Report) -> Table:
     suites = results["suites"]
     rivals = [
-        Result(f"Llama {case['name']}", *_against_fastest(case, _COMPILED_PEERS))
+        Result(f"fused Llama, {case['name']}", *_against_fastest(case, _COMPILED_PEERS))
         for case in suites["compiled"]
     ]
     rows = [*_llama(suites["model"]), *rivals, *_matmul(suites["matmul"])[:2]]
@@ -128,10 +128,17 @@ def _llama(cases: Sequence[Case]) -> list[Result]:
     ]
     return [
         *(
-            Result(f"Llama {case['name']}", rival, speedup(case, model.FUSED, [model.PLAIN]), goal)
+            Result(
+                f"fused Llama, {case['name']}",
+                rival,
+                speedup(case, model.FUSED, [model.PLAIN]),
+                goal,
+            )
             for case, rival, goal in timed
         ),
-        Result("Llama peak training memory", "eager bf16", ours and ours / plain, 1.0, " of it"),
+        Result(
+            "fused Llama, peak training memory", "eager bf16", ours and ours / plain, 1.0, " of it"
+        ),
     ]
 
 

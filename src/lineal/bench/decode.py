@@ -59,13 +59,14 @@ def tables(cases: Sequence[Case]) -> list[Table]:
         share = f" ({bandwidth(entry) / limit:.0%})" if entry["status"] == "ok" else ""
         return time_cell(entry) + share
 
+    host = side_by_side("Host time of one eager call: µs (speed against nn.Linear)", hosts, PLAIN)
     return [
         Table(
             f"One frozen layer in a CUDA graph: µs (share of a device copy's {limit:.2f} TB/s)",
             ["M, N, K", *(case["name"].removesuffix(_GRAPH) for case in graphs)],
             [[row_name(graphs[0], n), *(streamed(case, n) for case in graphs)] for n in names],
         ),
-        side_by_side("Host time of one eager call: µs (speed against nn.Linear)", hosts, PLAIN),
+        host._replace(header=["M, N, K", *(case["name"].removesuffix(_HOST) for case in hosts)]),
     ]
 
 

@@ -30,7 +30,10 @@ class Runner:
         return self._worker.submit(_hardware).result()
 
     def measure(self, suite: str) -> list[Case]:
-        if self._worker.submit(_tidy).exception() is not None:
+        try:
+            self._worker.submit(_tidy).result()
+        except Exception as error:
+            progress(f"starting a new process, since the last one is unusable: {error}")
             self._replace_worker()
         try:
             return self._worker.submit(_measure, suite, self._timed).result()
