@@ -108,6 +108,7 @@ def _notes(layer: nn.Module) -> str:
 
 def _converted(name: str, layer: Any, tokens: int) -> Row:
     """A converted layer, or a plain one with a packed weight."""
+    weight: torch.Tensor
     if isinstance(layer, sparse.SparseLayer) and not isinstance(layer, FrozenLayer):
         recipe, weight = layer.recipe, layer.weight_blocks  # fully_shard may have cut them.
     elif isinstance(layer, QuantizedLayer):

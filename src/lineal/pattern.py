@@ -19,7 +19,7 @@ class Pattern(NamedTuple):
     transpose keeps that order and only reads the other half of `index`.
     """
 
-    index: Tensor
+    index: Tensor  # type: ignore[assignment]
     """int32. For the matrix and then for its transpose: the arrays of `PatternArrays`."""
     shape: tuple[int, int]
     block: tuple[int, int]

@@ -38,7 +38,7 @@ def quantize_probes():
     for name in ("row", "tensor", "1x128", "128x128", "mx", "mx-rebased", "mx-ocp"):
         for rowwise, columnwise in ((True, False), (True, True), (False, True)):
             yield QuantizeProbe(name, (300, 400), columnwise, rowwise)
-    for name, columns in itertools.product(("row", "mx-rebased"), (2048, 8192, 16384, 32768)):
+    for name, columns in itertools.product(("row", "mx-rebased"), (128, 2048, 8192, 16384, 32768)):
         yield QuantizeProbe(name, (5, columns))
     yield QuantizeProbe("row", (5, 33000))
     yield from (QuantizeProbe("mx", (33, 250), True, dtype=dtype) for dtype in DTYPES[1:])
@@ -54,7 +54,7 @@ def fused_probes():
     for columns, gradients in ((8192, True), (14336, False), (18944, False)):
         yield GatedProbe("row", "silu", gradients, False, (5, columns))
     yield from (NormProbe(name) for name in ("none", "1x128", "mx-rebased"))
-    yield from (NormProbe("row", "round-last", 16384), NormProbe("row", "one-plus", 250))
+    yield from (NormProbe("row", "round-last", 16384), NormProbe("row", "one-plus", 100))
     yield from (OneLaunchProbe("tensor", "tensor"), OneLaunchProbe("1x128", "128x128"))
 
 

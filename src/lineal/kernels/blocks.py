@@ -66,17 +66,17 @@ def _launch_scaled(
 ) -> None:
     pattern, scaling = operand.pattern, operand.scaling
     _SCALED(
-        *(out.get_device(), pattern.kept, _options(pattern), source, *source.stride(), out),
-        *(scale, *scale.stride(), *pattern_arguments(pattern), *pattern.shape),
-        *(*pattern.block, scaling.rows, scaling.columns, task, gpu.has_fp8),
+        *(out.get_device(), pattern.kept, _options(pattern)),
+        *(source, *source.stride(), out, scale, *scale.stride(), *pattern_arguments(pattern)),
+        *(*pattern.shape, *pattern.block, scaling.rows, scaling.columns, task, gpu.has_fp8),
     )
 
 
 def _launch_move(blocks: Tensor, dense: Tensor, pattern: Pattern, scatters: bool) -> None:
     _MOVE(
-        *(dense.get_device(), pattern.kept, _options(pattern), blocks, *blocks.stride()),
-        *(dense, dense.stride(0), *pattern_arguments(pattern), *pattern.shape),
-        *(*pattern.block, scatters),
+        *(dense.get_device(), pattern.kept, _options(pattern)),
+        *(blocks, *blocks.stride(), dense, dense.stride(0), *pattern_arguments(pattern)),
+        *(*pattern.shape, *pattern.block, scatters),
     )
 
 

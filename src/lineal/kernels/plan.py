@@ -120,6 +120,8 @@ def plan_rows(columns: int, scaling: Scaling, gpu: Gpu) -> QuantizePlan:
     width = max(1 << (columns - 1).bit_length(), 1024)
     rows, warps = max(4096 // width, 1), 8 if width <= 8192 else 16
     rebases = scaling.rebased and gpu.family == "hopper"
+    if columns <= 128:  # One attention head.
+        return QuantizePlan(32, 128, 1, 2, 8, 8, None, False, rebases)
     return QuantizePlan(rows, width, 1, 1, rows, warps, None, False, rebases)
 
 

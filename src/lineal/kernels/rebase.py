@@ -22,8 +22,8 @@ def rebase(operand: Operand, uneven: Tensor) -> Operand:
     if operand.scaling.rebased:
         programs = -(-rows // _SURVEY_ROWS) * -(-blocks // _SURVEY_BLOCKS)
         _SURVEY(
-            *(data.get_device(), programs, _OPTIONS, scale, *scale.stride(), rows, blocks, uneven),
-            *(_SURVEY_ROWS, _SURVEY_BLOCKS),
+            *(data.get_device(), programs, _OPTIONS),
+            *(scale, *scale.stride(), rows, blocks, uneven, _SURVEY_ROWS, _SURVEY_BLOCKS),
         )
         return operand
     out = empty_operand(rows, data.shape[1], operand.scaling.for_matmul(), data.device)

@@ -10,7 +10,7 @@ from lineal import ops
 from lineal.formats import SCALINGS, Scaling
 from lineal.nn import functional, state
 from lineal.nn.frozen import FrozenLayer
-from lineal.nn.linear import layer_class, require_microbatch_flag
+from lineal.nn.linear import change_class, require_microbatch_flag
 from lineal.operand import Operand, present
 from lineal.recipe import Recipe, activation_scaling
 
@@ -113,7 +113,7 @@ def checked_input_scale(key: str, scale: object) -> Tensor:
 
 
 def make_calibrated(layer: FrozenLayer, rule: InputRule, input_scale: Tensor | None) -> None:
-    layer.__class__ = layer_class(CalibratedLayer, layer._plain_class)  # type: ignore[assignment]
+    change_class(layer, CalibratedLayer)
     layer.__dict__["_input_rule"] = rule
     if input_scale is not None:
         CalibratedLayer._store_input_scale(layer, input_scale)  # type: ignore[arg-type]

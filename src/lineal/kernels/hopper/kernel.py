@@ -98,7 +98,7 @@ def _consume(out, a_scales, b_scales, bias, ring, problem, FIRST: gl.constexpr, 
                 store_piece(out, buffers, piece, row, column, problem, index * PARTS + part)
     if not DIRECT:
         tma.store_wait(0)
-        buffers._keep_alive()
+        buffers._keep_alive()  # type: ignore[attr-defined]
 
 
 @gluon.jit
