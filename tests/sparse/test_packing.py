@@ -59,8 +59,11 @@ def packed_linear(matrix, weight=None):
 def test_packing_loses_nothing(device, shape, block):
     matrix = randn(*shape, device=device)
     matrix[:128, 128:] = 0
-    matrix[-1:, -1:] = torch.nan
     assert_same_bits(pack(matrix, block).to_dense(), matrix)
+    matrix[:1, -1:] = torch.nan  # A GPU's indexing keeps a NaN, but not its spare bits.
+    torch.testing.assert_close(
+        pack(matrix, block).to_dense(), matrix, rtol=0, atol=0, equal_nan=True
+    )
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -119,9 +119,12 @@ def _config(
     groups = plan.step // 32 if a.power_of_two or b.power_of_two else 1
     return _Config(
         *(plan.tile_m, plan.tile_n, plan.tile_k, plan.step, plan.element, plan.promotes),
-        *(plan.stages, a.rows, a.columns, b.rows, b.columns, *block),
-        *(*transposed, ragged),
-        *(groups, quantizes, words, gpu.has_fp8, gpu.family == "hopper"),
+        *(plan.stages, a.rows, a.columns, b.rows, b.columns, *block, *transposed, ragged),
+        groups=groups,
+        quantizes=quantizes,
+        scale_words=words,
+        has_fp8=gpu.has_fp8,
+        overlaps=gpu.family == "hopper",
     )
 
 
