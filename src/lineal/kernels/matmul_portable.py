@@ -119,7 +119,10 @@ def _config(
     groups = plan.step // 32 if a.power_of_two or b.power_of_two else 1
     return _Config(
         *(plan.tile_m, plan.tile_n, plan.tile_k, plan.step, plan.element, plan.promotes),
-        *(plan.stages, a.rows, a.columns, b.rows, b.columns, *block, *transposed, ragged),
+        *(plan.stages, a.rows, a.columns, b.rows, b.columns, *block),
+        a_transposed=transposed[0],
+        b_transposed=transposed[1],
+        ragged=ragged,
         groups=groups,
         quantizes=quantizes,
         scale_words=words,
