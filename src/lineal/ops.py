@@ -122,7 +122,11 @@ def transpose(operand: Operand) -> Operand:
     """The columnwise copy of a matrix of which only the rowwise copy is left."""
     if operand.scale is None:
         return plain(operand.data.T)
-    return quantize_one(dequantize(operand, torch.bfloat16), operand.scaling, columnwise=True)
+    if not is_direct(operand.data, operand.scale):
+        return quantize_one(dequantize(operand, torch.bfloat16), operand.scaling, columnwise=True)
+    out = present(_empty_copies(operand.data, operand.scaling, False, True)[1])
+    _backend(operand.data).transpose(operand, out)
+    return out
 
 
 def matmul_nt(

@@ -34,6 +34,13 @@ def dequantize(operand: Operand, out: Tensor) -> None:
     out.copy_(operand.data.float() * _scale_per_element(operand))
 
 
+def transpose(operand: Operand, out: Operand) -> None:
+    """Fill the columnwise copy `out` from the rowwise one's values in bf16."""
+    values = torch.empty(operand.data.shape, dtype=torch.bfloat16, device=operand.data.device)
+    dequantize(operand, values)
+    quantize(values, None, out, None)
+
+
 @torch.no_grad()
 def matmul_nt(a: Operand, b: Operand, bias: Tensor | None, out: Tensor, accumulate: str) -> None:
     """`out = a @ b.T + bias`, summed in fp32 whatever `accumulate` says."""

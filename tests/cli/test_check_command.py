@@ -23,6 +23,7 @@ def backend(spoil=lambda written: None):
     return SimpleNamespace(
         quantize=spoiling(reference.quantize, lambda given: given[1].data),
         dequantize=reference.dequantize,
+        transpose=spoiling(reference.transpose, lambda given: given[1].data),
         quantize_gated=spoiling(fused_reference.quantize_gated, lambda given: given[3][1].data),
         quantize_gated_gradients=spoiling(
             fused_reference.quantize_gated_gradients, lambda given: given[5][1].data

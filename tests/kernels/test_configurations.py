@@ -19,6 +19,7 @@ from lineal.selftest.probes import (
     OneLaunchProbe,
     QuantizeBlocksProbe,
     QuantizeProbe,
+    TransposeProbe,
 )
 
 offline = pytest.importorskip("kernels.offline")
@@ -42,6 +43,7 @@ def quantize_probes():
         yield QuantizeProbe(name, (5, columns))
     yield QuantizeProbe("row", (5, 33000))
     yield from (QuantizeProbe("mx", (33, 250), True, dtype=dtype) for dtype in DTYPES[1:])
+    yield from (TransposeProbe(name) for name in ("tensor", "1x128", "128x128", "mx"))
     yield from (QuantizeBlocksProbe(name, (128, 32)) for name in ("tensor", "128x128", "mx"))
 
 

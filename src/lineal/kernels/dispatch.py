@@ -37,6 +37,16 @@ def quantize_static(x: Tensor, scale: Tensor, data: Tensor) -> None:
     launch_quantize(x, copy, None, None, _gpu(x), scale)
 
 
+def transpose(operand: Operand, out: Operand) -> None:
+    data, _, scaling = operand
+    if scaling.power_of_two:
+        values = torch.empty(data.shape, dtype=torch.bfloat16, device=data.device)
+        dequantize(operand, values)
+        quantize(values, None, out, None)
+    else:
+        launch_quantize(data, None, out, None, _gpu(data), x_scales=scale_of(operand).contiguous())
+
+
 def quantize_gated(gate: Tensor, up: Tensor, activation: str, copies: Copies) -> None:
     gated.quantize_gated(gate, up, None, activation, copies, (None, None), _gpu(gate))
 

@@ -5,7 +5,7 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from lineal.kernels.elements import NO_LIMIT, follow_previous_kernel
+from lineal.kernels.elements import NO_LIMIT, decode, follow_previous_kernel
 from lineal.kernels.gpu import Gpu
 from lineal.kernels.launch import Kernel, Options
 from lineal.kernels.plan import plan_quantize
@@ -29,9 +29,15 @@ def quantize(
     amax_limit: float | None,
     gpu: Gpu,
     given_scale: Tensor | None = None,
+    x_scales: Tensor | None = None,
 ) -> None:
-    """Fill the copies. `given_scale` stands in for the one that a tensor's amax would give."""
-    if x.stride(0) == 1 and x.stride(1) > 1 and x.shape[0] > 1:
+    """Fill the copies.
+
+    Args:
+        given_scale: stands in for the one that a tensor's amax would give.
+        x_scales: the contiguous fp32 scales of an FP8 `x`, which is read as bf16.
+    """
+    if x_scales is None and x.stride(0) == 1 and x.stride(1) > 1 and x.shape[0] > 1:
         x, rowwise, columnwise = x.T, columnwise, rowwise
     scaling = present(rowwise or columnwise).scaling
     rows, columns = x.shape
@@ -39,7 +45,7 @@ def quantize(
     config = tile_config(plan, scaling, gpu, given_scale is not None)
     device, programs = x.get_device(), -(-rows // plan.rows) * -(-columns // plan.columns)
     options = Options(plan.warps, 1, config.overlaps, plan.registers)
-    source = (x, rows, columns, *x.stride())
+    source = (x, x_scales, rows, columns, *x.stride())
 
     row_amax = column_amax = None
     if given_scale is not None:
@@ -53,25 +59,33 @@ def quantize(
 
 
 @gluon.jit
-def _load_tile(x, rows, columns, row_stride, column_stride, index, C: gl.constexpr):
+def _load_tile(x, x_scales, rows, columns, row_stride, column_stride, index, C: gl.constexpr):
     origin, row, column, inside = tile_at(index, rows, columns, C)
-    return gl.load(x + row * row_stride + column * column_stride, inside, 0.0).to(
-        gl.float32
-    ), origin
+    tile = gl.load(x + row * row_stride + column * column_stride, inside, 0)
+    if x_scales is not None:
+        # An FP8 source has the copy's own blocks, and none of them is narrower than a tile.
+        across = gl.cdiv(columns, C.block_columns) if C.block_columns else 1
+        down = row // C.block_rows if C.block_rows else row * 0
+        x_scales += down * across + (origin[1] // C.block_columns if C.block_columns else 0)
+        tile = decode(tile, C.has_fp8).to(gl.float32) * gl.load(x_scales, row < rows, 0.0)
+        tile = tile.to(gl.bfloat16)
+    return tile.to(gl.float32), origin
 
 
 @gluon.jit(do_not_specialize=["rows"])
 def _amax_kernel(
-    x, rows, columns, row_stride, column_stride, row_amax, column_amax, C: gl.constexpr
+    x, x_scales, rows, columns, row_stride, column_stride, row_amax, column_amax, C: gl.constexpr
 ):
     follow_previous_kernel(C.overlaps)
-    tile, origin = _load_tile(x, rows, columns, row_stride, column_stride, gl.program_id(0), C)
+    index = gl.program_id(0)
+    tile, origin = _load_tile(x, x_scales, rows, columns, row_stride, column_stride, index, C)
     raise_amaxes(tile, origin, rows, columns, row_amax, column_amax, C)
 
 
 @gluon.jit(do_not_specialize=["rows", *SCALE_STRIDES])
 def _quantize_kernel(
     x,
+    x_scales,
     rows,
     columns,
     row_stride,
@@ -97,7 +111,7 @@ def _quantize_kernel(
     if row_amax is not None or column_amax is not None:
         # Start with what the amax pass read last, which is still in L2.
         index = gl.num_programs(0) - 1 - index
-    tile, origin = _load_tile(x, rows, columns, row_stride, column_stride, index, C)
+    tile, origin = _load_tile(x, x_scales, rows, columns, row_stride, column_stride, index, C)
     along = copy_of(
         rowwise, rowwise_pitch, rowwise_scales, rowwise_scale_stride, rowwise_scale_step, row_amax
     )

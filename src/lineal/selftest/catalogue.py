@@ -8,6 +8,7 @@ from lineal.selftest.probes import (
     Probe,
     QuantizeBlocksProbe,
     QuantizeProbe,
+    TransposeProbe,
 )
 
 FEW, SOME, NARROW = (13, 208, 912), (50, 3600, 912), (100, 3600, 400)
@@ -19,6 +20,7 @@ PROBES: tuple[Probe, ...] = (
     QuantizeProbe("row"),
     *(QuantizeProbe(name, columnwise=True) for name in ("row", "tensor", "1x128", "128x128", "mx")),
     QuantizeProbe("mx-rebased"),
+    TransposeProbe("row"),
     QuantizeBlocksProbe("row", (64, 64)),
     *(GatedProbe("row", gradients=gradients) for gradients in (False, True)),
     NormProbe("row"),

@@ -61,6 +61,22 @@ class QuantizeProbe:
 
 
 @dataclass(frozen=True)
+class TransposeProbe:
+    """Make a columnwise copy from a rowwise one, as backward does for a frozen weight."""
+
+    scaling: str
+
+    def __str__(self) -> str:
+        return f"transpose {self.scaling}"
+
+    def launch(self, backend: ModuleType, device: torch.device) -> Verify:
+        source = _operand(_random(300, 400, torch.bfloat16, device), self.scaling)
+        copy = empty_operand(400, 300, source.scaling, device)
+        backend.transpose(source, copy)
+        return lambda: _verify_bits(copy, reference_values(source, torch.bfloat16).T)
+
+
+@dataclass(frozen=True)
 class QuantizeBlocksProbe:
     """Quantize the kept blocks of a matrix, and dequantize them again."""
 
@@ -248,7 +264,15 @@ class NormProbe:
         return verify
 
 
-Probe = QuantizeProbe | QuantizeBlocksProbe | MatmulProbe | OneLaunchProbe | GatedProbe | NormProbe
+Probe = (
+    QuantizeProbe
+    | TransposeProbe
+    | QuantizeBlocksProbe
+    | MatmulProbe
+    | OneLaunchProbe
+    | GatedProbe
+    | NormProbe
+)
 
 
 def _verify_bits(copy: Operand, source: Tensor) -> None:
