@@ -1,5 +1,7 @@
 """Only a module that computes the very function is fused, whatever its name and spelling."""
 
+import enum
+import random
 import types
 
 import pytest
@@ -11,14 +13,40 @@ from torch import nn
 
 import lineal
 
+Sign = enum.Enum("Sign", "PLUS MINUS")
+
+
+class Preset:
+    level = 1
+
+    def __deepcopy__(self, memo):
+        return self
+
+
+PRESET = Preset()
+
+
+class Off:
+    level = 0
+
+    def __bool__(self):
+        return False
+
+
+class Negating(nn.Identity):
+    def __call__(self, x):
+        return -super().__call__(x)
+
 
 def with_forward(base, forward):
     """A module of a class that has the name of `base`, and its own forward."""
     module = type(base.__name__, (base,), {"forward": forward})()
     module.config, module.log = types.SimpleNamespace(limit=None), []
+    module.sign, module.preset, module.off = Sign.MINUS, PRESET, Off()
     module.never, module.sometimes = nn.Dropout(0.0), nn.Dropout(0.5)
+    module.negating = Negating()
     if base is RoundFirst:
-        del module.never, module.sometimes
+        del module.never, module.sometimes, module.negating
     return module
 
 
@@ -31,6 +59,10 @@ def limited(m, x):
     return y if m.config.limit is None else y.clamp(max=m.config.limit)
 
 
+def negated_if(condition, m, x):
+    return -Mlp.forward(m, x) if condition else Mlp.forward(m, x)
+
+
 SAME_MLPS = {
     "up first": lambda m, x: m.down(m.up(x) * F.silu(m.gate(x))),
     "names swapped": lambda m, x: m.down(torch.mul(m.gate(x), F.gelu(m.up(x)))),
@@ -38,6 +70,7 @@ SAME_MLPS = {
     "dropout of zero": lambda m, x: m.never(Mlp.forward(m, x)),
     "optional argument": lambda m, x, scale=None: Mlp.forward(m, x if scale is None else x * scale),
     "by configuration": limited,
+    "by an enum": lambda m, x: negated_if(m.sign is Sign.PLUS, m, x),
 }
 
 
@@ -56,6 +89,9 @@ def test_an_extra_argument_or_a_changed_configuration_takes_effect(device):
     fused.config.limit = 0.0
     assert fused(x).max() == 0
     assert "config.limit has changed" in notes(fused)["down"]
+    fused, plain = twins(with_forward(Mlp, SAME_MLPS["by an enum"]), device)
+    fused.sign = plain.sign = Sign.PLUS
+    assert_same_bits(fused(x), plain(x))
 
 
 def detached_gate(m, x):
@@ -104,6 +140,16 @@ OTHER_MLPS = {
     "remembering": remembering,
     "scaled in place": scaled_in_place,
     "hiding its branch": hiding_its_branch,
+    "by an enum": lambda m, x: negated_if(m.sign == Sign.MINUS, m, x),
+    "by identity": lambda m, x: negated_if(m.preset is PRESET, m, x),
+    "by equality": lambda m, x: negated_if(m.preset.level and m.preset == PRESET, m, x),
+    "by truth": lambda m, x: negated_if(m.off.level or not m.off, m, x),
+    "by type": lambda m, x: negated_if(type(m.act) is nn.SiLU, m, x),
+    "under autocast": lambda m, x: negated_if(torch.is_autocast_enabled(), m, x),
+    "by grad mode": lambda m, x: negated_if(torch.is_grad_enabled() != m.training, m, x),
+    "by torch's chance": lambda m, x: negated_if(m.training and torch.rand(()) < 1e-6, m, x),
+    "by Python's chance": lambda m, x: negated_if(m.training and random.random() < 1e-6, m, x),
+    "a child with its own call": lambda m, x: m.negating(Mlp.forward(m, x)),
 }
 
 

@@ -4,7 +4,11 @@ The forward gets a stand-in for `self`, so the module is never changed and no ho
 on a value or a shape ends the trace, since one run could not speak for the other branch.
 """
 
+import dis
+import enum
+import functools
 import inspect
+import random
 import types
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -22,6 +26,7 @@ PLAIN_FORWARD = "_lineal_plain_forward"
 """The attribute in which a fused class keeps the forward that it replaced."""
 
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype)
+_MODE_QUERIES = ("is_grad_enabled", "is_autocast_enabled", "is_inference_mode_enabled")
 
 
 class Untraceable(Exception):
@@ -68,13 +73,15 @@ class Trace:
         self.entered: set[Path] = set()
         self.failure: str | None = None
         self.result: object = None
+        self.unused: set[Path] = set()
+        """Objects that were fetched but not read or called, and so perhaps compared by `is`."""
         self._refs: dict[Step, Ref] = {}
         with torch.inference_mode(False), torch.set_grad_enabled(training):
             self._mode = _mode()
             self._run(module, dtype)
 
     def _run(self, module: nn.Module, dtype: torch.dtype) -> None:
-        forward = plain_forward(module)
+        forward, generators = self.entering(plain_forward(module)), _random_state()
         try:
             inputs = {
                 name: self.record("input", (name,), dtype=dtype) for name in inputs_of(forward)
@@ -83,12 +90,26 @@ class Trace:
             self.result = forward(_StandIn(self, module, ()), **inputs)
         except Exception as error:
             self.fail(error)
+        if self.unused:
+            self.doubt(f"may depend on which object {'.'.join(min(self.unused))} is")
+        if _random_state() != generators:
+            self.doubt("draws random numbers")
+
+    def entering(self, function: Any) -> Any:
+        """Return `function`, having noted any question in it that a trace would answer wrongly."""
+        question = _question_in(getattr(inspect.unwrap(function), "__code__", None))
+        if question is not None:
+            self.doubt(f"depends on {question}()")
+        return function
+
+    def doubt(self, reason: str) -> None:
+        """Note that a real call may take other steps than this run."""
+        self.failure = self.failure or reason
 
     def fail(self, error: Exception) -> "Symbol":
         """Note that code was left unseen, and return what it might have made."""
-        if self.failure is None:
-            is_ours = isinstance(error, Untraceable)
-            self.failure = str(error) if is_ours else f"cannot be traced ({type(error).__name__})"
+        is_ours = isinstance(error, Untraceable)
+        self.doubt(str(error) if is_ours else f"cannot be traced ({type(error).__name__})")
         return self.record("unknown", (len(self.order),))
 
     def refuse(self, reason: str) -> Untraceable:
@@ -167,6 +188,19 @@ def _mode() -> tuple[bool, int]:
     return torch.is_grad_enabled(), depth
 
 
+def _random_state() -> tuple[object, bytes]:
+    return random.getstate(), bytes(torch.get_rng_state().tolist())
+
+
+@functools.cache
+def _question_in(code: types.CodeType | None) -> str | None:
+    """`type` sees the stand-ins, and the modes of a trace are not those of a later call."""
+    for step in dis.get_instructions(code) if code is not None else ():
+        if (step.opname, step.argval) == ("LOAD_GLOBAL", "type") or step.argval in _MODE_QUERIES:
+            return str(step.argval)
+    return None
+
+
 def _frozen(value: Any) -> Any:
     """`value` in a form that can be hashed and compared."""
     if type(value) is Symbol:
@@ -237,6 +271,7 @@ class _StandIn:
 
     def __getattribute__(self, name: str) -> Any:
         trace, target, path = _state(self)
+        trace.unused.discard(path)
         if name == "__class__":
             return type(target)  # For `super()` and `isinstance`.
         if name == "training":
@@ -244,7 +279,7 @@ class _StandIn:
         path = (*path, name)
         declared = inspect.getattr_static(type(target), name, None)
         if isinstance(declared, property):
-            return declared.__get__(self)
+            return trace.entering(declared.fget)(self)
         if not hasattr(target, name):
             trace.facts[path] = None
         value = getattr(target, name)
@@ -254,19 +289,34 @@ class _StandIn:
             if value.__self__ is not target:
                 return trace.record("unknown", (path,))
             trace.facts[path] = value.__func__
-            return types.MethodType(value.__func__, self)
-        if is_constant(value) or (callable(value) and not isinstance(value, nn.Module)):
+            return types.MethodType(trace.entering(value.__func__), self)
+        is_function = callable(value) and not isinstance(value, nn.Module)
+        if is_constant(value) or is_function or isinstance(value, enum.Enum):
             trace.facts[path] = value
             return value
         if hasattr(value, "__dict__") and not hasattr(value, "__len__"):
+            trace.unused.add(path)
             return _StandIn(trace, value, path)
         return trace.record("unknown", (path,))
 
     def __setattr__(self, name: str, value: object) -> None:
         raise _state(self)[0].refuse(f"sets the attribute {name}")
 
+    def __bool__(self) -> bool:
+        trace, target, path = _state(self)
+        if hasattr(type(target), "__bool__"):
+            raise trace.refuse(f"depends on the truth of {'.'.join(path)}")
+        return True
+
+    def __eq__(self, other: object) -> bool:
+        trace, _, path = _state(self)
+        raise trace.refuse(f"compares {'.'.join(path) or 'the module'} with another object")
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         trace, module, path = _state(self)
+        trace.unused.discard(path)
+        if type(module).__call__ is not nn.Module.__call__:
+            trace.doubt(f"calls {'.'.join(path)}, which has its own __call__")
         if trace.is_leaf(module):
             if _mode() != trace._mode:
                 raise trace.refuse("changes the autograd or autocast mode")
@@ -274,7 +324,7 @@ class _StandIn:
         trace.entered.add(path)
         trace.facts[(*path, "forward")] = type(module).forward
         try:
-            return plain_forward(module)(self, *args, **kwargs)
+            return trace.entering(plain_forward(module))(self, *args, **kwargs)
         except Exception as error:
             return trace.fail(error)
 
