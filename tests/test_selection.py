@@ -96,8 +96,14 @@ def test_a_layer_that_cannot_be_converted_is_left_and_explain_says_why(make, rea
     assert reason in lineal.explain(model)[0].note
 
 
-def test_attention_that_never_calls_its_linear_is_left_alone():
-    model, x = modules(attention=nn.MultiheadAttention(8, 2), other=linear()), torch.randn(4, 8)
+class QuietAttention(nn.MultiheadAttention):
+    def forward(self, *inputs):
+        return super().forward(*inputs, need_weights=False)
+
+
+@pytest.mark.parametrize("attention", [nn.MultiheadAttention, QuietAttention])
+def test_attention_that_never_calls_its_linear_is_left_alone(attention):
+    model, x = modules(attention=attention(8, 2), other=linear()), torch.randn(4, 8)
     expected = model["attention"](x, x, x)[0]
     assert converted(lineal.freeze(lineal.convert(model))) == ["other"]
     assert_same_bits(model["attention"](x, x, x)[0], expected)

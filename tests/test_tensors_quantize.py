@@ -330,3 +330,12 @@ def test_bad_arguments_are_named(arguments, error, message):
 def test_dequantize_refuses_an_integer_dtype():
     with pytest.raises(TypeError, match="int8"):
         lineal.quantize(torch.ones(4, 4)).dequantize(torch.int8)
+
+
+@pytest.mark.parametrize("format", ["none", "fp8"])
+def test_dequantized_values_outlive_a_refill(format, device):
+    x = torch.ones(4, 32, device=device)
+    q = lineal.quantize(x, format)
+    values = q.dequantize()
+    lineal.quantize(2 * x, format, out=q)
+    torch.testing.assert_close(values, x)

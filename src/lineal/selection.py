@@ -53,10 +53,9 @@ def obstacles(model: nn.Module) -> dict[nn.Module, str]:
     """The layers that cannot be converted, with the reason."""
     found = {layer: reason for layer in linears(model) if (reason := _obstacle(layer))}
     for module in model.modules():
-        if type(module).forward is nn.MultiheadAttention.forward:
-            found[module.get_submodule("out_proj")] = (
-                "nn.MultiheadAttention reads its weight and never calls it"
-            )
+        # A subclass's own forward usually ends in torch's.
+        if isinstance(module, nn.MultiheadAttention) and hasattr(module, "out_proj"):
+            found[module.out_proj] = "nn.MultiheadAttention reads its weight and never calls it"
     return found
 
 

@@ -58,7 +58,9 @@ class QuantizedTensor:
         transposed = self.rowwise is None
         operand = rowwise_operand(self.T if transposed else self, "the tensor")
         values = ops.dequantize(operand, torch.float32 if dtype == torch.float64 else dtype)
-        return (values.T if transposed else values).reshape(self.shape).to(dtype)
+        values = (values.T if transposed else values).reshape(self.shape)
+        # Unscaled values are the copy itself, which a later `out=` overwrites.
+        return values.to(dtype, copy=operand.scale is None)
 
     def __repr__(self) -> str:
         return (
