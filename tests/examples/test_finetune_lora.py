@@ -10,11 +10,11 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "finetune_lora.py"
 def test_adapters_lower_the_held_out_loss_and_the_merged_checkpoint_keeps_that(tmp_path):
     pytest.importorskip("peft")
     base, output = save_tiny_model(tmp_path / "base", num_hidden_layers=1), tmp_path / "tuned"
-    options = ["--steps=20", "--sequences=4", "--length=32", "--learning-rate=5e-3"]
+    options = ["--steps=40", "--sequences=32", "--length=16", "--learning-rate=5e-3"]
     losses = runpy.run_path(str(EXAMPLE))["main"](
         [f"--model={base}", f"--output={output}", *options]
     )
 
-    assert losses["with adapters"] < 0.9 * losses["frozen"]
+    assert losses["with adapters"] < 0.8 * losses["frozen"]
     assert losses["merged"] == pytest.approx(losses["with adapters"], rel=0.02)
     assert (output / "tokenizer.json").is_file()

@@ -66,11 +66,21 @@ def test_from_pretrained_refuses_a_misshapen_weight(tmp_path):
         transformers.LlamaForCausalLM.from_pretrained(tmp_path, quantization_config=LinealConfig())
 
 
-def test_from_pretrained_leaves_a_new_head_trainable(tmp_path):
+@pytest.mark.parametrize("key", [WEIGHT, "model.norm.weight"])
+def test_from_pretrained_leaves_no_weight_random(key, tmp_path):
     tiny().save_pretrained(tmp_path)
-    model = transformers.LlamaForSequenceClassification.from_pretrained(
-        tmp_path, quantization_config=LinealConfig()
-    )
+    with editing_tensors(tmp_path) as tensors:
+        del tensors[key]
+    with pytest.raises(ValueError, match=f"lacks {key}, which would be random"):
+        transformers.LlamaForCausalLM.from_pretrained(tmp_path, quantization_config=LinealConfig())
+
+
+def test_from_pretrained_makes_a_new_head_only_if_asked_and_leaves_it_trainable(tmp_path):
+    tiny().save_pretrained(tmp_path)
+    load = transformers.LlamaForSequenceClassification.from_pretrained
+    with pytest.raises(ValueError, match=r"lacks score\.weight.*initialize="):
+        load(tmp_path, quantization_config=LinealConfig())
+    model = load(tmp_path, quantization_config=LinealConfig(initialize="score"))
     assert len(frozen_names(model)) == 7 and model.score.weight.requires_grad
     assert lineal.explain(model)[-1].note == "not frozen: the checkpoint has no weight for it"
 

@@ -103,6 +103,15 @@ def tied_keys(model: PreTrainedModel) -> set[str]:
     return {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
 
 
+def with_ties(model: PreTrainedModel, keys: set[str]) -> set[str]:
+    """`keys`, and those that are tied to one of them."""
+    filled = set(keys)
+    for _ in range(2):  # Either end of a tie may be the stored one.
+        for pair in model.all_tied_weights_keys.items():
+            filled |= set(pair) if filled.intersection(pair) else set()
+    return filled
+
+
 def matrix_shape(layer: nn.Module) -> tuple[int, ...]:
     """[N, K] of a linear layer that is not frozen."""
     shape = tuple(layer.get_parameter("weight").shape)

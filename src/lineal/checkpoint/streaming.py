@@ -87,10 +87,7 @@ def _require_whole(
             )
         if not target.rearranged:
             architecture.require_shape(weights, key, tuple(own[target.key].shape))
-    filled = {target.key for target in targets.values()}
-    for _ in range(2):  # Either end of a tie may be the stored one.
-        for pair in model.all_tied_weights_keys.items():
-            filled |= set(pair) if filled.intersection(pair) else set()
+    filled = architecture.with_ties(model, {target.key for target in targets.values()})
     # Of the parts of a tensor that is split on loading, only the first is among the targets.
     split = {target.key.rsplit(".", 2)[0] for target in targets.values() if target.rearranged}
     optional = model._keys_to_ignore_on_load_missing or ()

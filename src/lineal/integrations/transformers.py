@@ -1,7 +1,9 @@
 """`from_pretrained(..., quantization_config=LinealConfig(...))`, which freezes as it loads."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import asdict
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -30,7 +32,11 @@ _METHOD = "lineal"
 @register_quantization_config(_METHOD)
 class LinealConfig(QuantizationConfigMixin):
     """Gives what `lineal.freeze(lineal.convert(model, recipe, skip=..., include=...))` would,
-    with one unquantized linear weight in memory at a time."""
+    with one unquantized linear weight in memory at a time.
+
+    A tensor that the checkpoint lacks is an error, unless `initialize` has a glob for its module
+    or one above it, such as a new head.
+    """
 
     def __init__(
         self,
@@ -38,6 +44,7 @@ class LinealConfig(QuantizationConfigMixin):
         *,
         skip: Globs = (),
         include: Globs = (),
+        initialize: Globs = (),
         quant_method: Any = _METHOD,
     ) -> None:
         self.quant_method = quant_method
@@ -45,6 +52,7 @@ class LinealConfig(QuantizationConfigMixin):
         if self.recipe["format"] == "none":
             raise ValueError('the recipe "none" quantizes nothing; leave quantization_config away')
         self.skip, self.include = _as_list(skip), _as_list(include)
+        self.initialize = _as_list(initialize)
 
 
 @register_quantizer(_METHOD)
@@ -77,6 +85,7 @@ class LinealQuantizer(SavingQuantizer):
         self._shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
         self._buffers: dict[QuantizedLayer, tuple[Tensor, Tensor]] = {}
         self._faults: list[str] = []
+        self._taken: set[str] = set()
 
     def param_element_size(self, model: PreTrainedModel, param_name: str, param: Tensor) -> float:
         return 1 if param_name in self._layers else param.element_size()
@@ -90,6 +99,7 @@ class LinealQuantizer(SavingQuantizer):
 
     def take(self, key: str, tensor: Tensor) -> Tensor:
         """Keep a layer's quantized weight, and give transformers a placeholder for it."""
+        self._taken.add(key)
         shape = self._shapes.get(key, tensor.shape)
         if tensor.shape != shape:
             self._faults.append(f"{key} has shape {tuple(tensor.shape)}, not {tuple(shape)}")
@@ -105,11 +115,28 @@ class LinealQuantizer(SavingQuantizer):
         if self._faults:
             raise ValueError(f"{model.name_or_path} does not fit its config: {self._faults[0]}")
         _refuse_offloading(getattr(model, "hf_device_map", None))
+        self._require_whole(model)
         for layer, buffers in self._buffers.items():
             fill(layer, layer.recipe, buffers)
         # The model keeps this object, which must not keep old buffers alive.
         self._layers, self._buffers = {}, {}
         return model
+
+    def _require_whole(self, model: PreTrainedModel) -> None:
+        globs = self.quantization_config.initialize
+        optional = model._keys_to_ignore_on_load_missing or ()
+        missing = sorted(
+            key
+            for key in self._shapes.keys() - architecture.with_ties(model, self._taken)
+            if not any(fnmatchcase(f"{key}.", f"{glob}.*") for glob in globs)
+            and not any(re.search(pattern, key) for pattern in optional)
+        )
+        if missing:
+            others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+            raise ValueError(
+                f"{model.name_or_path} lacks {missing[0]}{others}, which would be random; pass a "
+                "whole checkpoint, or name a new module in LinealConfig(initialize=...)"
+            )
 
 
 class _Take(ConversionOps):
