@@ -158,6 +158,27 @@ def test_reuse_quantizes_each_copy_once_and_sees_an_optimizer_step(matrix, x, mo
     assert not torch.equal(inside, expected[0])
 
 
+def test_reuse_sees_a_write_through_the_weight(matrix, x):
+    layer = sparse_layer(matrix, BLOCK, "fp8")
+    with lineal.reuse_weights(layer), torch.no_grad():
+        before = layer(x)
+        layer.weight.mul_(2)
+        inside = layer(x)
+    assert_same_bits(inside, layer(x))
+    assert not torch.equal(inside, before)
+
+
+def test_backward_refuses_a_weight_that_was_written_since_forward(matrix, x):
+    layer = sparse_layer(matrix, BLOCK, "none")
+    packed = torch.nn.Parameter(lineal.sparse.pack(matrix, BLOCK))
+    x = x.detach().requires_grad_()
+    for y, weight in ((layer(x), layer.weight), (torch.nn.functional.linear(x, packed), packed)):
+        with torch.no_grad():
+            weight.mul_(2)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            y.sum().backward()
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing_changes_no_bit(matrix, x, reentrant):
     layer = sparse_layer(matrix, BLOCK, "fp8")

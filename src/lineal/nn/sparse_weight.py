@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from lineal import ops
 from lineal.nn import bsr, state
 from lineal.nn.blocks import checked_block, covers, mask_of, pattern_on, same_pattern
 from lineal.nn.read_only import ReadOnlyWeight
@@ -122,6 +123,10 @@ class PackedWeight(Tensor):
         # Inference mode hands over composite operators, such as `to`.
         if func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
             return func.decompose(*args, **kwargs)
+        # Down here a write counts no version, by which autograd and the weight cache notice it.
+        written = [weight._blocks for weight in _written(func, args, kwargs)]
+        if written and ops.is_direct(*written):
+            ops._mark_written(*written)
         if _acts_on_blocks(func, args, kwargs):
             return _on_blocks(func, args, kwargs)
         if func.is_view:
