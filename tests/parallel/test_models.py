@@ -111,12 +111,48 @@ def bad_attention(me):
     plan = {"*.gate_proj": "column", "*.up_proj": "column", "*.down_proj": "row"}
     with pytest.raises(ValueError, match="leaves out self_attn"):
         lineal.parallelize(tiny_model(), line(me), plan, sequence_parallel=True)
+    plan = {"*.mlp.c_fc": "column", "*.mlp.c_proj": "row"}
+    with pytest.raises(ValueError, match="leaves out attn"):
+        lineal.parallelize(tiny_model("gpt2"), line(me), plan, sequence_parallel=True)
+    plan = {"*.gate_up_proj": "column", "*.down_proj": "row"}
+    with pytest.raises(ValueError, match=r"all the features of .*gate_up_proj"):
+        lineal.parallelize(tiny_model("phi3", pad_token_id=0), line(me), plan)
 
 
 @ranks.at_sizes(2)
 def test_attention_that_would_be_cut_wrongly_is_refused(size):
     pytest.importorskip("transformers")
     ranks.run(bad_attention, size)
+
+
+def convolution(me):
+    model = Stack()
+    model.blocks[1].norm = nn.Conv1d(12, 12, 1)
+    with pytest.raises(ValueError, match="norm is a Conv1d, which would see only a shard"):
+        lineal.parallelize(model, line(me), PLAN, sequence_parallel=True)
+
+
+@ranks.at_sizes(2)
+def test_a_convolution_is_refused_a_shard_of_the_sequence(size):
+    ranks.run(convolution, size)
+
+
+def learnt_activation(me):
+    layers = nn.Linear(64, 64), nn.LayerNorm(64), nn.Linear(64, 96), nn.PReLU(), nn.Linear(96, 64)
+    (plain, model), x = twins(nn.Sequential(*layers, nn.LayerNorm(64))), tokens()
+    lineal.parallelize(model, line(me), {"2": "column", "4": "row"})
+    with torch.no_grad():
+        model(x)
+    weights = torch.randn_like(x)
+    for _ in range(2):
+        for each in (plain, model):
+            (each(x) * weights).sum().backward()
+        assert_agree(gradients(model), gradients(plain), 10 * EXACT)
+
+
+@ranks.at_sizes(2)
+def test_a_module_between_a_column_and_a_row_layer_gets_its_whole_gradient(size):
+    ranks.run(learnt_activation, size)
 
 
 def refusals(me):

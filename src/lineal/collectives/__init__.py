@@ -10,10 +10,9 @@ from lineal.collectives.functions import (
     reduce_scatter,
     wait,
 )
-from lineal.collectives.groups import Group, resolve_group
+from lineal.collectives.groups import resolve_group
 
 __all__ = [
-    "Group",
     "all_gather",
     "all_reduce",
     "all_to_all",

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from lineal import ops, sparse_ops
-from lineal.collectives import Group, agreement, resolve_group
-from lineal.collectives.groups import peers_of
+from lineal.collectives import agreement
+from lineal.collectives.groups import Group, peers_of, resolve_group
 from lineal.formats import UNSCALED, require_choice, require_float_tensor
 from lineal.nn.blocks import require_block_fits
 from lineal.nn.functional import _autocast_dtype, _require_same_dtype

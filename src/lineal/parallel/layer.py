@@ -16,7 +16,7 @@ from lineal.parallel import borders, functional, schedule, sharing
 from lineal.parallel.choice import chosen_transport
 from lineal.parallel.eager import eager
 from lineal.parallel.message import Layout
-from lineal.parallel.replicas import local
+from lineal.parallel.replicas import local, mark_as_part
 from lineal.parallel.shards import chunk_sizes
 from lineal.parallel.sparsity import Sparsity, kept_blocks, require_covered
 from lineal.parallel.weights import LocalWeight
@@ -64,7 +64,7 @@ class ParallelLayer(QuantizedLayer):
         if dim is None:
             x = sharing.shared(self, x, (group,), lambda x: borders.sum_gradient(x, group))
             y = self._local_linear(x, bias, is_first_microbatch)
-            return borders.join(y, -1, shape[0], group) if whole_features else y
+            return borders.join(y, -1, shape[0], group) if whole_features else mark_as_part(y)
         weight = self._local_weight(x, bias, is_first_microbatch)
         scaling = activation_scaling(recipe, sparse=weight.is_sparse)
         gathered = sharing.shared(

@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
+from lineal import selection
 from lineal.formats import require_choice
 from lineal.nn.linear import require_module
 from lineal.parallel.choice import transport_for
@@ -35,6 +36,7 @@ _TRANSFORMERS_ROLES = {
     "replicated_with_grad_allreduce": "per-head",
     "embedding_rowwise": "replicate",
 }
+_MIX_TOKENS = (nn.modules.conv._ConvNd, nn.RNNBase, nn.modules.batchnorm._BatchNorm)
 
 
 def parallelize(
@@ -122,10 +124,17 @@ def _roles(model: nn.Module, plan: Mapping[str, str] | None) -> dict[str, str]:
         return {n: r for n, r in roles.items() if r != "column-gather" or not _is_tied(model, n)}
     # The model knows which modules follow its heads, and their gradients depend on that.
     split = {name.rpartition(".")[0] for name, role in roles.items() if role == "column"}
+    joined = {name.rpartition(".")[0] for name, role in roles.items() if role == "row"}
     for name in names:
-        is_per_head = any(fnmatchcase(name, p) for p, role in own.items() if role == "per-head")
-        if is_per_head and name.rpartition(".")[0] in split:
+        parent = name.rpartition(".")[0]
+        wanted = {role for pattern, role in own.items() if fnmatchcase(name, pattern)}
+        if "per-head" in wanted and parent in split:
             roles.setdefault(name, "per-head")
+        if "column-gather" in wanted and roles.get(name) == "column" and parent in joined:
+            raise ValueError(
+                f"the model's own tp_plan needs all the features of {name} on every rank, as for "
+                "projections that are stored as one; use 'column-gather' and 'row-split'"
+            )
     return roles
 
 
@@ -169,15 +178,21 @@ def _stacks(model: nn.Module, roles: dict[str, str]) -> list[list[nn.Module]]:
                     f"the plan gives a {type(block).__name__} the roles {sorted(kinds)}, but "
                     "sequence parallelism needs 'column' and 'row', and no others, in every block"
                 )
-            _require_sharded_attention(block, {model.get_submodule(name) for name in roles})
+            columns = {model.get_submodule(n) for n, role in roles.items() if role == "column"}
+            _require_whole_sequences(block, columns)
     return stacks
 
 
-def _require_sharded_attention(block: nn.Module, sharded: set[nn.Module]) -> None:
-    """Attention that gathers nothing would attend to this rank's tokens alone."""
+def _require_whole_sequences(block: nn.Module, columns: set[nn.Module]) -> None:
+    """A module that mixes tokens and gathers nothing would mix this rank's alone."""
     for name, module in block.named_modules():
-        has_layers = any(isinstance(child, nn.Linear) for child in module.children())
-        if is_attention(module) and has_layers and sharded.isdisjoint(module.children()):
+        if isinstance(module, _MIX_TOKENS):
+            raise ValueError(
+                f"{name} is a {type(module).__name__}, which would see only a shard of the "
+                "sequence; parallelize without sequence parallelism"
+            )
+        layers = selection.linears(module) if is_attention(module) else {}
+        if layers and columns.isdisjoint(layers):
             raise ValueError(
                 f"the plan leaves out {name or 'the attention'}, which would then see only a "
                 "shard of the sequence; add it, or parallelize without sequence parallelism"

@@ -9,14 +9,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, distribute_tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils._pytree import tree_leaves
 
 from lineal.parallel import borders
 from lineal.parallel.eager import eager
 
-_REPLACED = "_lineal_sharded"
+_REPLACED, _PART = "_lineal_sharded", "_lineal_part"
 
 
 def distributed(
@@ -53,6 +55,27 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
+def mark_as_part(y: Tensor) -> Tensor:
+    """`y` has only this rank's features."""
+    if y.grad_fn is not None:
+        y.grad_fn.metadata[_PART] = True  # type: ignore[index]
+    return y
+
+
+def _come_from_a_part(nodes: list[Any]) -> bool:
+    """Whether torch's own operators lead here from a marked tensor. Exchanges are Functions."""
+    seen = set(nodes)
+    while nodes:
+        node = nodes.pop()
+        if _PART in node.metadata:
+            return True
+        if not isinstance(node, BackwardCFunction):
+            earlier = {before for before, _ in node.next_functions if before is not None} - seen
+            seen |= earlier
+            nodes += earlier
+    return False
+
+
 class LocalView:
     """The pair of hooks that shows a module the local tensors of its parameters."""
 
@@ -60,13 +83,18 @@ class LocalView:
         self.names = [name for name, value in module._parameters.items() if value is not None]
         self.sums_gradients = sums_gradients
         """Each rank feeds the module only some of the tokens, or some of the heads."""
+        self.is_settled = sums_gradients
         self.hidden: list[dict[str, Tensor | None]] = []
-        module.register_forward_pre_hook(self.show)
+        module.register_forward_pre_hook(self.show, with_kwargs=True)
         module.register_forward_hook(self.restore, always_call=True, prepend=True)
 
     @eager
-    def show(self, module: nn.Module, _: Any) -> None:
+    def show(self, module: nn.Module, *inputs: Any) -> None:
         self.restore(module)  # An interrupt skips the second hook.
+        if not self.is_settled and torch.is_grad_enabled():
+            # Plans leave out modules between a column and a row layer, such as a learnt activation.
+            nodes = [x.grad_fn for x in tree_leaves(inputs) if isinstance(x, Tensor) and x.grad_fn]
+            self.is_settled, self.sums_gradients = bool(nodes), _come_from_a_part(nodes)
         # The instance's own attributes come before its parameters. DDP keeps DTensors there.
         hidden: dict[str, Tensor | None] = {}
         self.hidden.append(hidden)
