@@ -14,6 +14,15 @@ every_scaling = pytest.mark.parametrize(
 WITH_FP8_INPUTS = ("test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic")
 
 
+@pytest.mark.parametrize("count", [3, 8, 11])
+def test_terms_are_added_in_fp32_from_first_to_last(count, device):
+    # fp32 loses a one beside 2^24, and bf16 would lose it beside 256 too.
+    columns = [[2.0**24, 1, -(2.0**24)], [256, 1, -256], [1, 2, 4]]
+    terms = torch.zeros(count, 3, dtype=BF16, device=device)
+    terms[[0, -2, -1]] = torch.tensor(columns, dtype=BF16, device=device).T
+    assert ops.sum_in_order(terms.unbind(), BF16).tolist() == [0, 1, 7]
+
+
 @every_scaling
 def test_quantize_passes_opcheck(scaling, device):
     arguments = (varied(273, 250, device=device), scaling, True, True, None)

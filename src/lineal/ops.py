@@ -4,7 +4,7 @@ The direct call costs a few microseconds less, but tracers cannot see it. So it 
 for plain tensors while nothing is watching. Arguments are checked by the callers.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -37,7 +37,10 @@ def is_direct(*tensors: Tensor | None) -> bool:
     ):
         return False
     for tensor in tensors:
-        if type(tensor) not in _PLAIN_TYPES or (tensor is not None and tensor.is_meta):
+        if type(tensor) not in _PLAIN_TYPES:
+            return False
+        # A lazy negation is not in memory, and torch carries it out before an operator.
+        if tensor is not None and (tensor.is_meta or tensor.is_neg()):
             return False
     return True
 
@@ -173,6 +176,14 @@ def _unquantized_matmul_nt(a: Tensor, b: Tensor, bias: Tensor | None, dtype: tor
     with torch.no_grad(), torch.autocast(a.device.type, enabled=False):
         addend = None if bias is None else bias.to(common)
         return torch.nn.functional.linear(a.to(common), b.to(common), addend).to(dtype)
+
+
+def sum_in_order(terms: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    """A new tensor: the terms added in fp32 from first to last, and rounded once."""
+    out = terms[0].new_empty(terms[0].shape, dtype=dtype)
+    backend = _backend(out) if is_direct(*terms) else reference
+    backend.sum_in_order([term.contiguous() for term in terms], out)
+    return out
 
 
 def _backend(tensor: Tensor) -> ModuleType:

@@ -1,5 +1,7 @@
 """The numerics in plain PyTorch: the path for the CPU, and the bits that kernels must give."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -32,6 +34,13 @@ def quantize_static(x: Tensor, scale: Tensor, data: Tensor) -> None:
 @torch.no_grad()
 def dequantize(operand: Operand, out: Tensor) -> None:
     out.copy_(operand.data.float() * _scale_per_element(operand))
+
+
+def sum_in_order(terms: Sequence[Tensor], out: Tensor) -> None:
+    total = terms[0].to(torch.float32, copy=True)
+    for term in terms[1:]:
+        total += term
+    out.copy_(total)
 
 
 def transpose(operand: Operand, out: Operand) -> None:

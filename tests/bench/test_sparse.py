@@ -30,7 +30,7 @@ def curve(times, dense_kernel=()):
 
 def test_the_suite_passes_its_checks_and_fills_its_tables(bench, suites):
     cases = suites["sparse"].measure(bench)
-    forward, _, training, decoding, memory = tables = sparse.tables(cases)
+    forward, _, training, captured, decoding, memory = tables = sparse.tables(cases)
 
     for table in tables:
         assert {len(row) for row in table.rows} == {len(table.header)}
@@ -38,7 +38,8 @@ def test_the_suite_passes_its_checks_and_fills_its_tables(bench, suites):
     for name in (sparse.DENSE_FP8, sparse.ours("fp8", 128), sparse.ours("bf16", 16)):
         assert rows[name] == ["1.00x"] * 2
     assert sparse.bsr(16) in rows
-    assert training.rows[-1][:2] == decoding.rows[-1][:2] == [OURS, "1.00x"]
+    for table in (training, captured, decoding):
+        assert table.rows[-1][:2] == [OURS, "1.00x"]
     assert [float(row[1]) for row in memory.rows] == pytest.approx([0.25] * 3, rel=0.01)
 
 

@@ -29,6 +29,7 @@ def backend(spoil=lambda written: None):
             fused_reference.quantize_gated_gradients, lambda given: given[5][1].data
         ),
         quantize_normed=spoiling(fused_reference.quantize_normed, lambda given: given[6].data),
+        sum_in_order=spoiling(reference.sum_in_order, lambda given: given[1]),
         linear_in_one_launch=lambda *given: None,
         quantize_sparse=spoiling(sparse_reference.quantize_sparse, lambda given: given[1].data),
         dequantize_sparse=sparse_reference.dequantize_sparse,

@@ -19,6 +19,7 @@ from lineal.selftest.probes import (
     OneLaunchProbe,
     QuantizeBlocksProbe,
     QuantizeProbe,
+    SumProbe,
     TransposeProbe,
 )
 
@@ -104,6 +105,7 @@ def probes_for(family):
     extra = [MatmulProbe(a, b, shape) for a, b in mixed for shape in (FEW, SMALL)]
     extra += [MatmulProbe("row", "row", LARGE, dtype=dtype, bias=True) for dtype in DTYPES[1:]]
     extra += [MatmulProbe("mx", "mx", (13, 208, 1024)), MatmulProbe("row", "row", (300, 250, 250))]
+    extra += [SumProbe(1), SumProbe(2, torch.float16), SumProbe(17, torch.float32)]
     return list(
         dict.fromkeys([*PROBES, *quantize_probes(), *fused_probes(), *distinct.values(), *extra])
     )

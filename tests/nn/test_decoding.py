@@ -67,6 +67,8 @@ def test_a_known_call_still_gets_gradients_autocast_and_errors(device):
         assert layer(x).dtype == torch.float16
     with pytest.raises(ValueError, match="columns"):
         layer(x.view(8, 648))
+    with pytest.raises(TypeError, match="NoneType"):
+        layer(None)
 
 
 @pytest.mark.gpu

@@ -139,6 +139,13 @@ def test_views_give_the_bits_of_their_contiguous_copies(layout, device):
     assert_same_results(step(x, weight, bias, dy, "fp8")[:3], expected[:3])
 
 
+@pytest.mark.parametrize("recipe", ["fp8", Recipe(weight_only=True)], ids=["fp8", "weight-only"])
+def test_a_lazy_negation_is_carried_out(recipe, device):
+    tensors = problem(256, 128, 128, device)
+    lazy = [torch._neg_view(-tensor) for tensor in tensors]
+    assert_same_results(step(*lazy, recipe), step(*tensors, recipe))
+
+
 @every_format
 @pytest.mark.parametrize("leading", [(), (2, 4, 2)], ids=str)
 def test_x_may_have_any_number_of_dimensions(format, leading, device):

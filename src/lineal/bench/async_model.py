@@ -18,7 +18,7 @@ from lineal.bench.tables import Table, ratio_cell, time_cell
 from lineal.bench.timing import Call
 from lineal.formats import FORMATS, SCALINGS, UNSCALED, Scaling
 from lineal.operand import Operand, plain
-from lineal.parallel import schedule, signalled
+from lineal.parallel import signalled
 from lineal.parallel.message import Layout
 from lineal.parallel.weights import multiply_into
 
@@ -123,7 +123,7 @@ def _scatter(bench: Bench, cards: int, m: int, n: int, k: int) -> Case:
 
         def quantize_and_sum() -> list[Tensor]:
             quantized = [] if scaling == UNSCALED else [ops.quantize_one(x, scaling).data]
-            return [*quantized, schedule.sum_in_order(partials.unbind()).to(x.dtype)]
+            return [*quantized, ops.sum_in_order(partials.unbind(), x.dtype)]
 
         expected = {} if scaling == UNSCALED else {"the quantized x": a.data}
         expected["the sum"] = partials.sum(0)

@@ -124,5 +124,5 @@ def _transformers() -> Any:
         return importlib.import_module("transformers")
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            f"this suite needs transformers ({error}); run pip install 'lineal[try]'"
+            f"this suite needs transformers ({error}); run pip install '.[try]' in lineal's source"
         ) from error

@@ -29,6 +29,7 @@ from lineal.sparse import pack, sparsify
 BF16 = torch.bfloat16
 DENSE, DENSE_FP8 = "dense bf16", "lineal dense fp8"
 FORWARD, TRAINING, DECODING, MEMORY = "forward", "training", "decoding", "memory"
+CAPTURED = "captured training"
 LARGE_BLOCK = 128
 BF16_BLOCKS, FP8_BLOCKS = (128, 64, 32, 16), (128, 64)
 BSR_BLOCKS = (128, 32, 16)
@@ -71,7 +72,7 @@ def measure(bench: Bench, sizes: Sizes = SIZES) -> list[Case]:
     dense = bench.normal(width, width)
     x, dy, few = (bench.normal(m, width) for m in (sizes.tokens, sizes.tokens, sizes.few_tokens))
     dense_forward = [_bf16(bench, DENSE, x, dense), _fp8(bench, DENSE_FP8, x, dense, None)]
-    dense_training = _training(DENSE, x, dy, dense, None)
+    dense_eager, dense_captured = _training(DENSE, x, dy, dense, None)
     dense_decoding, dense_bytes = _bf16(bench, DENSE, few, dense), _bytes(x, dense, None)
 
     def contest(work: str, rows: Tensor, sparsity: float, entrants: list[_Entrant]) -> SparseCase:
@@ -93,9 +94,11 @@ def measure(bench: Bench, sizes: Sizes = SIZES) -> list[Case]:
             continue
         entrants += [_bsr(x, *weights[side]) for side in BSR_BLOCKS]
         name, large = ours("bf16", LARGE_BLOCK), weights[LARGE_BLOCK]
+        eager, captured = _training(name, x, dy, *large)
         cases += [
             contest(FORWARD, x, sparsity, entrants),
-            contest(TRAINING, x, sparsity, [dense_training, _training(name, x, dy, *large)]),
+            contest(TRAINING, x, sparsity, [dense_eager, eager]),
+            contest(CAPTURED, x, sparsity, [dense_captured, captured]),
             contest(DECODING, few, sparsity, [dense_decoding, _bf16(bench, name, few, *large)]),
         ]
         for part, size in _bytes(x, *large).items():
@@ -154,6 +157,7 @@ def tables(cases: Sequence[Case]) -> list[Table]:
             ],
         ),
         _speed_table("Sparse forward and backward, eager", cases_of(cases, TRAINING)),
+        _speed_table("Sparse forward and backward in a CUDA graph", cases_of(cases, CAPTURED)),
         _speed_table("Sparse forward in a CUDA graph", cases_of(cases, DECODING)),
         _memory_table(cases_of(cases, MEMORY)),
     ]
@@ -245,7 +249,8 @@ def _layer(matrix: Tensor, pattern: Pattern | None) -> nn.Module:
 
 def _training(
     name: str, x: Tensor, dy: Tensor, matrix: Tensor, pattern: Pattern | None
-) -> _Entrant:
+) -> list[_Entrant]:
+    """Eager, and in a CUDA graph."""
     x = x.detach().requires_grad_()
 
     def step(layer: nn.Module) -> list[Tensor]:
@@ -258,8 +263,11 @@ def _training(
         dw = sparse_reference.to_blocks(dw, pattern).flatten(1)
     check = segment_check({"the output": y, "the gradient of x": dx, "the weight gradient": dw})
     calls = [partial(step, _layer(matrix, pattern))]
-    contender = Contender(name, lambda: calls, check, ours=pattern is not None, graph=False)
-    return _Entrant(contender, pattern is not None and _trains_densely(x, pattern))
+    densely = pattern is not None and _trains_densely(x, pattern)
+    return [
+        _Entrant(Contender(name, lambda: calls, check, pattern is not None, graph), densely)
+        for graph in (False, True)
+    ]
 
 
 def _bytes(x: Tensor, matrix: Tensor, pattern: Pattern | None) -> dict[str, int]:

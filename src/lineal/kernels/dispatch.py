@@ -1,13 +1,13 @@
 """The functions of `reference`, `fused_reference` and `sparse_reference`, on a GPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from lineal import reference
 from lineal.formats import SCALINGS, Scaling
-from lineal.kernels import blocks, gated, matmul, matmul_portable, norm
+from lineal.kernels import blocks, gated, matmul, matmul_portable, norm, summation
 from lineal.kernels.dequantize import dequantize as launch_dequantize
 from lineal.kernels.gpu import Gpu, gpu_of
 from lineal.kernels.launch import repeater
@@ -71,6 +71,10 @@ def quantize_normed(
 
 def dequantize(operand: Operand, out: Tensor) -> None:
     launch_dequantize(operand, out, _gpu(out))
+
+
+def sum_in_order(terms: Sequence[Tensor], out: Tensor) -> None:
+    summation.sum_in_order(terms, out)
 
 
 def matmul_nt(a: Operand, b: Operand, bias: Tensor | None, out: Tensor, accumulate: str) -> None:

@@ -93,7 +93,8 @@ def matmul_nt(
     words = plan.tile_k % 128 == 0 and _has_scale_words(a) and _has_scale_words(b)
     quantizes = a.scale is None and a.scaling != UNSCALED
     config = _config(plan, a.scaling, b.scaling, quantizes, block, transposed, ragged, words, gpu)
-    device, options = out.get_device(), Options(plan.warps, plan.stages, config.overlaps)
+    device = out.get_device()
+    options = Options(plan.warps, plan.stages, config.overlaps, plan.registers)
     operands = (*_side(a), *_side(b), *pattern_arguments(pattern))
     if pattern and plan.walk == "sampled":
         tiles = pattern.kept * (block[0] // plan.tile_m) * (block[1] // plan.tile_n)

@@ -72,6 +72,7 @@ class PortablePlan(NamedTuple):
     promotes: bool
     stages: int
     warps: int
+    registers: int | None
 
     def __str__(self) -> str:
         kernel = "few-row" if self.tile_m <= FEW_ROWS else "portable"
@@ -270,8 +271,12 @@ def _plan_portable(
     tile_m = 128 if m > FEW_ROWS else 16 if m <= 16 else 32 if streams else 64
     tile_n = min(block[0], 64)
     # The sums and a partial result must fit the registers.
-    warps = 8 if tile_m * tile_n * (2 if element == "fp32" else 1) > 64 * 64 else 4
-    plan = PortablePlan(walk, tile_m, tile_n, step, step, element, promotes, 3, warps)
+    is_heavy = element == "fp32" or (product.b.power_of_two and gpu.family != "hopper")
+    warps = 8 if tile_m * tile_n * (2 if is_heavy else 1) > 64 * 64 else 4
+    # Without a limit of ours, the assembler spills from these to fit one more program.
+    is_tight = gpu.family != "hopper" or (element == "fp16" and step == 16)
+    registers = 255 if is_tight else None
+    plan = PortablePlan(walk, tile_m, tile_n, step, step, element, promotes, 3, warps, registers)
     if walk == "sparse":
         # Triton spends half of the stages on the pattern's indices.
         return plan._replace(stages=11 if streams else 5)

@@ -29,9 +29,11 @@ def key_of(
     x: Tensor, data: Tensor, scale: Tensor, bias: Tensor | None, shape: torch.Size, recipe: Recipe
 ) -> Key | None:
     """None for a call that must take the general path. `data` and `scale` are a layer's buffers."""
-    if not ops.is_direct(x, data, bias) or not x.is_cuda or x.numel() > _MOST_ROWS * shape[1]:
+    if x is None or not ops.is_direct(x, data, bias):
         return None
-    if x.is_nested or x.layout != torch.strided or x.is_neg() or not x.is_contiguous():
+    if not x.is_cuda or x.numel() > _MOST_ROWS * shape[1]:
+        return None
+    if x.is_nested or x.layout != torch.strided or not x.is_contiguous():
         return None
     wants_gradient = x.requires_grad or (bias is not None and bias.requires_grad)
     if (wants_gradient and torch.is_grad_enabled()) or forward_ad._current_level >= 0:

@@ -97,9 +97,9 @@ class _ScatterInBackward(torch.autograd.Function):
         products, exchange.products, exchange.x_columns = exchange.products, [], None
         rows, accumulate = exchange.shards.rows, exchange.recipe.accumulate
         dx = schedule.multiply_and_scatter(
-            exchange.transport, products, rows, exchange.dtype, accumulate
+            exchange.transport, products, rows, exchange.dtype, ctx.dtype, accumulate
         )
-        return dx.to(ctx.dtype).view(ctx.shape), None
+        return dx.view(ctx.shape), None
 
 
 class _Project(torch.autograd.Function):
@@ -166,8 +166,9 @@ class _ProjectAndScatter(torch.autograd.Function):
         ctx.x_scaling = None if x_columns is None else x_columns.scaling
         ctx.exchange, ctx.weight, ctx.divisor = exchange, weight.for_backward(), divisor
         products = [(present(x_rows), weight.rowwise)]
+        result = exchange.dtype if bias is None and divisor == 1 else torch.float32
         y = schedule.multiply_and_scatter(
-            exchange.transport, products, shards.rows, exchange.dtype, accumulate
+            exchange.transport, products, shards.rows, exchange.dtype, result, accumulate
         )
         if divisor != 1:
             y /= divisor
@@ -204,7 +205,7 @@ class _ProjectAndScatter(torch.autograd.Function):
 def _sum_over_ranks(transport: Transport, vector: Tensor) -> Tensor:
     layout = Layout(len(vector), UNSCALED, vector.dtype)
     message = schedule.gather(transport, vector[None], [1] * transport.size, layout)
-    return schedule.sum_in_order(layout.operand(message).data.unbind())
+    return ops.sum_in_order(layout.operand(message).data.unbind(), torch.float32)
 
 
 def _refuse_second_derivative() -> None:

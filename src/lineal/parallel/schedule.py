@@ -72,9 +72,13 @@ def multiply_and_scatter(
     products: Sequence[tuple[Operand, Factor]],
     rows: Sequence[int],
     dtype: torch.dtype,
+    result: torch.dtype,
     accumulate: str,
 ) -> Tensor:
-    """This rank's rows of the sum of `a @ b.T` over `products` and over the ranks, in fp32."""
+    """This rank's rows of the sum of `a @ b.T` over `products` and over the ranks.
+
+    Terms travel in `dtype`, and are added in rank order whoever arrived first.
+    """
     signalled.raise_if_expired(transport.device)
     columns, starts = shape_of(products[0][1])[0], [0, *itertools.accumulate(rows)]
 
@@ -83,21 +87,13 @@ def multiply_and_scatter(
         for a, b in products:
             terms.append(torch.empty((rows[owner], columns), dtype=dtype, device=transport.device))
             multiply_into(signalled.rows_of(a, span), b, None, terms[-1], accumulate)
-        return terms[0] if len(terms) == 1 else sum_in_order(terms).to(dtype)
+        return terms[0] if len(terms) == 1 else ops.sum_in_order(terms, dtype)
 
     with transport.scatter(rows, columns, dtype) as (send, receive):
         for destination in transport.peers:
             send(destination, partial(destination))
         partials = {transport.rank: partial(transport.rank)} | receive()
-        return sum_in_order([partials[rank] for rank in range(transport.size)])
-
-
-def sum_in_order(terms: Sequence[Tensor]) -> Tensor:
-    """A new fp32 tensor, whose bits do not depend on who arrived first."""
-    total = terms[0].to(torch.float32, copy=True)
-    for term in terms[1:]:
-        total += term
-    return total
+        return ops.sum_in_order([partials[rank] for rank in range(transport.size)], result)
 
 
 def _outgoing(

@@ -8,6 +8,7 @@ from lineal.selftest.probes import (
     Probe,
     QuantizeBlocksProbe,
     QuantizeProbe,
+    SumProbe,
     TransposeProbe,
 )
 
@@ -36,6 +37,8 @@ PROBES: tuple[Probe, ...] = (
     MatmulProbe("mx-rebased", "mx", SMALL, uneven=True),
     MatmulProbe("none", "none", SMALL, walk="signals"),
     MatmulProbe("row", "row", SMALL, walk="signals"),
+    MatmulProbe("mx-rebased", "mx", SMALL, walk="signals"),
+    SumProbe(9),
     MatmulProbe("none", "none", SPARSE, walk="sparse"),
     MatmulProbe("none", "none", SPARSE, walk="sparse", transposed=True),
     MatmulProbe("none", "none", SPARSE, walk="sparse", block=(32, 32)),

@@ -15,7 +15,7 @@ from lineal.bench.checks import (
     reference_values,
     require_all,
 )
-from lineal.formats import SCALINGS, UNSCALED
+from lineal.formats import SCALINGS, UNSCALED, Scaling
 from lineal.operand import Operand, empty_operand, plain, scale_of, with_aligned_rows
 from lineal.pattern import Pattern, SparseOperand, empty_sparse_operand, pattern_of
 
@@ -44,7 +44,7 @@ class QuantizeProbe:
         x[1], x[2, :32], x[3, 5] = 0, x[2, :32] * 2.0**-12, 2.0**10
         sources = (x if self.rowwise else None, x.T if self.columnwise else None)
         copies = [
-            None if side is None else empty_operand(len(side), side.shape[1], scaling, device)
+            None if side is None else _poisoned_copy(len(side), side.shape[1], scaling, device)
             for side in sources
         ]
         backend.quantize(x, *copies, None)
@@ -71,7 +71,7 @@ class TransposeProbe:
 
     def launch(self, backend: ModuleType, device: torch.device) -> Verify:
         source = _operand(_random(300, 400, torch.bfloat16, device), self.scaling)
-        copy = empty_operand(400, 300, source.scaling, device)
+        copy = _poisoned_copy(400, 300, source.scaling, device)
         backend.transpose(source, copy)
         return lambda: _verify_bits(copy, reference_values(source, torch.bfloat16).T)
 
@@ -91,6 +91,7 @@ class QuantizeBlocksProbe:
         blocks = sparse_reference.to_blocks(_random(*pattern.shape, dtype, device), pattern)
         got, expected = (empty_sparse_operand(pattern, SCALINGS[self.scaling]) for _ in range(2))
         values = _poisoned(blocks.shape, dtype, device)
+        _poison(got)
         backend.quantize_sparse(blocks, got)
         backend.dequantize_sparse(got, values)
 
@@ -187,9 +188,16 @@ class OneLaunchProbe:
         a, b = _operand(x, self.a), _operand(weight, self.b)
         got, expected = (_poisoned((len(x), len(weight)), x.dtype, device) for _ in range(2))
         backend.matmul_nt(a, b, None, expected, "precise")
-        if backend.linear_in_one_launch(x, a.scaling, b, None, got, "precise") is None:
+        repeat = backend.linear_in_one_launch(x, a.scaling, b, None, got, "precise")
+        if repeat is None:
             return lambda: _verify_product(expected, a, b, None, None)
-        return lambda: bits_check({"the product": expected})([got])
+
+        def verify() -> None:
+            again = _poisoned(got.shape, got.dtype, device)
+            repeat(got.get_device(), *(t.data_ptr() for t in (x, b.data, scale_of(b), again)))
+            bits_check({"the product": expected, "its repeat": expected})([got, again])
+
+        return verify
 
 
 @dataclass(frozen=True)
@@ -212,8 +220,8 @@ class GatedProbe:
         gate, up, dh = _random(3 * rows, columns, torch.bfloat16, device).split(rows)
         copies = [
             (
-                empty_operand(rows, columns, scaling, device),
-                empty_operand(columns, rows, scaling, device) if self.columnwise else None,
+                _poisoned_copy(rows, columns, scaling, device),
+                _poisoned_copy(columns, rows, scaling, device) if self.columnwise else None,
             )
             for _ in range(1 + self.gradients)
         ]
@@ -247,7 +255,7 @@ class NormProbe:
     def launch(self, backend: ModuleType, device: torch.device) -> Verify:
         x, weight = _random(34, self.columns, torch.bfloat16, device).split(33)
         scaling, source = SCALINGS[self.scaling], (x, weight[0], 1e-5, self.form)
-        copy = None if scaling == UNSCALED else empty_operand(33, self.columns, scaling, device)
+        copy = None if scaling == UNSCALED else _poisoned_copy(33, self.columns, scaling, device)
         got, expected = (
             (_poisoned(x.shape, x.dtype, device), _poisoned((33,), torch.float32, device))
             for _ in range(2)
@@ -264,8 +272,27 @@ class NormProbe:
         return verify
 
 
+@dataclass(frozen=True)
+class SumProbe:
+    """Add the partial results of several ranks."""
+
+    terms: int
+    dtype: torch.dtype = torch.bfloat16
+
+    def __str__(self) -> str:
+        return f"sum of {self.terms} terms, {str(self.dtype).removeprefix('torch.')}"
+
+    def launch(self, backend: ModuleType, device: torch.device) -> Verify:
+        terms = _random(33 * self.terms, 250, self.dtype, device).split(33)
+        got, expected = (_poisoned(terms[0].shape, self.dtype, device) for _ in range(2))
+        backend.sum_in_order(terms, got)
+        reference.sum_in_order(terms, expected)
+        return lambda: bits_check({"the sum": expected})([got])
+
+
 Probe = (
     QuantizeProbe
+    | SumProbe
     | TransposeProbe
     | QuantizeBlocksProbe
     | MatmulProbe
@@ -337,3 +364,15 @@ def _pattern(
 
 def _poisoned(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.full(shape, torch.nan, dtype=dtype, device=device)
+
+
+def _poisoned_copy(rows: int, columns: int, scaling: Scaling, device: torch.device) -> Operand:
+    copy = empty_operand(rows, columns, scaling, device)
+    _poison(copy)
+    return copy
+
+
+def _poison(operand: Operand | SparseOperand) -> None:
+    """Fresh memory may hold the right answer of an earlier probe. Set bits are NaN in any float."""
+    for part in (operand.data, scale_of(Operand(*operand[:3]))):
+        part.untyped_storage().fill_(255)
