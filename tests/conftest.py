@@ -52,7 +52,7 @@ def family(request, monkeypatch):
         # An output as small as a test's would go to the few-row kernel whatever its rows.
         monkeypatch.setattr(
             "lineal.kernels.dispatch.plan_matmul",
-            lambda m, n, *rest: plan_matmul(m, max(n, 4096), *rest),
+            lambda m, n, *rest: plan_matmul(m, max(n, 6144), *rest),
         )
     if request.param == "reference":
         yield request.param

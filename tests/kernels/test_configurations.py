@@ -105,6 +105,8 @@ def probes_for(family):
     extra = [MatmulProbe(a, b, shape) for a, b in mixed for shape in (FEW, SMALL)]
     extra += [MatmulProbe("row", "row", LARGE, dtype=dtype, bias=True) for dtype in DTYPES[1:]]
     extra += [MatmulProbe("mx", "mx", (13, 208, 1024)), MatmulProbe("row", "row", (300, 250, 250))]
+    extra += [MatmulProbe("row", "row", shape) for shape in ((30, 4800, 912), (100, 6160, 400))]
+    extra += [MatmulProbe(a, b, LARGE) for a, b in (("1x128", "tensor"), ("128x128", "128x128"))]
     extra += [SumProbe(1), SumProbe(2, torch.float16), SumProbe(17, torch.float32)]
     return list(
         dict.fromkeys([*PROBES, *quantize_probes(), *fused_probes(), *distinct.values(), *extra])
@@ -155,10 +157,10 @@ def test_it_matches_the_reference(forced, probe, device, monkeypatch):
 
 
 @pytest.mark.parametrize("pair", LAYER_PAIRS[:4])
-def test_token_counts_from_1_to_4096_need_at_most_five_plans(pair):
+def test_token_counts_from_1_to_4096_need_at_most_six_plans(pair):
     product = plan.Product(*(SCALINGS[name] for name in pair), torch.bfloat16, "precise")
     plans = {plan.plan_matmul(m, 4096, product, Gpu("hopper", 132)) for m in range(1, 4097)}
-    assert len(plans) <= 5
+    assert len(plans) <= 6
 
 
 def test_a_training_step_has_two_quantizers_and_five_matmuls_for_all_token_counts():

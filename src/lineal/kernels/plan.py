@@ -21,12 +21,13 @@ LONGEST_ROW = 32768
 _STEP_NANOSECONDS = {
     (16, 64): (130, 180),
     (32, 64): (165, 210),
+    (64, 64): (205, 230),
     (128, 64): (200, 380),
     (128, 128): (300, 380),
     (256, 128): (585, 650),
 }
 """What a tile takes for 128 of K in FP8: on an idle GPU, and while every multiprocessor has one.
-The first two are the portable kernel's."""
+The first three are the portable kernel's."""
 _TILE_GROUP = 8
 """Tile rows of 256 that are in flight together. With 16 tile columns they form a square."""
 _DENSIFY_TOKENS = 400
@@ -130,7 +131,8 @@ def plan_rows(columns: int, scaling: Scaling, gpu: Gpu) -> QuantizePlan:
 def plan_matmul(m: int, n: int, product: Product, gpu: Gpu) -> MatmulPlan:
     """The plan for a dense [m, K] by a dense [n, K]."""
     if _is_rowwise_fp8(product, gpu) and gpu.family == "hopper":
-        tile_m = _best_tile(m, n, _STEP_NANOSECONDS, gpu)[0]
+        tiles = [tile for tile in _STEP_NANOSECONDS if _suits(m, tile)]
+        tile_m = _best_tile(m, n, tiles, gpu)[0]
         if tile_m <= FEW_ROWS:
             return _plan_portable("dense", tile_m, product, gpu)
     elif m <= FEW_ROWS:
@@ -225,6 +227,11 @@ def _tiles(m: int, n: int, tile: tuple[int, int]) -> int:
     return -(-m // tile[0]) * -(-n // tile[1])
 
 
+def _suits(m: int, tile: tuple[int, int]) -> bool:
+    """The copy engine is slow to fill rows past the edge, and a narrow tile cannot hide that."""
+    return tile[0] <= FEW_ROWS or (m >= 128 if tile[1] == 64 else m > FEW_ROWS)
+
+
 def _best_tile(m: int, n: int, tiles: Iterable[tuple[int, int]], gpu: Gpu) -> tuple[int, int]:
     """Tiles run in waves, and a wave that leaves multiprocessors idle is a little quicker."""
 
@@ -245,7 +252,7 @@ def _plan_hopper(walk: str, m: int, n: int, product: Product, gpu: Gpu) -> Hoppe
     if element is None:
         return None
     promotes = _promotes(product, element, folds=True)
-    narrow = walk == "dense" and _is_rowwise_fp8(product, gpu)
+    narrow = walk == "dense" and _is_rowwise_fp8(product, gpu) and _suits(m, (128, 64))
     tiles = [(128, 64), (128, 128), (256, 128)][not narrow :]
     tile_m, tile_n = _best_tile(m, n, tiles, gpu)
     # Promotion needs parts of 128 columns. Without it, one wide instruction reads least.
@@ -287,8 +294,8 @@ def _plan_portable(
         # 80 KiB in flight for each multiprocessor keep the memory bus full. That is also too much
         # for two programs to share one, as they would when they start early.
         return plan._replace(tile_k=256, stages=6)
-    return (
-        plan
-        if m > FEW_ROWS
-        else plan._replace(tile_k=4 * step if step == 32 and m <= 16 else 2 * step)
-    )
+    if m > FEW_ROWS:
+        return plan
+    if gpu.family == "hopper" and _is_rowwise_fp8(product, gpu):
+        return plan._replace(stages=6)  # Two programs fit a multiprocessor.
+    return plan._replace(tile_k=4 * step if step == 32 and m <= 16 else 2 * step)

@@ -12,7 +12,7 @@ from lineal.selftest.probes import (
     TransposeProbe,
 )
 
-FEW, SOME, NARROW = (13, 208, 912), (50, 3600, 912), (100, 3600, 400)
+FEW, SOME, NARROW = (13, 208, 912), (50, 3600, 912), (250, 2320, 400)
 SMALL, LARGE = (300, 3600, 912), (2600, 2448, 400)
 """M, N, K for each of an H100's tile sizes. On the last, each program computes several tiles."""
 SPARSE = (300, 1296, 912)
@@ -26,13 +26,14 @@ PROBES: tuple[Probe, ...] = (
     *(GatedProbe("row", gradients=gradients) for gradients in (False, True)),
     NormProbe("row"),
     OneLaunchProbe("row", "row"),
-    *(MatmulProbe("row", "row", shape, bias=True) for shape in (FEW, NARROW, SMALL, LARGE)),
+    *(MatmulProbe("row", "row", shape, bias=True) for shape in (FEW, SOME, NARROW, SMALL, LARGE)),
     MatmulProbe("row", "row", (300, 3601, 250)),
     MatmulProbe("row", "row", LARGE, "fast"),
     MatmulProbe("none", "row", FEW),
     MatmulProbe("none", "row", SMALL),
     *(MatmulProbe("1x128", "128x128", shape) for shape in (FEW, LARGE)),
     MatmulProbe("1x128", "1x128", LARGE),
+    MatmulProbe("1x128", "128x128", LARGE, walk="signals"),
     *(MatmulProbe("mx-rebased", "mx", shape) for shape in (FEW, SMALL)),
     MatmulProbe("mx-rebased", "mx", SMALL, uneven=True),
     MatmulProbe("none", "none", SMALL, walk="signals"),

@@ -107,9 +107,10 @@ def _make_ring(a, b, LOADER_WARPS: gl.constexpr, C: gl.constexpr):
     b_stages = gl.allocate_shared_memory(b.dtype, [C.stages] + b.block_type.shape, b.layout)  # noqa: RUF005
     full = gl.allocate_shared_memory(gl.int64, [C.stages, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [C.stages, 1], mbarrier.MBarrierLayout())
+    # The tiles arrive once. So do combined scales, and each thread that copies the other kind.
+    SCALES: gl.constexpr = 1 if C.combines_scales else 32 * LOADER_WARPS if C.blockwise else 0
     for stage in gl.static_range(C.stages):
-        # The tiles arrive once, and with block scales so does each thread that copies those.
-        mbarrier.init(full.index(stage), count=1 + (32 * LOADER_WARPS if C.blockwise else 0))
+        mbarrier.init(full.index(stage), count=1 + SCALES)
         mbarrier.init(empty.index(stage), count=2)
     fence_async_shared()
     a_scales, b_scales, health = (), (), ()

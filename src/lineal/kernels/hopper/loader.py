@@ -39,13 +39,15 @@ def _wait_for_rows(tile, problem, deadline, C: gl.constexpr):
 @gluon.jit
 def load(a, b, a_scales, b_scales, ring, problem, C: gl.constexpr):
     LANES: gl.constexpr = lane_layout(gl.num_warps())
-    if C.walk == "signals":
+    SIGNALS: gl.constexpr = C.walk == "signals"
+    COPIES_SCALES: gl.constexpr = C.blockwise and not C.combines_scales
+    if SIGNALS:
         deadline = deadline_after(problem.signals.seconds)
     stage, phase = 0, 1
     for wave in range(tile_count(problem)):
         tile = tile_of(wave, problem, C)
-        if C.walk == "signals":
-            if C.blockwise:
+        if SIGNALS:
+            if COPIES_SCALES:
                 # A copy in flight could leave a stale line in L1 after the signal has cleared it.
                 _finish_scale_copies()
             health = _wait_for_rows(tile, problem, deadline, C)
@@ -54,21 +56,33 @@ def load(a, b, a_scales, b_scales, ring, problem, C: gl.constexpr):
             barrier()
         if C.blockwise:
             a_pointers = entry_pointers(a_scales, tile.row, problem.m, C.tile_m, LANES)
+        if C.combines_scales:
+            b_pointer = (
+                b_scales.base + (tile.column >> b_scales.shift).to(gl.int64) * b_scales.stride
+            )
+        if COPIES_SCALES:
             b_pointers = entry_pointers(b_scales, tile.column, problem.n, C.tile_n, LANES)
         for step in range(tile.steps):
             depth, b_at = step_of(step, tile, problem, C)
             a_at = (depth, tile.row) if C.a_transposed else (tile.row, depth)
             arrived = ring.full.index(stage)
+            # A block that lies past a ragged edge of K is zero, and takes the last scale.
+            block = (gl.minimum(depth, problem.k - 1) >> 7).to(gl.int64)
+            if C.combines_scales:
+                a_scale = gl.load(a_pointers + block * a_scales.step, volatile=SIGNALS)
+                b_scale = gl.load(b_pointer + block * b_scales.step)
             mbarrier.wait(ring.empty.index(stage), phase)
             mbarrier.expect(arrived, a.block_type.nbytes + b.block_type.nbytes)
             tma_load(a, a_at, arrived, ring.a.index(stage))
             tma_load(b, b_at, arrived, ring.b.index(stage))
-            if C.blockwise:
-                # A block that lies past a ragged edge of K is zero, and takes the last scale.
-                block = (gl.minimum(depth, problem.k - 1) >> 7).to(gl.int64)
+            if C.combines_scales:
+                ring.a_scales.index(stage).store(a_scale * b_scale)
+                barrier()
+                mbarrier.arrive(arrived)
+            if COPIES_SCALES:
                 copy_to_shared(ring.a_scales.index(stage), a_pointers + block * a_scales.step)
                 copy_to_shared(ring.b_scales.index(stage), b_pointers + block * b_scales.step)
                 async_copy.mbarrier_arrive(arrived, increment_count=False)
             stage, phase = advance(stage, phase, C.stages)
-    if C.blockwise:
+    if COPIES_SCALES:
         _finish_scale_copies()

@@ -92,9 +92,10 @@ def _config(
     stages = min(free // stage, _MOST_STAGES)
     # A tile of one piece would use the same buffer twice in a row.
     buffers = 2 if free - stages * stage >= buffer and plan.tile_m * plan.tile_n > 128 * 64 else 1
+    combines_scales = shared_b_scale and plan.tile_m == 256 and plan.walk != "sparse"
     return Config(
         *(plan.walk, plan.tile_m, plan.tile_n, depth, block_k, stages, plan.promotes),
-        *(blockwise, shared_b_scale, *transposed, buffers),
+        *(blockwise, shared_b_scale, combines_scales, *transposed, buffers),
     )
 
 

@@ -27,6 +27,9 @@ class Config(Constants):
     blockwise: bool
     """Scales change along K, so they travel through the ring."""
     shared_b_scale: bool
+    combines_scales: bool
+    """The loader multiplies a's scales by b's shared one, which saves the consumers 12 %. It must
+    wait for their loads, and only the long steps of a tall, dense tile hide that."""
     a_transposed: bool
     b_transposed: bool
     buffers: int

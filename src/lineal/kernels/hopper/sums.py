@@ -78,7 +78,9 @@ def _load_scales(ring, stage, FIRST: gl.constexpr, SUMS: gl.constexpr, C: gl.con
     for part in gl.static_range(C.tile_m // 128):
         rows = ring.a_scales.index(stage).slice(FIRST + 64 * part, 64)
         a_scales += (rows.load(gl.SliceLayout(1, SUMS))[:, None],)
-    if C.shared_b_scale:
+    if C.combines_scales:
+        b_scale = ()
+    elif C.shared_b_scale:
         # Any 64 of the equal scales will do, and this layout takes two loads.
         b_scale = ring.b_scales.index(stage).slice(0, 64).load(gl.SliceLayout(1, SUMS))[:, None]
     else:
@@ -124,7 +126,9 @@ def sum_promoted(ring, stage, phase, steps, never, FIRST: gl.constexpr, C: gl.co
             if part + 1 == PARTS:
                 mbarrier.arrive(ring.empty.index(stage))
             if C.blockwise:
-                factor = _in_order("mul.rn.f32 $0, $1, $2;", "=f,f,f", (a_scales[part], b_scale))
+                factor = a_scales[part]
+                if not C.combines_scales:
+                    factor = _in_order("mul.rn.f32 $0, $1, $2;", "=f,f,f", (factor, b_scale))
                 operands = (partial, factor, totals[part])
                 updated += (_in_order("fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", operands),)
             else:
