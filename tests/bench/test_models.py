@@ -92,7 +92,7 @@ def test_each_compiled_contender_is_compiled_once_for_all_its_layers(bench, size
         for name, entry in case["entries"].items()
         if name.endswith("compiled") and entry["status"] == "ok"
     ]
-    assert timed.count(compiled.COMPILED) == 2 and len(timed) <= len(graphs) <= 5
+    assert timed.count(compiled.COMPILED) == 2 and len(timed) <= len(graphs) <= 7
     assert all(case["entries"][model.FUSED]["status"] == "ok" for case in cases)
     assert all(e["status"] != "wrong" for case in cases for e in case["entries"].values())
     assert {len(row) for row in compiled.tables(cases)[0].rows} == {3}
@@ -122,5 +122,5 @@ def test_a_fresh_process_inherits_no_module():
 
 def test_without_transformers_the_error_names_the_cure(bench, suites, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(ModuleNotFoundError, match=r"lineal\[try\]"):
+    with pytest.raises(ModuleNotFoundError, match=r"\.\[try\]"):
         suites["model"].measure(bench)

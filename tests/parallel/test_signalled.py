@@ -58,8 +58,9 @@ def test_empty_products(shape, device):
 
 
 @pytest.mark.parametrize("format", ["none", "fp8", "fp8-block"])
-def test_a_chunk_is_read_only_after_its_signal(format, device):
-    source, b = operands(format, device)
+@pytest.mark.parametrize("columns", [256, 8400], ids=["short tiles", "tall tiles"])
+def test_a_chunk_is_read_only_after_its_signal(format, columns, device):
+    source, b = operands(format, device, (300, columns, 256))
     expected = async_matmul_nt(source, b, ready(3, device))
     poison = torch.full((300, 256), math.nan, dtype=expected.dtype, device=device)
     a = poison if format == "none" else lineal.quantize(poison, format)

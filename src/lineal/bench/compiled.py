@@ -1,4 +1,4 @@
-"""The suite `compiled`: the fused Llama, eager, beside bf16 and torchao under torch.compile."""
+"""The suite `compiled`: the fused Llama, eager and compiled, beside bf16 and torchao under torch.compile."""
 
 from collections.abc import Callable, Sequence
 from copy import deepcopy
@@ -18,6 +18,7 @@ from lineal.bench.timing import Call
 
 COMPILED = "bf16, compiled"
 ROWWISE, TENSORWISE = "torchao rowwise, compiled", "torchao tensorwise, compiled"
+FUSED_COMPILED = f"{FUSED}, compiled"
 
 
 def measure(bench: Bench, sizes: Sizes = SIZES, backend: str = "inductor") -> list[Case]:
@@ -36,8 +37,9 @@ def measure(bench: Bench, sizes: Sizes = SIZES, backend: str = "inductor") -> li
                 _compile_layers(changed, backend)
             return [partial(work, changed)]
 
+        ours = (PLAIN, FUSED, FUSED_COMPILED)
         contenders = [
-            Contender(name, partial(prepare, name), check, name in (PLAIN, FUSED), graph=False)
+            Contender(name, partial(prepare, name), check, name in ours, graph=False)
             for name in changes
         ]
         return bench.contest(f"{title}, {sizes}", contenders, llama.ROUNDS)
@@ -51,7 +53,7 @@ def measure(bench: Bench, sizes: Sizes = SIZES, backend: str = "inductor") -> li
             COMPILED: unchanged,
             ROWWISE: peers.torchao_training,
             TENSORWISE: partial(peers.torchao_training, recipe="tensorwise"),
-            FUSED: partial(converted, fused=True),
+            **dict.fromkeys((FUSED, FUSED_COMPILED), partial(converted, fused=True)),
         },
     )
     # A cache would make each layer's code depend on its index, and so be compiled again.
@@ -64,7 +66,7 @@ def measure(bench: Bench, sizes: Sizes = SIZES, backend: str = "inductor") -> li
             PLAIN: unchanged,
             COMPILED: unchanged,
             ROWWISE: peers.torchao_inference,
-            FUSED: partial(converted, fused=True, frozen=True),
+            **dict.fromkeys((FUSED, FUSED_COMPILED), partial(converted, fused=True, frozen=True)),
         },
     )
     return [training, inference]

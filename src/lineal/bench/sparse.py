@@ -124,7 +124,7 @@ def break_even(cases: Sequence[SparseCase], name: str, rival: str) -> float | No
     """The sparsity from which `name` stays faster than `rival`, or None if it never does.
 
     A sparse kernel's time is linear in its blocks, so this solves the line through the two nearest
-    measurements of one. The result stays between the last loss and the first win.
+    measurements of one. If that is not between the last loss and the first win, it is the win.
     """
     speeds = {case["sparsity"]: s for case in cases if (s := speedup(case, name, [rival]))}
     last_loss = max((sparsity for sparsity, speed in speeds.items() if speed <= 1), default=-1)
@@ -137,7 +137,7 @@ def break_even(cases: Sequence[SparseCase], name: str, rival: str) -> float | No
         return min(wins)
     (left, before), (right, after) = ((point, 1 / speeds[point]) for point in points[:2])
     crossing = left + (right - left) * (before - 1) / (before - after)
-    return min(max(crossing, last_loss), min(wins))
+    return crossing if last_loss < crossing < min(wins) else min(wins)
 
 
 def tables(cases: Sequence[Case]) -> list[Table]:

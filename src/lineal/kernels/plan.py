@@ -30,10 +30,10 @@ _STEP_NANOSECONDS = {
 The first three are the portable kernel's."""
 _TILE_GROUP = 8
 """Tile rows of 256 that are in flight together. With 16 tile columns they form a square."""
-_DENSIFY_TOKENS = 400
+_DENSIFY_TOKENS = 700
 """Building a dense weight from its blocks takes as long as multiplying it by this many tokens."""
 _SPARSE_EFFICIENCY = {
-    "sparse": {128: 0.86, 64: 0.55, 32: 0.27, 16: 0.085},
+    "sparse": {128: 0.9, 64: 0.52, 32: 0.25, 16: 0.075},
     "sampled": {128: 0.76, 64: 0.37, 32: 0.14, 16: 0.04},
 }
 """A sparse kernel's rate over the dense one's, by the side of its tiles that a block limits."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from lineal import fused_reference, reference, sparse_reference
 from lineal.bench.checks import (
     ACCUMULATION_ERROR,
+    as_bits,
     bits_check,
     reference_copy,
     reference_values,
@@ -375,4 +376,4 @@ def _poisoned_copy(rows: int, columns: int, scaling: Scaling, device: torch.devi
 def _poison(operand: Operand | SparseOperand) -> None:
     """Fresh memory may hold the right answer of an earlier probe. Set bits are NaN in any float."""
     for part in (operand.data, scale_of(Operand(*operand[:3]))):
-        part.untyped_storage().fill_(255)
+        as_bits(part).zero_().bitwise_not_()
