@@ -1,4 +1,4 @@
-"""The suite `compiled`: the fused Llama, eager and compiled, beside bf16 and torchao under torch.compile."""
+"""The suite `compiled`: the fused Llama beside bf16 and torchao, under torch.compile."""
 
 from collections.abc import Callable, Sequence
 from copy import deepcopy
