@@ -60,11 +60,9 @@ def preset(name, *targets):
 
 
 def open_theirs(folder, kind=transformers.LlamaForCausalLM, dtype=BF16):
-    config = transformers.CompressedTensorsConfig(dequantize=True)
-    model, outcome = kind.from_pretrained(
-        folder, dtype=dtype, quantization_config=config, output_loading_info=True
-    )
+    model, outcome = kind.from_pretrained(folder, dtype=dtype, output_loading_info=True)
     assert not any(outcome.values()), outcome
+    logits(model)  # The first call decompresses the weights.
     return model
 
 

@@ -1,6 +1,8 @@
 import copy
+from contextlib import nullcontext
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -98,6 +100,22 @@ def test_the_tokenizer_and_generation_settings_come_along(tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "second")
     assert tokenizer.encode("abc") == byte_tokenizer().encode("abc")
     assert lineal.load(tmp_path / "second").generate(torch.tensor([[1, 2]])).shape == (1, 5)
+
+
+def test_a_hub_model_gets_a_tokenizer_only_from_a_revision_that_is_certain(tmp_path, monkeypatch):
+    snapshots, model = tmp_path / "models--someone--model" / "snapshots", frozen(tiny())
+    model.name_or_path = "someone/model"
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(
+        huggingface_hub, "snapshot_download", lambda name, revision, **_: snapshots / revision
+    )
+    for commit, is_certain in ((None, False), ("abc", True), ("def", False)):
+        if commit is not None:
+            model.config.save_pretrained(snapshots / commit)
+            byte_tokenizer().save_pretrained(snapshots / commit)
+        with nullcontext() if is_certain else pytest.warns(match="pass tokenizer="):
+            lineal.save(model, tmp_path / "saved", force=True)
+        assert (tmp_path / "saved" / "tokenizer.json").is_file() == is_certain
 
 
 @pytest.mark.parametrize("freezes", [False, True])

@@ -23,7 +23,8 @@ from lineal.selftest.probes import (
     TransposeProbe,
 )
 
-offline = pytest.importorskip("kernels.offline")
+pytest.importorskip("triton")
+import offline_compiler as offline
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 LAYER_PAIRS = [

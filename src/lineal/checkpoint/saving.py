@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from lineal import selection
 from lineal.checkpoint import architecture, export
-from lineal.checkpoint.source import CONFIG, Source, read_json, write_json
+from lineal.checkpoint.source import CONFIG, Source, only_cached_commit, read_json, write_json
 from lineal.checkpoint.staging import staged
 from lineal.checkpoint.stored import is_finite
 from lineal.conversion import _require_freezable, _tied_elsewhere
@@ -126,12 +126,16 @@ def _stand_in(model: PreTrainedModel) -> PreTrainedModel:
 
 
 def _copy_companions(model: PreTrainedModel, folder: Path) -> None:
-    name, commit = model.name_or_path, model.config._commit_hash
+    # Later releases of transformers do not record the commit.
+    name, commit = model.name_or_path, getattr(model.config, "_commit_hash", None)
     if not name:
         return
-    # Without a commit the name was a folder's, and the hub may have a stranger's model under it.
-    if commit is None and not Path(name, CONFIG).is_file():
-        warnings.warn(f"{name} is gone, so no tokenizer is saved; pass tokenizer=", stacklevel=4)
+    # The name may have been a folder's, and the hub may have a stranger's model under it.
+    if not Path(name, CONFIG).is_file() and not (commit := commit or only_cached_commit(name)):
+        warnings.warn(
+            f"{name} is gone or its revision unknown, so no tokenizer is saved; pass tokenizer=",
+            stacklevel=4,
+        )
         return
     try:
         source = Source(name, commit)

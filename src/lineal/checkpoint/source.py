@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import huggingface_hub
 from huggingface_hub.errors import HFValidationError
+from huggingface_hub.file_download import repo_folder_name
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -43,6 +44,16 @@ _COMPANIONS = (
 )
 """What a copy of a model takes along. Weights in other formats are not among them."""
 _CODE = "*.py"
+
+
+def only_cached_commit(name: str) -> str | None:
+    """The commit of this hub model that the machine has fetched, if there is just one."""
+    try:
+        folder = repo_folder_name(repo_id=name, repo_type="model")
+    except HFValidationError:
+        return None
+    commits = list(Path(huggingface_hub.constants.HF_HUB_CACHE, folder).glob("snapshots/*"))
+    return commits[0].name if len(commits) == 1 else None
 
 
 class Source:

@@ -27,6 +27,8 @@ PLAIN_FORWARD = "_lineal_plain_forward"
 
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype)
 _MODE_QUERIES = ("is_grad_enabled", "is_autocast_enabled", "is_inference_mode_enabled")
+_PASS_ON = {("transformers", "forward_with_checkpointing"), ("kernels", "new_forward")}
+"""Wrappers, by package and name, that only hand a call on but cannot take a stand-in."""
 
 
 class Untraceable(Exception):
@@ -97,6 +99,8 @@ class Trace:
 
     def entering(self, function: Any) -> Any:
         """Return `function`, having noted any question in it that a trace would answer wrongly."""
+        while _origin(function) in _PASS_ON and hasattr(function, "__wrapped__"):
+            function = function.__wrapped__
         question = _question_in(getattr(inspect.unwrap(function), "__code__", None))
         if question is not None:
             self.doubt(f"depends on {question}()")
@@ -180,6 +184,13 @@ def is_constant(value: object) -> bool:
     if isinstance(value, tuple):
         return all(is_constant(item) for item in value)
     return type(value) in _CONSTANTS
+
+
+def _origin(function: object) -> tuple[str, str] | None:
+    """Where a function was written, which `functools.wraps` does not disguise."""
+    if not isinstance(function, types.FunctionType):
+        return None
+    return function.__globals__.get("__name__", "").partition(".")[0], function.__code__.co_name
 
 
 def _mode() -> tuple[bool, int]:
