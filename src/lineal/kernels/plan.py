@@ -278,7 +278,7 @@ def _plan_portable(
     tile_m = 128 if m > FEW_ROWS else 16 if m <= 16 else 32 if streams else 64
     tile_n = min(block[0], 64)
     # The sums and a partial result must fit the registers.
-    is_heavy = element == "fp32" or (product.b.power_of_two and gpu.family != "hopper")
+    is_heavy = element == "fp32" or (product.b.columns != WHOLE and gpu.family != "hopper")
     warps = 8 if tile_m * tile_n * (2 if is_heavy else 1) > 64 * 64 else 4
     # Without a limit of ours, the assembler spills from these to fit one more program.
     is_tight = gpu.family != "hopper" or (element == "fp16" and step == 16)
