@@ -1,3 +1,6 @@
+import sys
+from types import ModuleType
+
 import pytest
 import torch
 
@@ -37,6 +40,14 @@ def test_a_dead_piece_of_one_row_is_caught(bench, suites, monkeypatch, name, dam
     monkeypatch.setattr(ops, "matmul_nt", damaged)
     with pytest.raises(WrongResult):
         suites[name].measure(bench)
+
+
+@pytest.mark.parametrize("name", ["matmul", "quantize"])
+def test_fbgemm_is_never_given_host_memory(bench, suites, monkeypatch, name):
+    monkeypatch.setitem(sys.modules, "fbgemm_gpu.experimental.gen_ai", ModuleType("gen_ai"))
+    entries = suites[name].measure(bench)[0]["entries"]
+    reasons = {entry["reason"] for key, entry in entries.items() if key.startswith("FBGEMM")}
+    assert reasons == {"ValueError: FBGEMM needs CUDA tensors, but these are on cpu"}
 
 
 def test_a_wrong_weight_gradient_is_caught(bench, suites, monkeypatch):

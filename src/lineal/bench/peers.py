@@ -16,14 +16,21 @@ def scaled_mm(a: Operand, b: Operand, *, fast: bool = False) -> Call:
 
 
 def fbgemm_matmul(a: Operand, b: Operand, *, fast: bool = False) -> Call:
-    importlib.import_module("fbgemm_gpu.experimental.gen_ai")
+    _load_fbgemm(a.data)
     arguments = (a.data, b.data, scale_of(a).view(-1), scale_of(b).view(-1))
     return lambda: [torch.ops.fbgemm.f8f8bf16_rowwise(*arguments, use_fast_accum=fast)]
 
 
 def fbgemm_quantize(x: Tensor) -> Call:
-    importlib.import_module("fbgemm_gpu.experimental.gen_ai")
+    _load_fbgemm(x)
     return lambda: torch.ops.fbgemm.quantize_fp8_per_row(x)
+
+
+def _load_fbgemm(operand: Tensor) -> None:
+    importlib.import_module("fbgemm_gpu.experimental.gen_ai")
+    # It would launch its kernel on the host's addresses, which ruins the CUDA context.
+    if not operand.is_cuda:
+        raise ValueError(f"FBGEMM needs CUDA tensors, but these are on {operand.device}")
 
 
 def torchao_training(model: nn.Module, recipe: str = "rowwise") -> nn.Module:

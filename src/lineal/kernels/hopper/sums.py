@@ -120,8 +120,9 @@ def sum_promoted(ring, stage, phase, steps, never, FIRST: gl.constexpr, C: gl.co
             # Naming the last result, which is not read, keeps this one in the same registers.
             pending = warpgroup_mma(rows, columns, partial, use_acc=False, is_async=True)
             partial = warpgroup_mma_wait(0, (pending,))
-            if C.shared_b_scale and part + 1 < PARTS:
-                # Else the scales' product lands between the multiplies and stalls them, by 6 %.
+            if C.blockwise and PARTS == 2 and part == (0 if C.shared_b_scale else 1):
+                # Else other work lands between the multiplies and stalls them, by 3 to 9 %.
+                # Row scales and short tiles gain nothing from this.
                 _end_basic_block(never)
             if part + 1 == PARTS:
                 mbarrier.arrive(ring.empty.index(stage))
