@@ -12,6 +12,7 @@ COLORS = {
     compiled.TENSORWISE: "0.6",
     model.CONVERTED: "#8fbbe0",
     model.FUSED: "#1f66a8",
+    compiled.FUSED_COMPILED: "#123d66",
 }
 _OURS = (model.CONVERTED, model.FUSED)
 
@@ -20,7 +21,7 @@ def draw(results: Report) -> Figure:
     """Each bar is a ratio to the bf16 that took turns with it."""
     cases = results["suites"]["model"]
     peers = {case["name"]: case for case in results["suites"]["compiled"]}
-    figure = Figure(figsize=(10, 2.9), layout="constrained")
+    figure = Figure(figsize=(10, 3.2), layout="constrained")
     panels = figure.subplots(1, len(cases), sharex=True, sharey=True)
     for axes, ours in zip(panels, cases, strict=True):
         for row, (name, color) in enumerate(COLORS.items()):

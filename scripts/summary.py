@@ -35,7 +35,11 @@ class Result(NamedTuple):
 def headline(results: Report) -> Table:
     suites = results["suites"]
     rivals = [
-        Result(f"fused Llama, {case['name']}", *_against_fastest(case, _COMPILED_PEERS))
+        Result(f"{label}, {case['name']}", *_against_fastest(case, ours, _COMPILED_PEERS))
+        for label, ours in (
+            ("fused Llama, not compiled", model.FUSED),
+            ("fused Llama, compiled", compiled.FUSED_COMPILED),
+        )
         for case in suites["compiled"]
     ]
     rows = [*_llama(suites["model"]), *rivals, *_matmul(suites["matmul"])[:2]]
@@ -142,8 +146,8 @@ def _llama(cases: Sequence[Case]) -> list[Result]:
     ]
 
 
-def _against_fastest(case: Case, names: Sequence[str]) -> tuple[str, float | None]:
-    ratios = {name: ratio for name in names if (ratio := speedup(case, model.FUSED, [name]))}
+def _against_fastest(case: Case, ours: str, names: Sequence[str]) -> tuple[str, float | None]:
+    ratios = {name: ratio for name in names if (ratio := speedup(case, ours, [name]))}
     return min(ratios.items(), key=lambda item: item[1], default=("no compiled peer ran", None))
 
 

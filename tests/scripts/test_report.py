@@ -33,7 +33,7 @@ def made_up_suites():
     """Round numbers, in which lineal wins some contests and loses others."""
     products = dict.fromkeys(matmul.ROWWISE, 10) | {"FBGEMM": 12, "_scaled_mm fast": 4, "lineal": 8}
     ours = {"bf16": 300, model.CONVERTED: 250, model.FUSED: 200}
-    rivals = ours | {compiled.COMPILED: 240, compiled.ROWWISE: 160}
+    rivals = ours | {compiled.COMPILED: 240, compiled.ROWWISE: 160, compiled.FUSED_COMPILED: 128}
     layer = {"bf16": 10, "lineal fp8": 20}
     steps = [f"{work}, {llama.SIZES}" for work in ("training step", "prefill")]
     curve = {sparse.DENSE: 10, sparse.DENSE_FP8: 6, sparse.ours("bf16", 64): 5}
@@ -96,6 +96,7 @@ def test_regions_are_rewritten_with_losses_like_wins_and_then_stay(script, check
     readme, page = ((checkout / name).read_text() for name in ("README.md", "docs/benchmarks.md"))
     assert readme.startswith("Before.\n") and "\nAfter.\n" in readme and "stale" not in readme
     assert "| eager bf16 | 1.50x |" in readme and "| torchao rowwise, compiled | 0.80x |" in readme
+    assert "| torchao rowwise, compiled | 1.25x |" in readme
     assert "](docs/speed.png)" in readme and "](speed.png)" in page
     assert (checkout / "docs" / "speed.png").read_bytes().startswith(b"\x89PNG")
     assert "| fp8 | 2.0100 | +0.50 % |" in page and "| dense | 1,000 |" in page
