@@ -135,7 +135,7 @@ def test_a_peer_that_did_not_run_is_not_named_as_beaten(script, checkout):
     assert "torchao rowwise, compiled: failed (it crashed)" in regions["compiled"]
     panel = regions["speed"].draw(regions["speed"].data).axes[0]
     labels = [text.get_text() for text in panel.texts]
-    assert labels == ["1.25x", "failed", "not measured", "1.20x", "1.50x"]
+    assert labels == ["1.25x", "failed", "not measured", "1.20x", "1.50x", "2.34x"]
 
 
 @pytest.mark.parametrize(
