@@ -1,4 +1,5 @@
 import warnings
+from functools import partial
 
 import pytest
 import ranks
@@ -18,6 +19,7 @@ from parallel.blocks import (
 from parallel.routes import counting
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
 
 import lineal
 from lineal.parallel import schedule
@@ -153,6 +155,83 @@ def learnt_activation(me):
 @ranks.at_sizes(2)
 def test_a_module_between_a_column_and_a_row_layer_gets_its_whole_gradient(size):
     ranks.run(learnt_activation, size)
+
+
+class Between(nn.Module):
+    """Ways for something replicated to act on a column layer's features."""
+
+    def __init__(self, way):
+        super().__init__()
+        self.up, self.act, self.down = nn.Linear(64, 96), nn.PReLU(), nn.Linear(96, 64)
+        self.gate, self.scale, self.way = nn.Linear(64, 1), nn.Parameter(torch.ones(1)), way
+        self.up.requires_grad_(way != "frozen")
+
+    def forward(self, x):
+        factors = {"gate": self.gate(x), "parameter": self.scale, "input": x[..., :1]}
+        h = self.up(x) * factors.get(self.way, 1)
+        if self.way == "reentrant":
+            return self.down(checkpoint(self.act, h, use_reentrant=True))
+        if self.way == "reentrant with the row layer":
+            return checkpoint(lambda h: self.down(h.relu()), h, use_reentrant=True)
+        return self.down(self.act(h))
+
+
+def partial_gradients(me):
+    pair = {"up": "column", "down": "row"}
+    whole = {"up": "column-gather", "down": "row-split"}
+    for way, complaint, cure in (
+        ("frozen", "act runs between", pair | {"act": "per-head"}),
+        ("reentrant", "act runs between", pair | {"act": "per-head"}),
+        ("gate", "the input of down also depends", whole),
+        ("parameter", "the input of down also depends", whole),
+        ("input", "the input of down also depends", whole),
+        ("reentrant with the row layer", None, pair),
+    ):
+        x = tokens().requires_grad_(way == "input")
+        if complaint is not None:
+            with pytest.raises(ValueError, match=complaint):
+                lineal.parallelize(twins(Between(way))[1], line(me), pair)(x).sum().backward()
+        plain, model = twins(Between(way))
+        for each in (plain, lineal.parallelize(model, line(me), cure)):
+            each(x).square().sum().backward()
+        for name, parameter in plain.named_parameters():
+            if parameter.grad is not None:
+                got = model.get_parameter(name).grad.full_tensor()
+                torch.testing.assert_close(got, parameter.grad, rtol=1e-4, atol=1e-3)
+
+
+@ranks.at_sizes(2)
+def test_a_partial_gradient_is_an_error_whose_cure_works(size):
+    ranks.run(partial_gradients, size)
+
+
+def block_with_a_parameter(me):
+    from transformers.modeling_layers import GradientCheckpointingLayer
+
+    class Block(GradientCheckpointingLayer):
+        def __init__(self):
+            super().__init__()
+            self.up, self.down = nn.Linear(64, 96), nn.Linear(96, 64)
+            self.scale = nn.Parameter(torch.rand(64))
+
+        def forward(self, x):
+            return x + self.scale * self.down(self.up(x).relu())
+
+    for reentrant in (False, True):
+        (plain, model), x = twins(nn.Sequential(Block())), tokens().requires_grad_()
+        lineal.parallelize(model, line(me), {"0.up": "column", "0.down": "row"})
+        model[0].gradient_checkpointing = True
+        model[0]._gradient_checkpointing_func = partial(checkpoint, use_reentrant=reentrant)
+        for each in (plain, model):
+            each(x).square().sum().backward()
+        assert_agree(gradients(model), gradients(plain), 10 * EXACT)
+        assert isinstance(model[0].scale, DTensor)
+
+
+@ranks.at_sizes(2)
+def test_transformers_can_checkpoint_a_block_that_has_a_parameter_of_its_own(size):
+    pytest.importorskip("transformers")
+    ranks.run(block_with_a_parameter, size)
 
 
 def refusals(me):

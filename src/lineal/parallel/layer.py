@@ -12,11 +12,11 @@ from lineal.formats import UNSCALED, Scaling, require_float_tensor
 from lineal.nn import functional as one_rank
 from lineal.nn.blocks import require_block_fits
 from lineal.nn.linear import QuantizedLayer, require_microbatch_flag
-from lineal.parallel import borders, functional, schedule, sharing
+from lineal.parallel import borders, functional, parts, schedule, sharing
 from lineal.parallel.choice import chosen_transport
 from lineal.parallel.eager import eager
 from lineal.parallel.message import Layout
-from lineal.parallel.replicas import local, mark_as_part
+from lineal.parallel.replicas import local
 from lineal.parallel.shards import chunk_sizes
 from lineal.parallel.sparsity import Sparsity, kept_blocks, require_covered
 from lineal.parallel.weights import LocalWeight
@@ -64,7 +64,7 @@ class ParallelLayer(QuantizedLayer):
         if dim is None:
             x = sharing.shared(self, x, (group,), lambda x: borders.sum_gradient(x, group))
             y = self._local_linear(x, bias, is_first_microbatch)
-            return borders.join(y, -1, shape[0], group) if whole_features else mark_as_part(y)
+            return borders.join(y, -1, shape[0], group) if whole_features else parts.begin(y)
         weight = self._local_weight(x, bias, is_first_microbatch)
         scaling = activation_scaling(recipe, sparse=weight.is_sparse)
         gathered = sharing.shared(
@@ -79,6 +79,7 @@ class ParallelLayer(QuantizedLayer):
         _, mesh, _, dim, whole_features, transport, _ = self._sharding
         group, bias = mesh.get_group(), None if self.bias is None else local(self.bias)
         if dim is None:
+            parts.end()
             x = borders.split(x, -1, group) if whole_features else x
             y = borders.sum_terms(self._local_linear(x, None, is_first_microbatch), group)
             return y if bias is None else y + bias.to(y.dtype)

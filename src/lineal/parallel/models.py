@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import TypeVar
 
 from torch import nn
@@ -12,6 +13,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from lineal import selection
 from lineal.formats import require_choice
 from lineal.nn.linear import require_module
+from lineal.parallel import parts
 from lineal.parallel.choice import transport_for
 from lineal.parallel.layer import ParallelLayer, device_of
 from lineal.parallel.replicas import LocalView, distributed
@@ -74,10 +76,11 @@ def parallelize(
         layer: _style(role, sequence_dim if layer in inside else None, transport)
         for layer, role in ((model.get_submodule(name), role) for name, role in sharded.items())
     }
-    per_head = {
-        module
-        for name, role in roles.items()
-        if role == "per-head"
+    sums_gradients = {
+        module: role == "per-head"
+        for role in ("replicate", "per-head")
+        for name in roles
+        if roles[name] == role
         for module in model.get_submodule(name).modules()
     }
     if stacks:
@@ -85,7 +88,11 @@ def parallelize(
 
     for layer, style in styles.items():
         style._apply(layer, mesh)
-    _replicate(model, mesh, inside | per_head)
+    _replicate(model, mesh, sums_gradients | dict.fromkeys(inside, True))
+    model.register_forward_pre_hook(parts.end, prepend=True)
+    for name, role in sharded.items():
+        if role == "row" and (layer := model.get_submodule(name)) not in inside:
+            layer.register_forward_pre_hook(partial(parts.require_summed, name), with_kwargs=True)
     for stack in stacks:
         Stretch(mesh, sequence_dim).enclose(stack[0], stack[-1])
     return share_inputs(model)
@@ -206,13 +213,13 @@ def _style(role: str, sequence_dim: int | None, transport: str) -> Style:
     return RowParallel(sequence_dim=sequence_dim, split_input=whole, transport=transport)
 
 
-def _replicate(model: nn.Module, mesh: DeviceMesh, see_parts: set[nn.Module]) -> None:
+def _replicate(model: nn.Module, mesh: DeviceMesh, sums_gradients: dict[nn.Module, bool]) -> None:
     replicas: dict[nn.Parameter, nn.Parameter] = {}
-    for module in model.modules():
+    for label, module in model.named_modules():
         parameters = dict(module.named_parameters(recurse=False, remove_duplicate=False))
         if parameters and not isinstance(module, ParallelLayer):
             for name, parameter in parameters.items():
                 if parameter not in replicas:
                     replicas[parameter] = distributed(parameter, mesh, Replicate())
                 module.register_parameter(name, replicas[parameter])
-            LocalView(module, sums_gradients=module in see_parts)
+            LocalView(label, module, sums_gradients.get(module))

@@ -5,20 +5,22 @@ plain tensors. While their module runs, it sees plain tensors.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import BackwardCFunction
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, distribute_tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_leaves
 
-from lineal.parallel import borders
+from lineal.parallel import borders, parts
 from lineal.parallel.eager import eager
 
-_REPLACED, _PART = "_lineal_sharded", "_lineal_part"
+_REPLACED = "_lineal_sharded"
+_CHECKPOINT = "_gradient_checkpointing_func"
+"""Later releases of transformers recompute a block through this, and so without its hooks."""
 
 
 def distributed(
@@ -55,56 +57,40 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def mark_as_part(y: Tensor) -> Tensor:
-    """`y` has only this rank's features."""
-    if y.grad_fn is not None:
-        y.grad_fn.metadata[_PART] = True  # type: ignore[index]
-    return y
-
-
-def _come_from_a_part(nodes: list[Any]) -> bool:
-    """Whether torch's own operators lead here from a marked tensor. Exchanges are Functions."""
-    seen = set(nodes)
-    while nodes:
-        node = nodes.pop()
-        if _PART in node.metadata:
-            return True
-        if not isinstance(node, BackwardCFunction):
-            earlier = {before for before, _ in node.next_functions if before is not None} - seen
-            seen |= earlier
-            nodes += earlier
-    return False
-
-
 class LocalView:
     """The pair of hooks that shows a module the local tensors of its parameters."""
 
-    def __init__(self, module: nn.Module, sums_gradients: bool) -> None:
-        self.names = [name for name, value in module._parameters.items() if value is not None]
+    def __init__(self, name: str, module: nn.Module, sums_gradients: bool | None) -> None:
+        self.label = name
+        self.names = [key for key, value in module._parameters.items() if value is not None]
         self.sums_gradients = sums_gradients
-        """Each rank feeds the module only some of the tokens, or some of the heads."""
-        self.is_settled = sums_gradients
-        self.hidden: list[dict[str, Tensor | None]] = []
+        """Each rank feeds the module only some tokens or heads. None until a call has shown it."""
+        self.ran_between = False
+        self.hidden: list[dict[str, Any]] = []
         module.register_forward_pre_hook(self.show, with_kwargs=True)
         module.register_forward_hook(self.restore, always_call=True, prepend=True)
 
     @eager
     def show(self, module: nn.Module, *inputs: Any) -> None:
         self.restore(module)  # An interrupt skips the second hook.
-        if not self.is_settled and torch.is_grad_enabled():
-            # Plans leave out modules between a column and a row layer, such as a learnt activation.
-            nodes = [x.grad_fn for x in tree_leaves(inputs) if isinstance(x, Tensor) and x.grad_fn]
-            self.is_settled, self.sums_gradients = bool(nodes), _come_from_a_part(nodes)
-        # The instance's own attributes come before its parameters. DDP keeps DTensors there.
-        hidden: dict[str, Tensor | None] = {}
-        self.hidden.append(hidden)
+        if self.sums_gradients is None:
+            self._settle(module, inputs)
+        shown: dict[str, Any] = {}
         for name in self.names:
             value = getattr(module, name)
             if isinstance(value, DTensor):
-                plain = value.to_local()
+                shown[name] = value.to_local()
                 if self.sums_gradients:
-                    plain = borders.sum_gradient(plain, value.device_mesh.get_group())
-                hidden[name], module.__dict__[name] = module.__dict__.get(name), plain
+                    group = value.device_mesh.get_group()
+                    shown[name] = parts.mark(borders.sum_gradient(shown[name], group))
+        if _CHECKPOINT in module.__dict__:
+            checkpoint = module.__dict__[_CHECKPOINT]
+            shown[_CHECKPOINT] = lambda forward, *args, **kwargs: checkpoint(
+                functools.partial(self._run, module, forward), *args, **kwargs
+            )
+        # The instance's own attributes come before its parameters. DDP keeps DTensors there.
+        self.hidden.append({name: module.__dict__.get(name) for name in shown})
+        module.__dict__.update(shown)
 
     @eager
     def restore(self, module: nn.Module, *_: Any) -> None:
@@ -113,3 +99,26 @@ class LocalView:
                 del module.__dict__[name]
             else:
                 module.__dict__[name] = before
+
+    def _run(self, module: nn.Module, forward: Callable[..., Any], *args: Any) -> Any:
+        self.show(module, args)
+        try:
+            return forward(*args)
+        finally:
+            self.restore(module)
+
+    def _settle(self, module: nn.Module, inputs: Any) -> None:
+        """Plans leave out modules between a column and a row layer, such as a learnt activation."""
+        self.ran_between |= parts.is_between()
+        trains = any(getattr(getattr(module, n), "requires_grad", False) for n in self.names)
+        if not trains or not torch.is_grad_enabled():
+            return
+        nodes = [x.grad_fn for x in tree_leaves(inputs) if isinstance(x, Tensor) and x.grad_fn]
+        is_part = parts.come_from_a_part(nodes)
+        if self.ran_between and not is_part:
+            raise ValueError(
+                f"{self.label} runs between a column and a row layer, and autograd does not show "
+                "what it is fed; plan it as 'per-head' if that is this rank's features, or else "
+                "as 'replicate'"
+            )
+        self.sums_gradients = is_part

@@ -1,0 +1,89 @@
+"""Between a column and a row layer a rank has only a part of the features.
+
+A replicated tensor that is used there gets only a part of its gradient, unless the ranks sum it.
+"""
+
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+
+from lineal.parallel.eager import eager
+
+_PART = "_lineal_part"
+
+
+class _Position(threading.local):
+    is_between = False
+
+
+_position = _Position()
+
+
+def begin(y: Tensor) -> Tensor:
+    """`y` is a column layer's output."""
+    _position.is_between = True
+    return mark(y)
+
+
+@eager
+def end(*_: Any) -> None:
+    _position.is_between = False
+
+
+def is_between() -> bool:
+    """Whether a column layer has run and no row layer since. Recomputation has its own order."""
+    return _position.is_between and not _is_in_backward()
+
+
+def mark(y: Tensor) -> Tensor:
+    """What lies behind `y` takes care of a partial gradient."""
+    if y.grad_fn is not None:
+        y.grad_fn.metadata[_PART] = True  # type: ignore[index]
+    return y
+
+
+def come_from_a_part(nodes: list[Any]) -> bool:
+    """Whether torch's own operators lead here from a marked tensor. Exchanges are Functions."""
+    seen = set(nodes)
+    while nodes:
+        node = nodes.pop()
+        if _PART in node.metadata:
+            return True
+        if not isinstance(node, BackwardCFunction):
+            nodes += _earlier(node, seen)
+    return False
+
+
+@eager
+def require_summed(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """A hook of the row layer `name`: its input's gradient must reach only marked tensors."""
+    x = args[0] if args else kwargs.get("input")
+    nodes: list[Any] = [x.grad_fn] if isinstance(x, Tensor) and x.grad_fn is not None else []
+    seen = set(nodes)
+    while nodes:
+        node = nodes.pop()
+        # A compiled graph does not show which of its inputs feed which output.
+        if _PART in node.metadata or node.name() == "CompiledFunctionBackward":
+            continue
+        leaf = getattr(node, "variable", None)
+        # Reentrant checkpointing recomputes from leaves that stand for any tensor.
+        if leaf is not None and (isinstance(leaf, nn.Parameter) or not _is_in_backward()):
+            raise ValueError(
+                f"the input of {name} also depends on a tensor that all ranks hold whole, which "
+                "would get only one rank's part of its gradient; if that is a Parameter, plan its "
+                "module as 'per-head', and otherwise use 'column-gather' and 'row-split' here"
+            )
+        nodes += _earlier(node, seen)
+
+
+def _earlier(node: Any, seen: set[Any]) -> set[Any]:
+    found = {before for before, _ in node.next_functions if before is not None} - seen
+    seen |= found
+    return found
+
+
+def _is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
