@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lineal.bench import async_model, peers
-from lineal.bench.async_model import unquantized_check
-from lineal.bench.checks import Check, bits_check, product_check, reference_copy
+from lineal.bench.checks import Check, bits_check, product_check, reference_copy, unquantized_check
 from lineal.bench.contest import Bench, Case, Contender, Entry
 from lineal.bench.mlp import MEASURED_FORMATS
 from lineal.bench.tables import Table, ratio_cell, speedup, time_cell

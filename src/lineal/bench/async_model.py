@@ -12,11 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lineal import ops
-from lineal.bench.checks import Check, bits_check, product_check, reference_copy
+from lineal.bench.checks import Check, bits_check, product_check, reference_copy, unquantized_check
 from lineal.bench.contest import Bench, Case, Contender
 from lineal.bench.tables import Table, ratio_cell, time_cell
 from lineal.bench.timing import Call
-from lineal.formats import FORMATS, SCALINGS, UNSCALED, Scaling
+from lineal.formats import FORMATS, UNSCALED, Scaling
 from lineal.operand import Operand, plain
 from lineal.parallel import signalled
 from lineal.parallel.message import Layout
@@ -67,11 +67,6 @@ def tables(cases: Sequence[Case]) -> list[Table]:
             modelled,
         ),
     ]
-
-
-def unquantized_check(a: Tensor, b: Tensor) -> Check:
-    one = torch.ones((1, 1), device=a.device)
-    return product_check(*(Operand(x, one, SCALINGS["tensor"]) for x in (a, b)))
 
 
 def _gather(bench: Bench, cards: int, m: int, n: int, k: int) -> Case:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lineal import reference
-from lineal.formats import Scaling
+from lineal.formats import SCALINGS, Scaling
 from lineal.operand import Operand, empty_operand
 
 Check = Callable[[Sequence[Tensor]], None]
@@ -55,6 +55,11 @@ def product_check(a: Operand, b: Operand) -> Check:
         require_all(within, "elements of the product are outside their bound against float64")
 
     return check
+
+
+def unquantized_check(a: Tensor, b: Tensor) -> Check:
+    one = torch.ones((1, 1), device=a.device)
+    return product_check(*(Operand(x, one, SCALINGS["tensor"]) for x in (a, b)))
 
 
 def bits_check(expected: dict[str, Tensor]) -> Check:

@@ -39,8 +39,8 @@ class Sizes(NamedTuple):
 SIZES = Sizes()
 
 
-def build(sizes: Sizes, device: torch.device) -> Any:
-    """Each layer keeps the size of its input, so that the output depends on all of them."""
+def decoder(sizes: Sizes, device: torch.device) -> Any:
+    """transformers' Llama in bf16, with random weights and no head."""
     transformers = _transformers()
     config = transformers.LlamaConfig(
         vocab_size=4,
@@ -53,7 +53,12 @@ def build(sizes: Sizes, device: torch.device) -> Any:
         initializer_range=sizes.width**-0.5,
     )
     with device:
-        model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16)
+        return transformers.AutoModel.from_config(config, dtype=torch.bfloat16)
+
+
+def build(sizes: Sizes, device: torch.device) -> Any:
+    """Each layer keeps the size of its input, so that the output depends on all of them."""
+    model = decoder(sizes, device)
     model.embed_tokens.requires_grad_(False)
     for layer in model.layers:
         nn.init.normal_(layer.mlp.down_proj.weight, std=sizes.hidden**-0.5)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lineal.bench import llama
 from lineal.bench.checks import SEGMENT, Check, require_all
 from lineal.bench.contest import CONTROL, Bench, Case, Contender
 from lineal.bench.memory import _storage_bytes
@@ -87,21 +88,10 @@ def tables(cases: Sequence[Case]) -> list[Table]:
 
 def _with_adapters(sizes: Sizes, device: torch.device) -> Any:
     """One decoder layer, with an adapter on each of its seven linear layers."""
-    peft, transformers = map(importlib.import_module, ("peft", "transformers"))
-    config = transformers.LlamaConfig(
-        vocab_size=4,
-        hidden_size=sizes.width,
-        intermediate_size=sizes.hidden,
-        num_hidden_layers=1,
-        num_attention_heads=sizes.heads,
-        num_key_value_heads=sizes.key_value_heads,
-        max_position_embeddings=sizes.length,
-        initializer_range=sizes.width**-0.5,
-        use_cache=False,
-    )
-    with device:
-        model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16)
-    model.norm = nn.Identity()
+    peft = importlib.import_module("peft")
+    one_layer = llama.Sizes(*sizes[:4], layers=1, length=sizes.length, cached_tokens=0)
+    model = llama.decoder(one_layer, device)
+    model.norm, model.config.use_cache = nn.Identity(), False
     # By default one half of an adapter starts at zero, and the other's gradient with it.
     adapters = peft.LoraConfig(
         r=sizes.rank, lora_alpha=sizes.rank, target_modules="all-linear", init_lora_weights=False

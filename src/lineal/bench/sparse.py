@@ -12,12 +12,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lineal import ops, sparse_ops, sparse_reference
-from lineal.bench.checks import Check, product_check, reference_copy, segment_check
+from lineal.bench.checks import (
+    product_check,
+    reference_copy,
+    segment_check,
+    unquantized_check,
+)
 from lineal.bench.contest import CONTROL, Bench, Case, Contender, Entry
 from lineal.bench.memory import _storage_bytes
 from lineal.bench.tables import Table, control_ratio, ratio_cell, speedup, time_cell
 from lineal.bench.timing import Call
-from lineal.formats import FORMATS, SCALINGS, UNSCALED
+from lineal.formats import FORMATS, UNSCALED
 from lineal.kernels import describe_sparse_matmul
 from lineal.kernels.gpu import gpu_of
 from lineal.kernels.plan import Product, dense_is_faster, plan_sampled
@@ -198,7 +203,7 @@ def _bf16(
         return lambda: [F.linear(rows, weight)]
 
     prepare = _copies(bench, call, x, matrix, pattern)
-    check = _bf16_check(x, matrix)
+    check = unquantized_check(x, matrix)
     contender = Contender(name, prepare, check, ours=pattern is not None)
     return _Entrant(contender, pattern is not None and _multiplies_densely(x, pattern, "none"))
 
@@ -225,13 +230,8 @@ def _bsr(x: Tensor, matrix: Tensor, pattern: Pattern) -> _Entrant:
         weight = matrix.to_sparse_bsr(pattern.block)
         return [lambda: [F.linear(x, weight)]]
 
-    check = _bf16_check(x, matrix)
+    check = unquantized_check(x, matrix)
     return _Entrant(Contender(bsr(pattern.block[0]), prepare, check, graph=False))
-
-
-def _bf16_check(x: Tensor, matrix: Tensor) -> Check:
-    one = torch.ones(1, 1, device=x.device)
-    return product_check(*(Operand(side, one, SCALINGS["tensor"]) for side in (x, matrix)))
 
 
 def _copies(

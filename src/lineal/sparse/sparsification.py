@@ -19,9 +19,6 @@ from lineal.nn.sparse_weight import is_packed, unpack
 from lineal.pattern import Pattern
 from lineal.sparse_reference import to_blocks
 
-Layers = dict[nn.Module, list[str]]
-"""Layers with their names."""
-
 
 def sparsify(model: Model, block: Block = 64, *, skip: selection.Globs = ()) -> Model:
     """Pack the zero blocks that the linear layers of `model` have, in place, and return it.
