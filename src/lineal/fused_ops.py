@@ -1,11 +1,9 @@
 """Dispatch for the quantizers that compute their own input, as `ops` does it for the plain one."""
 
-from types import ModuleType
-
 import torch
 from torch import Tensor
 
-from lineal import fused_reference, kernels, ops
+from lineal import fused_reference, ops
 from lineal.formats import SCALINGS, Scaling
 from lineal.operand import Copies, Operand
 
@@ -20,14 +18,16 @@ def quantize_gated(
     if ops.is_direct(gate, up):
         return quantize_gated_now(gate, up, activation, scaling, columnwise)
     flat = torch.ops.lineal.quantize_gated(gate, up, activation, scaling.name, columnwise)
-    return _unflatten(flat, scaling, True, columnwise)
+    return ops._unflatten(flat, scaling, True, columnwise)
 
 
 def quantize_gated_now(
     gate: Tensor, up: Tensor, activation: str, scaling: Scaling, columnwise: bool
 ) -> Copies:
     copies = ops._empty_copies(gate, scaling, True, columnwise)
-    _backend(gate).quantize_gated(gate.contiguous(), up.contiguous(), activation, copies)
+    ops.backend_for(gate, fused_reference).quantize_gated(
+        gate.contiguous(), up.contiguous(), activation, copies
+    )
     return copies
 
 
@@ -48,8 +48,8 @@ def quantize_gated_gradients(
     )
     half = len(flat) // 2
     return (
-        _unflatten(flat[:half], scaling, rowwise, columnwise),
-        _unflatten(flat[half:], scaling, rowwise, columnwise),
+        ops._unflatten(flat[:half], scaling, rowwise, columnwise),
+        ops._unflatten(flat[half:], scaling, rowwise, columnwise),
     )
 
 
@@ -65,7 +65,7 @@ def quantize_gated_gradients_now(
     of_gate = ops._empty_copies(gate, scaling, rowwise, columnwise)
     of_up = ops._empty_copies(gate, scaling, rowwise, columnwise)
     # A saved-tensor hook may hand back any layout.
-    _backend(gate).quantize_gated_gradients(
+    ops.backend_for(gate, fused_reference).quantize_gated_gradients(
         dh.contiguous(), gate.contiguous(), up.contiguous(), activation, of_gate, of_up
     )
     return of_gate, of_up
@@ -94,7 +94,7 @@ def _rms_norm_now(
         out, inverse_rms = _empty_normed(x)
     columns = x.shape[-1]
     matrix, result = x.contiguous().view(-1, columns), out.view(-1, columns)
-    _backend(x).quantize_normed(
+    ops.backend_for(x, fused_reference).quantize_normed(
         matrix, weight.contiguous(), eps, form, result, inverse_rms, rowwise
     )
     return out, inverse_rms
@@ -102,19 +102,6 @@ def _rms_norm_now(
 
 def _empty_normed(x: Tensor) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape), x.new_empty(x.numel() // x.shape[-1], dtype=torch.float32)
-
-
-def _backend(tensor: Tensor) -> ModuleType:
-    if tensor.is_cuda and tensor.numel() > 0:
-        return kernels.backend(tensor.device) or fused_reference
-    return fused_reference
-
-
-def _unflatten(flat: list[Tensor], scaling: Scaling, rowwise: bool, columnwise: bool) -> Copies:
-    return (
-        Operand(flat[0], flat[1], scaling) if rowwise else None,
-        Operand(flat[-2], flat[-1], scaling) if columnwise else None,
-    )
 
 
 def _quantize_gated(
@@ -142,18 +129,18 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float, form: str) -> tuple[Tensor,
     return _rms_norm_now(x, weight, eps, form, None)
 
 
-def _fake_copies(like: Tensor, scaling: str, rowwise: bool, columnwise: bool) -> list[Tensor]:
-    return ops._flatten(ops._empty_copies(like, SCALINGS[scaling], rowwise, columnwise))
-
-
 ops.register(
     "quantize_gated",
     _quantize_gated,
-    lambda gate, up, activation, scaling, columnwise: _fake_copies(gate, scaling, True, columnwise),
+    lambda gate, up, activation, scaling, columnwise: ops._fake_copies(
+        gate, scaling, True, columnwise
+    ),
 )
 ops.register(
     "quantize_gated_gradients",
     _quantize_gated_gradients,
-    lambda dh, gate, up, activation, *wanted: _fake_copies(dh, *wanted) + _fake_copies(dh, *wanted),
+    lambda dh, gate, up, activation, *wanted: (
+        ops._fake_copies(dh, *wanted) + ops._fake_copies(dh, *wanted)
+    ),
 )
 ops.register("rms_norm", _rms_norm, lambda x, weight, eps, form: _empty_normed(x))

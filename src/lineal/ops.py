@@ -58,10 +58,7 @@ def quantize(
     if is_direct(x):
         return quantize_now(x, scaling, rowwise, columnwise, amax_limit)
     flat = torch.ops.lineal.quantize(x.detach(), scaling.name, rowwise, columnwise, amax_limit)
-    return (
-        Operand(flat[0], flat[1], scaling) if rowwise else None,
-        Operand(flat[-2], flat[-1], scaling) if columnwise else None,
-    )
+    return _unflatten(flat, scaling, rowwise, columnwise)
 
 
 def quantize_now(
@@ -69,7 +66,7 @@ def quantize_now(
 ) -> Copies:
     """The direct call, for real tensors."""
     copies = _empty_copies(x, scaling, rowwise, columnwise)
-    _backend(x).quantize(x, *copies, amax_limit)
+    backend_for(x).quantize(x, *copies, amax_limit)
     return copies
 
 
@@ -97,7 +94,7 @@ def quantize_into(x: Tensor, copies: Copies, amax_limit: float | None = None) ->
     """Overwrite the given copies, which have one scaling and may have any layout."""
     wanted = [copy for copy in copies if copy is not None]
     if is_direct(x) and all(_is_writable(copy) for copy in wanted):
-        _backend(x).quantize(x, *copies, amax_limit)
+        backend_for(x).quantize(x, *copies, amax_limit)
         for copy in wanted:
             _mark_written(copy.data, scale_of(copy))
         return
@@ -128,7 +125,7 @@ def transpose(operand: Operand) -> Operand:
     if not is_direct(operand.data, operand.scale):
         return quantize_one(dequantize(operand, torch.bfloat16), operand.scaling, columnwise=True)
     out = present(_empty_copies(operand.data, operand.scaling, False, True)[1])
-    _backend(operand.data).transpose(operand, out)
+    backend_for(operand.data).transpose(operand, out)
     return out
 
 
@@ -152,7 +149,7 @@ def matmul_nt_now(
 ) -> Tensor:
     """The direct call, for real tensors."""
     out = _empty_product(a.data, b.data, dtype)
-    _backend(out).matmul_nt(a, b, bias, out, accumulate)
+    backend_for(out).matmul_nt(a, b, bias, out, accumulate)
     return out
 
 
@@ -164,7 +161,7 @@ def matmul_nt_into(
     quantized = a.scale is not None or b.scale is not None
     if quantized and is_direct(out, *inputs) and out.is_contiguous() and not _overlaps(out, inputs):
         matrix = out.view(a.data.shape[0], b.data.shape[0])
-        _backend(out).matmul_nt(a, b, bias, matrix, accumulate)
+        backend_for(out).matmul_nt(a, b, bias, matrix, accumulate)
         _mark_written(out)
     else:
         out.copy_(matmul_nt(a, b, bias, out.dtype, accumulate).view(out.shape))
@@ -181,16 +178,16 @@ def _unquantized_matmul_nt(a: Tensor, b: Tensor, bias: Tensor | None, dtype: tor
 def sum_in_order(terms: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     """A new tensor: the terms added in fp32 from first to last, and rounded once."""
     out = terms[0].new_empty(terms[0].shape, dtype=dtype)
-    backend = _backend(out) if is_direct(*terms) else reference
+    backend = backend_for(out) if is_direct(*terms) else reference
     backend.sum_in_order([term.contiguous() for term in terms], out)
     return out
 
 
-def _backend(tensor: Tensor) -> ModuleType:
-    """The module that computes for this tensor's device: GPU kernels, or the reference."""
+def backend_for(tensor: Tensor, fallback: ModuleType = reference) -> ModuleType:
+    """The kernels for this tensor's GPU, or `fallback`, which also takes empty tensors."""
     if tensor.is_cuda and tensor.numel() > 0:
-        return kernels.backend(tensor.device) or reference
-    return reference
+        return kernels.backend(tensor.device) or fallback
+    return fallback
 
 
 def _empty_copies(x: Tensor, scaling: Scaling, rowwise: bool, columnwise: bool) -> Copies:
@@ -230,21 +227,32 @@ def _flatten(copies: Copies) -> list[Tensor]:
     return [x for copy in copies if copy is not None for x in (copy.data, scale_of(copy))]
 
 
+def _unflatten(flat: list[Tensor], scaling: Scaling, rowwise: bool, columnwise: bool) -> Copies:
+    return (
+        Operand(flat[0], flat[1], scaling) if rowwise else None,
+        Operand(flat[-2], flat[-1], scaling) if columnwise else None,
+    )
+
+
 def _quantize(
     x: Tensor, scaling: str, rowwise: bool, columnwise: bool, amax_limit: float | None
 ) -> list[Tensor]:
     return _flatten(quantize_now(x, SCALINGS[scaling], rowwise, columnwise, amax_limit))
 
 
+def _fake_copies(like: Tensor, scaling: str, rowwise: bool, columnwise: bool) -> list[Tensor]:
+    return _flatten(_empty_copies(like, SCALINGS[scaling], rowwise, columnwise))
+
+
 def _quantize_static(x: Tensor, scale: Tensor) -> Tensor:
     data = empty_matrix(x.shape[0], x.shape[1], E4M3, x.device)
-    _backend(x).quantize_static(x, scale, data)
+    backend_for(x).quantize_static(x, scale, data)
     return data
 
 
 def _dequantize(data: Tensor, scale: Tensor, scaling: str, dtype: torch.dtype) -> Tensor:
     out = torch.empty(data.shape, dtype=dtype, device=data.device)
-    _backend(data).dequantize(Operand(data, scale, SCALINGS[scaling]), out)
+    backend_for(data).dequantize(Operand(data, scale, SCALINGS[scaling]), out)
     return out
 
 
@@ -275,9 +283,7 @@ def register(name: str, real: Callable[..., Any], fake: Callable[..., Any]) -> N
 register(
     "quantize",
     _quantize,
-    lambda x, scaling, rowwise, columnwise, amax_limit: _flatten(
-        _empty_copies(x, SCALINGS[scaling], rowwise, columnwise)
-    ),
+    lambda x, scaling, rowwise, columnwise, _: _fake_copies(x, scaling, rowwise, columnwise),
 )
 register(
     "quantize_static",

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lineal import kernels, ops, sparse_reference
+from lineal import ops, sparse_reference
 from lineal.formats import SCALINGS, UNSCALED, Scaling
 from lineal.operand import Operand
 from lineal.pattern import Pattern, SparseOperand, empty_sparse_operand
@@ -93,10 +93,8 @@ def _matmul_nt_now(
 
 
 def _backend(out: Tensor, operand: Tensor) -> ModuleType:
-    """The GPU kernels, or the reference, which also takes every empty case."""
-    if out.is_cuda and out.numel() > 0 and operand.numel() > 0:
-        return kernels.backend(out.device) or sparse_reference
-    return sparse_reference
+    """An empty operand can have a product that is not empty, which the reference fills."""
+    return ops.backend_for(out, sparse_reference) if operand.numel() > 0 else sparse_reference
 
 
 def _empty_blocks(pattern: Pattern, dtype: torch.dtype) -> Tensor:

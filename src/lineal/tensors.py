@@ -134,14 +134,9 @@ def matmul_nt(
         require_float_dtype("out_dtype", out_dtype)
     if out is None:
         return ops.matmul_nt(left, right, bias, out_dtype or a.dtype, accumulate).view(shape)
-    require_float_tensor("out", out)
-    if out.shape != shape:
-        raise ValueError(f"out has shape {tuple(out.shape)} but the product has {shape}")
+    check_product_out(out, shape, left.data.device)
     if out_dtype not in (None, out.dtype):
         raise TypeError(f"out is {out.dtype} but out_dtype is {out_dtype}; pass only one of them")
-    if out.requires_grad and torch.is_grad_enabled():
-        raise ValueError("out requires a gradient, which matmul_nt lacks; use lineal.linear")
-    _require_device("out", out.device, "a", left.data.device)
     ops.matmul_nt_into(left, right, bias, out, accumulate)
     return out
 
@@ -187,6 +182,18 @@ def check_product(
                 "pass one entry for each"
             )
         _require_device("bias", bias.device, names[0], device)
+
+
+def check_product_out(out: Tensor, shape: tuple[int, ...], device: torch.device) -> None:
+    """Raise unless `out` can take a product of this shape, whose left operand is on `device`."""
+    require_float_tensor("out", out)
+    if out.shape != shape:
+        raise ValueError(f"out has shape {tuple(out.shape)} but the product has {shape}")
+    if out.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            "out requires a gradient, which this matmul lacks; detach it, or use lineal.linear"
+        )
+    _require_device("out", out.device, "a", device)
 
 
 def _require_device(name: str, device: torch.device, other: str, expected: torch.device) -> None:

@@ -4,14 +4,12 @@ It reads safetensors weights only, and needs no GPU.
 """
 
 import argparse
-import contextlib
-import logging
 import sys
 import warnings
 from collections import Counter
 from pathlib import Path
 
-from lineal.cli.try_command import _NOISY_LOGGERS, _require_extra
+from lineal.cli.try_command import quiet_transformers
 from lineal.explanation import explain
 from lineal.formats import FORMATS, require_choice
 from lineal.recipe import Recipe
@@ -46,14 +44,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     require_choice("recipe", arguments.recipe, _RECIPES)
     recipe = Recipe(arguments.recipe, weight_only=arguments.weight_only)
-    _require_extra()
-    for name in _NOISY_LOGGERS:
-        logging.getLogger(name).setLevel(logging.ERROR)
-    with contextlib.redirect_stdout(sys.stderr):
+    with quiet_transformers():
         from lineal.checkpoint.streaming import quantize_folder
-        from lineal.evaluation.loading import quieten_transformers
 
-        quieten_transformers()
         with warnings.catch_warnings(record=True) as caught:
             model = quantize_folder(
                 arguments.source,

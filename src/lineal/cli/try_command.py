@@ -8,6 +8,7 @@ import contextlib
 import importlib.util
 import logging
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -70,15 +71,10 @@ def run(arguments: argparse.Namespace) -> int:
     for recipe in recipes:
         require_choice("recipe", recipe, tuple(FORMATS))
     device = _device(arguments.device)
-    _require_extra()
-    for name in _NOISY_LOGGERS:
-        logging.getLogger(name).setLevel(logging.ERROR)
-    # Whatever a library prints must stay out of the report.
-    with contextlib.redirect_stdout(sys.stderr):
-        from lineal.evaluation import loading, rendering
+    with quiet_transformers():
+        from lineal.evaluation import rendering
         from lineal.evaluation.report import evaluate
 
-        loading.quieten_transformers()
         report = evaluate(
             arguments.model,
             recipes,
@@ -101,6 +97,19 @@ def _device(name: str | None) -> torch.device:
     if name not in available:
         raise ValueError(f"torch has no device {name!r} here; use {' or '.join(available)}")
     return torch.device(name)
+
+
+@contextlib.contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Import transformers, and keep whatever a library prints out of the command's output."""
+    _require_extra()
+    for name in _NOISY_LOGGERS:
+        logging.getLogger(name).setLevel(logging.ERROR)
+    with contextlib.redirect_stdout(sys.stderr):
+        from lineal.evaluation.loading import quieten_transformers
+
+        quieten_transformers()
+        yield
 
 
 def _require_extra() -> None:

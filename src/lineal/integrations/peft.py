@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from lineal import ops
 from lineal.nn.frozen import FrozenLayer
 from lineal.nn.functional import _autocast_dtype
+from lineal.nn.fused_checks import is_hooked
 from lineal.nn.linear import require_module
 from lineal.nn.sparse import SparseLayer
 
@@ -70,7 +71,7 @@ class FrozenLora(lora.Linear):
         """Whether nothing can tell that modules go uncalled and the base's output is reused."""
         if self.disable_adapters or self.merged or x.is_nested or x.dim() < 2:
             return False
-        if not ops.is_direct(x) or _is_watched(self.base_layer):
+        if not ops.is_direct(x) or is_hooked(self.base_layer):
             return False
         casts = torch.is_autocast_enabled(x.device.type)
         return not any(name in self.lora_variant for name in names) and all(
@@ -78,7 +79,7 @@ class FrozenLora(lora.Linear):
             and half.bias is None
             and ops.is_direct(half.weight)
             and (casts or half.weight.dtype == x.dtype)
-            and not _is_watched(half)
+            and not is_hooked(half)
             for name in names
             for half in (self.lora_A[name], self.lora_B[name])
         )
@@ -143,13 +144,3 @@ class _Fork(torch.autograd.Function):
 def _values(layer: FrozenLayer) -> Tensor:
     matrix = ops.dequantize(layer._operand(), torch.float32)
     return matrix.T if layer._stores_transposed else matrix
-
-
-def _is_watched(module: nn.Module) -> bool:
-    return bool(
-        module._forward_pre_hooks
-        or module._forward_hooks
-        or module._backward_pre_hooks
-        or module._backward_hooks
-        or "forward" in module.__dict__
-    )

@@ -49,11 +49,8 @@ class ReadOnlyWeight(Tensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        for position, argument in enumerate(func._schema.arguments):
-            value = args[position] if position < len(args) else kwargs.get(argument.name)
-            is_written = argument.alias_info is not None and argument.alias_info.is_write
-            if is_written and any(isinstance(leaf, cls) for leaf in tree_leaves(value)):
-                raise RuntimeError(_READ_ONLY)
+        if any(isinstance(leaf, cls) for leaf in written_by(func, args, kwargs)):
+            raise RuntimeError(_READ_ONLY)
 
         def compute() -> Any:
             real_args, real_kwargs = tree_map_only(cls, lambda x: x._values(), (args, kwargs))
@@ -74,6 +71,17 @@ class ReadOnlyWeight(Tensor):
             cls(view, base.device, lambda index=index: compute()[index])  # type: ignore[misc]
             for index, view in enumerate(views)
         ]
+
+
+def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an operator writes to, with lists flattened."""
+    return tree_leaves(
+        [
+            args[position] if position < len(args) else kwargs.get(argument.name)
+            for position, argument in enumerate(func._schema.arguments)
+            if argument.alias_info is not None and argument.alias_info.is_write
+        ]
+    )
 
 
 _READS_MEMORY = (

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from lineal import ops
 from lineal.nn import bsr, state
 from lineal.nn.blocks import checked_block, covers, mask_of, pattern_on, same_pattern
-from lineal.nn.read_only import ReadOnlyWeight
+from lineal.nn.read_only import ReadOnlyWeight, written_by
 from lineal.pattern import Pattern
 from lineal.sparse_reference import to_blocks, to_matrix
 
@@ -274,13 +274,7 @@ def _dense_reader(weight: PackedWeight) -> Callable[[], Tensor]:
 
 
 def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[PackedWeight]:
-    return _packed_in(
-        [
-            args[position] if position < len(args) else kwargs.get(argument.name)
-            for position, argument in enumerate(func._schema.arguments)
-            if argument.alias_info is not None and argument.alias_info.is_write
-        ]
-    )
+    return _packed_in(written_by(func, args, kwargs))
 
 
 def _packed_in(tree: Any) -> list[PackedWeight]:

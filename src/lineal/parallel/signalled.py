@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from lineal import kernels, ops
-from lineal.formats import ACCUMULATIONS, require_choice, require_float_tensor
+from lineal.formats import ACCUMULATIONS, require_choice
 from lineal.operand import Operand
 from lineal.parallel.eager import eager
-from lineal.tensors import QuantizedTensor, check_product, rowwise_operand
+from lineal.tensors import QuantizedTensor, check_product, check_product_out, rowwise_operand
 
 _POLL_SECONDS = 1e-4
 _expired: dict[torch.device, Tensor] = {}
@@ -48,7 +48,7 @@ def async_matmul_nt(
     device, shape = left.data.device, (a.shape[0], b.shape[0])
     _check_waiting(signals, pivot, timeout, device)
     if out is not None:
-        _check_out(out, shape, device)
+        check_product_out(out, shape, device)
     raise_if_expired(device)
 
     inputs = (left.data, left.scale, right.data, right.scale, signals)
@@ -158,13 +158,3 @@ def _check_waiting(signals: Tensor, pivot: int, timeout: float, device: torch.de
         raise TypeError(f"timeout is a {type(timeout).__name__}; pass a number of seconds")
     if not 0 < timeout < math.inf:
         raise ValueError(f"timeout is {timeout}; pass a positive, finite number of seconds")
-
-
-def _check_out(out: Tensor, shape: tuple[int, int], device: torch.device) -> None:
-    require_float_tensor("out", out)
-    if out.shape != shape:
-        raise ValueError(f"out has shape {tuple(out.shape)} but the product has {shape}")
-    if out.device != device:
-        raise ValueError(f"out is on {out.device} but a is on {device}; move one of them")
-    if out.requires_grad and torch.is_grad_enabled():
-        raise ValueError("out requires a gradient, which async_matmul_nt lacks; detach it")
