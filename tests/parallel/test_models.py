@@ -19,10 +19,11 @@ from parallel.blocks import (
 from parallel.routes import counting
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils.checkpoint import checkpoint
 
 import lineal
-from lineal.parallel import schedule
+from lineal.parallel import ColumnParallel, RowParallel, schedule
 
 both_ways = pytest.mark.parametrize("sequence_parallel", [False, True])
 
@@ -125,6 +126,81 @@ def bad_attention(me):
 def test_attention_that_would_be_cut_wrongly_is_refused(size):
     pytest.importorskip("transformers")
     ranks.run(bad_attention, size)
+
+
+def misfits(me):
+    from tiny_model import tiny_model
+
+    text = torch.randint(256, (2, 8))
+    mlp = {"*.gate_proj": "column", "*.up_proj": "column", "*.down_proj": "row"}
+
+    def by_styles(model):
+        for block in model.model.layers:
+            styles = {"gate_proj": ColumnParallel(), "up_proj": ColumnParallel()}
+            parallelize_module(block.feed_forward, line(me), styles | {"down_proj": RowParallel()})
+
+    shard = partial(lineal.parallelize, mesh=line(me))
+    jamba = {"num_experts": 1, "use_mamba_kernels": False, "attn_layer_offset": 1}
+    gemma = {"head_dim": 16, "global_head_dim": 16, "vocab_size_per_layer_input": 257}
+    attention = {"*.[qkv]_proj": "column", "*.o_proj": "row"}
+    for model, fails, complaint, cure in (
+        (
+            tiny_model("mixtral", num_local_experts=2),
+            shard,
+            r"own tp_plan makes .*experts.*; pass a plan",
+            partial(shard, plan=attention),
+        ),
+        (
+            tiny_model("jamba", **jamba),
+            partial(shard, plan=mlp),
+            r"layers\.0\.mamba uses a Parameter outside .* parallelize_module",
+            by_styles,
+        ),
+        (
+            tiny_model("doge"),
+            shard,
+            r"layers\.0\.self_attn needs whole tensors .*; leave its layers out",
+            partial(shard, plan=mlp),
+        ),
+        (
+            tiny_model("gemma4_text", **gemma),
+            partial(shard, sequence_parallel=True),
+            r"layers\.0 needs whole tensors .* without sequence parallelism",
+            shard,
+        ),
+    ):
+        broken, cured = twins(model)
+        with pytest.raises((RuntimeError, ValueError), match=complaint):
+            fails(broken)(text)
+        cured, plain = twins(cured)
+        cure(cured)
+        results = []
+        for each in (cured, plain):
+            output = each(text, labels=text)
+            output.loss.backward()
+            results.append({"logits": output.logits.detach()} | gradients(each))
+        assert_agree(*results, 100 * EXACT)
+
+
+@ranks.at_sizes(2)
+def test_code_that_does_not_fit_its_plan_is_named_with_a_cure_that_works(size):
+    pytest.importorskip("transformers")
+    ranks.run(misfits, size)
+
+
+def unrelated_errors(me):
+    def fail(*_):
+        raise RuntimeError("the disk is full")
+
+    model = lineal.parallelize(Stack(), line(me), PLAN)
+    model.head.register_forward_pre_hook(fail)
+    with pytest.raises(RuntimeError, match=r"^the disk is full$"):
+        model(tokens())
+
+
+@ranks.at_sizes(2)
+def test_an_error_that_sharding_cannot_cause_stays_as_it_is(size):
+    ranks.run(unrelated_errors, size)
 
 
 def convolution(me):

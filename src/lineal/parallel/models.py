@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from lineal import selection
 from lineal.formats import require_choice
 from lineal.nn.linear import require_module
-from lineal.parallel import parts
+from lineal.parallel import failures, parts
 from lineal.parallel.choice import transport_for
 from lineal.parallel.layer import ParallelLayer, device_of
 from lineal.parallel.replicas import LocalView, distributed
@@ -90,6 +90,7 @@ def parallelize(
         style._apply(layer, mesh)
     _replicate(model, mesh, sums_gradients | dict.fromkeys(inside, True))
     model.register_forward_pre_hook(parts.end, prepend=True)
+    model.register_forward_hook(partial(failures.name_cure, sequence_parallel), always_call=True)
     for name, role in sharded.items():
         if role == "row" and (layer := model.get_submodule(name)) not in inside:
             layer.register_forward_pre_hook(partial(parts.require_summed, name), with_kwargs=True)
@@ -105,6 +106,7 @@ def _roles(model: nn.Module, plan: Mapping[str, str] | None) -> dict[str, str]:
         for pattern, role in (getattr(model, "tp_plan", None) or {}).items()
     }
     names = [name for name, _ in model.named_modules(remove_duplicate=False)]
+    parameters = [name for name, _ in model.named_parameters(remove_duplicate=False)]
     if plan is not None and not isinstance(plan, Mapping):
         raise TypeError(f"plan is a {type(plan).__name__}; pass a dict of globs and roles")
     if plan is None and not own:
@@ -116,8 +118,15 @@ def _roles(model: nn.Module, plan: Mapping[str, str] | None) -> dict[str, str]:
     for pattern, role in (own if plan is None else plan).items():
         if not isinstance(pattern, str):
             raise TypeError(f"plan has the key {pattern!r}; pass globs of module names")
-        require_choice(f"role for {pattern!r} in the plan:", role, ROLES)
         matches = [name for name in names if fnmatchcase(name, pattern)]
+        if plan is None and role not in ROLES:
+            if not matches and not any(fnmatchcase(name, pattern) for name in parameters):
+                continue  # One plan serves a family, with and without experts.
+            raise ValueError(
+                f"the model's own tp_plan makes {pattern!r} {role!r}, which lineal cannot shard; "
+                "pass a plan that gives only its linear layers 'column' and 'row'"
+            )
+        require_choice(f"role for {pattern!r} in the plan:", role, ROLES)
         if not matches and plan is not None:
             raise ValueError(
                 f"plan pattern {pattern!r} matches no module; patterns match whole names, such as "
