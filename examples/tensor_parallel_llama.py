@@ -111,7 +111,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     alone = copy.deepcopy(model) if is_first else None
 
     # init_device_mesh would add NCCL to a gloo group.
-    mesh = DeviceMesh.from_group(lineal.collectives.resolve_group(), device.type)
+    mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)
     lineal.parallelize(model, mesh, sequence_parallel=True, transport=arguments.transport)
     if is_first:
         print(lineal.explain(model, tokens=SEQUENCES * CONTEXT))

@@ -18,7 +18,7 @@ from lineal.tensors import QuantizedTensor, matmul_nt, quantize
 
 if TYPE_CHECKING:
     from lineal import collectives, parallel
-    from lineal.parallel import parallelize
+    from lineal.parallel.models import parallelize
 
 __version__ = "0.1.0"
 
@@ -43,10 +43,15 @@ __all__ = [
 ]
 
 
+def __dir__() -> list[str]:
+    """Completion offers the public names, the lazy ones included, and no internal module."""
+    return [*__all__, *(name for name in globals() if name.startswith("__"))]
+
+
 def __getattr__(name: str) -> Any:
     """torch.distributed is slow to import, and some builds lack it, so it loads on first use."""
     if name in ("collectives", "parallel"):
         return importlib.import_module(f"lineal.{name}")
     if name == "parallelize":
-        return importlib.import_module("lineal.parallel").parallelize
+        return importlib.import_module("lineal.parallel.models").parallelize
     raise AttributeError(f"module 'lineal' has no attribute {name!r}")

@@ -1,6 +1,7 @@
 """`explain`: what each linear layer of a model does, or why it was left alone."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -20,7 +21,8 @@ from lineal.table import format_table
 _BYPASSED = "its encoder may bypass it in eval mode; call lineal.convert on the whole model"
 
 
-class Row(NamedTuple):
+@dataclass(frozen=True)
+class Row:
     """One layer. `recipe` and `kernel` are None, and `note` says why, if it is not converted."""
 
     name: str
@@ -78,7 +80,7 @@ def explain(model: nn.Module, *, tokens: int = 4096) -> Explanation:
             module in layers and sparse.layer_pattern(module)
         ):
             row = _converted(name, module, tokens)
-            rows.append(row._replace(note=_BYPASSED) if module in bypassed else row)
+            rows.append(replace(row, note=_BYPASSED) if module in bypassed else row)
         elif module in layers:
             reason = obstacles.get(module) or _notes(module) or "convert has not seen it"
             rows.append(Row(name, _shape(module), None, False, None, reason))
@@ -86,7 +88,7 @@ def explain(model: nn.Module, *, tokens: int = 4096) -> Explanation:
             rows += _bare_weights(name, module)
     fusions = describe_layers(model)
     notes = {name: fusions.get(module) for name, module in model.named_modules()}
-    explanation = Explanation(row._replace(fusion=notes.get(row.name)) for row in rows)
+    explanation = Explanation(replace(row, fusion=notes.get(row.name)) for row in rows)
     explanation.norms = describe_norms(model)
     return explanation
 

@@ -1,6 +1,5 @@
 """With checking on, calls that differ are an error on every rank."""
 
-import os
 import subprocess
 import sys
 
@@ -94,13 +93,12 @@ def test_the_check_runs_on_every_call_of_a_compiled_function(size):
     ranks.run(disagree_when_compiled, size)
 
 
-def test_the_environment_turns_checking_on_and_a_plain_import_reaches_the_collectives():
+def test_a_plain_import_reaches_the_collectives_and_checks_only_inside_the_scope():
     script = """
 import sys, lineal
 assert "lineal.collectives" not in sys.modules
-assert lineal.collectives.agreement.is_checking()
-with lineal.collectives.check_agreement(False):
-    assert not lineal.collectives.agreement.is_checking()
+with lineal.collectives.check_agreement():
+    assert lineal.collectives.agreement.is_checking()
+assert not lineal.collectives.agreement.is_checking()
 """
-    environment = {**os.environ, "LINEAL_CHECK_COLLECTIVES": "1"}
-    subprocess.run([sys.executable, "-c", script], env=environment, check=True, timeout=200)
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=200)

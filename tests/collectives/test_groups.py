@@ -7,7 +7,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from lineal.collectives import all_gather, all_reduce, broadcast, permute, resolve_group
+from lineal.collectives import all_gather, all_reduce, broadcast, permute
+from lineal.collectives.groups import resolve_group
 
 
 def name_groups(me):

@@ -36,6 +36,11 @@ def loss_of(model):
     return model.eval()(**batch_for(model, 2)).loss.item()
 
 
+def test_the_config_survives_its_dict():
+    config = LinealConfig(lineal.Recipe("mxfp8", weight_only=True), skip="*.mlp")
+    assert LinealConfig.from_dict(config.to_dict()).to_dict() == config.to_dict()
+
+
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_from_pretrained_gives_the_frozen_model_and_saves_it(kind, tmp_path):
     model = tiny(kind)

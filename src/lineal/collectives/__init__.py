@@ -10,7 +10,7 @@ from lineal.collectives.functions import (
     reduce_scatter,
     wait,
 )
-from lineal.collectives.groups import resolve_group
+from lineal.collectives.groups import resolve_group as resolve_group  # Internal.
 
 __all__ = [
     "all_gather",
@@ -20,6 +20,5 @@ __all__ = [
     "check_agreement",
     "permute",
     "reduce_scatter",
-    "resolve_group",
     "wait",
 ]

@@ -1,7 +1,6 @@
 """The opt-in check that all ranks make the same call."""
 
 import json
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,17 +11,17 @@ from torch._library.effects import EffectType
 from lineal.collectives.groups import Peers, backends_of, peers_of
 from lineal.collectives.messages import padded
 
-_enabled = os.environ.get("LINEAL_CHECK_COLLECTIVES") == "1"
+_enabled = False
 
 
 @contextmanager
-def check_agreement(enabled: bool = True) -> Iterator[None]:
+def check_agreement() -> Iterator[None]:
     """Before each collective, compare the ranks' calls, and raise on all of them if any differ.
 
-    Every rank must enter this. LINEAL_CHECK_COLLECTIVES=1 turns it on for a whole process.
+    Every rank must enter this. It holds for all threads of the process.
     """
     global _enabled
-    before, _enabled = _enabled, bool(enabled)
+    before, _enabled = _enabled, True
     try:
         yield
     finally:

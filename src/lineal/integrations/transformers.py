@@ -40,19 +40,26 @@ class LinealConfig(QuantizationConfigMixin):
 
     def __init__(
         self,
-        recipe: Recipe | str | dict[str, Any] = "fp8",
+        recipe: Recipe | str = "fp8",
         *,
         skip: Globs = (),
         include: Globs = (),
         initialize: Globs = (),
-        quant_method: Any = _METHOD,
     ) -> None:
-        self.quant_method = quant_method
-        self.recipe = asdict(Recipe(**recipe) if isinstance(recipe, dict) else as_recipe(recipe))
+        self.quant_method: Any = _METHOD
+        self.recipe = asdict(as_recipe(recipe))
         if self.recipe["format"] == "none":
             raise ValueError('the recipe "none" quantizes nothing; leave quantization_config away')
         self.skip, self.include = _as_list(skip), _as_list(include)
         self.initialize = _as_list(initialize)
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """The inverse of `to_dict`, which names the method and spells out the recipe."""
+        settings = {key: value for key, value in config_dict.items() if key != "quant_method"}
+        if isinstance(settings.get("recipe"), dict):
+            settings["recipe"] = Recipe(**settings["recipe"])
+        return super().from_dict(settings, *args, **kwargs)
 
 
 @register_quantizer(_METHOD)

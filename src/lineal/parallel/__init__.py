@@ -1,7 +1,6 @@
 """Tensor parallelism whose exchanges overlap its matmuls, and send what is already quantized."""
 
 from lineal.parallel.functional import all_gather_linear, linear_reduce_scatter
-from lineal.parallel.models import parallelize
 from lineal.parallel.sharing import share_inputs
 from lineal.parallel.signalled import SignalTimeout, async_matmul_nt, check_signals
 from lineal.parallel.styles import ColumnParallel, RowParallel
@@ -14,6 +13,5 @@ __all__ = [
     "async_matmul_nt",
     "check_signals",
     "linear_reduce_scatter",
-    "parallelize",
     "share_inputs",
 ]

@@ -22,7 +22,7 @@ from lineal.recipe import Recipe
 
 
 class Style(ParallelStyle):
-    kind: Literal["column", "row"]
+    _kind: Literal["column", "row"]
 
     def __init__(self, sequence_dim: int | None, whole_features: bool, transport: str) -> None:
         require_choice("transport", transport, TRANSPORTS)
@@ -35,15 +35,15 @@ class Style(ParallelStyle):
                 "a layer that gathers its output or splits its input cannot be sequence-parallel; "
                 "parallelize without sequence parallelism"
             )
-        self.sequence_dim, self.whole_features = sequence_dim, whole_features
-        self.transport = transport
+        self._sequence_dim, self._whole_features = sequence_dim, whole_features
+        self._transport = transport
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         require_line(device_mesh)
-        is_column, device = self.kind == "column", device_of(device_mesh)
+        is_column, device = self._kind == "column", device_of(device_mesh)
         require_shardable("the module", module, is_column, device_mesh.size())
-        if self.sequence_dim is not None:
-            transport_for(device_mesh.get_group(), device, self.transport)
+        if self._sequence_dim is not None:
+            transport_for(device_mesh.get_group(), device, self._transport)
         blocks = None
         if isinstance(module, SparseLayer):
             axis = 0 if is_column else 1
@@ -58,12 +58,12 @@ class Style(ParallelStyle):
             layer.bias = distributed(layer.bias, device_mesh, bias_placement, self.src_data_rank)
         layer.__dict__[COLUMN_MARK] = is_column
         layer._sharding = Sharding(
-            kind=self.kind,
+            kind=self._kind,
             mesh=device_mesh,
             shape=(rows, columns),
-            sequence_dim=self.sequence_dim,
-            whole_features=self.whole_features,
-            transport=self.transport,
+            sequence_dim=self._sequence_dim,
+            whole_features=self._whole_features,
+            transport=self._transport,
             sparsity=blocks,
         )
         return layer
@@ -79,7 +79,7 @@ class ColumnParallel(Style):
         transport: as in `all_gather_linear`.
     """
 
-    kind = "column"
+    _kind = "column"
 
     def __init__(
         self,
@@ -101,7 +101,7 @@ class RowParallel(Style):
         transport: as in `linear_reduce_scatter`.
     """
 
-    kind = "row"
+    _kind = "row"
 
     def __init__(
         self, *, sequence_dim: int | None = None, split_input: bool = False, transport: str = "auto"
