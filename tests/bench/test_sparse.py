@@ -89,7 +89,7 @@ def test_break_even_follows_the_sparse_kernel_and_stays_between_the_measurements
 
 def test_the_plot_shows_the_measurements_and_break_even(tmp_path, monkeypatch, capsys):
     pytest.importorskip("matplotlib")
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")
     plot, results = importlib.import_module("plot_sparse"), report.new_report({"name": "a GPU"})
     path, output = tmp_path / "results.json", tmp_path / "plot.svg"
     report.save(results, path)

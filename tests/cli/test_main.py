@@ -1,5 +1,7 @@
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +15,17 @@ def fail_with(monkeypatch, error):
         raise error
 
     monkeypatch.setattr(try_command, "run", run)
+
+
+def test_a_reader_that_leaves_early_gets_no_error():
+    read, write = os.pipe()
+    os.close(read)
+    results = Path(__file__).parents[2] / "docs/results/bench.json"
+    command = [sys.executable, "-m", "lineal", "bench", "--markdown", str(results)]
+    done = subprocess.run(command, stdout=write, stderr=subprocess.PIPE, text=True)
+    os.close(write)
+    assert done.returncode == 141
+    assert "pipe" not in done.stderr
 
 
 def test_help_works_with_torch_alone():

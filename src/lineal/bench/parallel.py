@@ -15,12 +15,12 @@ from torch import Tensor
 from torch._C._distributed_c10d import FileStore
 from torch.multiprocessing.spawn import spawn
 
-from lineal import collectives
 from lineal.bench.async_matmul import SIZES, Sizes
 from lineal.bench.checks import SEGMENT, Check, WrongResult, segment_check
 from lineal.bench.contest import Bench, Case, Contender
 from lineal.bench.tables import Table, ratio_cell, speedup, time_cell
 from lineal.bench.timing import Call, Sampler
+from lineal.collectives.groups import resolve_group
 from lineal.parallel import all_gather_linear, linear_reduce_scatter
 from lineal.tensors import quantize
 
@@ -160,7 +160,7 @@ def _scatter(bench: Bench, x: Tensor, weight: Tensor) -> Case:
 def _fused_group() -> str:
     """The default group's name. The import registers the ops that take it."""
     importlib.import_module("torch.distributed._symmetric_memory")
-    return collectives.resolve_group().group_name
+    return resolve_group().group_name
 
 
 def _contest(bench: Bench, title: str, shape: tuple[int, ...], calls: dict[str, Call]) -> Case:

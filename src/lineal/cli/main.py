@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -13,7 +14,7 @@ COMMANDS = ("try", "quantize", "bench", "check")
 """Each has a module `<name>_command` with a docstring, `add_arguments` and `run`."""
 
 _USER_ERRORS = (ValueError, OSError, ModuleNotFoundError, torch.OutOfMemoryError)
-_INTERRUPTED = 130
+_INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,8 +24,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser(commands).parse_args(words)
     try:
         status: int = arguments.run(arguments)
+        sys.stdout.flush()
     except KeyboardInterrupt:
         return _INTERRUPTED
+    except BrokenPipeError:
+        # The reader, such as `head`, has enough. Python would fail again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
     except _USER_ERRORS as error:
         if arguments.traceback:
             raise

@@ -10,7 +10,6 @@ from lineal.collectives.functions import (
     reduce_scatter,
     wait,
 )
-from lineal.collectives.groups import resolve_group as resolve_group  # Internal.
 
 __all__ = [
     "all_gather",

@@ -1,7 +1,7 @@
 """Plot speed against sparsity, with the break-even points.
 
 lineal bench sparse --json sparse.json
-python examples/plot_sparse.py sparse.json --output sparse.png
+python scripts/plot_sparse.py sparse.json --output sparse.png
 """
 
 import argparse
