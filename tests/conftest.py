@@ -7,7 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from lineal.kernels.gpu import families_for, force_family
-from lineal.kernels.plan import plan_matmul
+from lineal.kernels.plan import FEW_ROWS, plan_matmul
 
 pytest.register_assert_rewrite("support")
 
@@ -49,10 +49,10 @@ def device():
 def family(request, monkeypatch):
     """Run the test once on each family of kernels that this device can run."""
     if request.param == "hopper":
-        # An output as small as a test's would go to the few-row kernel whatever its rows.
+        # An output as small as a test's would go to the portable kernel whatever its rows.
         monkeypatch.setattr(
             "lineal.kernels.dispatch.plan_matmul",
-            lambda m, n, *rest: plan_matmul(m, max(n, 6144), *rest),
+            lambda m, n, *rest: plan_matmul(m, n if m <= FEW_ROWS else max(n, 6144), *rest),
         )
     if request.param == "reference":
         yield request.param

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lineal import kernels, reference
 from lineal.formats import E4M3, SCALINGS, UNSCALED, Scaling
+from lineal.kernels.plan import one_launch_is_faster
 from lineal.operand import (
     Copies,
     Operand,
@@ -142,6 +143,25 @@ def matmul_nt(
         *(b.data.detach(), b.scale, b.scaling.name),
         *(None if bias is None else bias.detach(), dtype, accumulate),
     )
+
+
+def linear(
+    x: Tensor,
+    scaling: Scaling,
+    weight: Operand,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    accumulate: str,
+) -> Tensor:
+    """`matmul_nt` of the quantized x, in one launch where that is faster."""
+    if is_direct(x, weight.data, bias) and one_launch_is_faster(len(x), scaling) and x.numel() > 0:
+        out = _empty_product(x, weight.data, dtype)
+        backend = backend_for(out)
+        if backend is not reference and backend.linear_in_one_launch(
+            x, scaling, weight, bias, out, accumulate
+        ):
+            return out
+    return matmul_nt(quantize_one(x, scaling), weight, bias, dtype, accumulate)
 
 
 def matmul_nt_now(

@@ -35,6 +35,8 @@ LAYER_PAIRS = [
     *(("none", name) for name in ("none", "row", "128x128", "mx")),
 ]
 """The scalings that layers multiply. One scale a tensor compiles as one a row does."""
+FEW_ROW_SHAPES = [(m, n, 4368) for m in (3, 13) for n in (200, 2330, 4300)]
+RAGGED = (13, 208, 910)
 
 
 def quantize_probes():
@@ -59,7 +61,17 @@ def fused_probes():
         yield GatedProbe("row", "silu", gradients, False, (5, columns))
     yield from (NormProbe(name) for name in ("none", "1x128", "mx-rebased"))
     yield from (NormProbe("row", "round-last", 16384), NormProbe("row", "one-plus", 100))
-    yield from (OneLaunchProbe("tensor", "tensor"), OneLaunchProbe("1x128", "128x128"))
+    yield QuantizeProbe("1x128", (5, 14336))
+    yield GatedProbe("1x128", "silu", False, False, (5, 14336))
+
+
+def one_launch_probes():
+    pairs = [("row", "row"), ("tensor", "tensor"), ("1x128", "128x128"), ("mx-rebased", "mx")]
+    for (a, b), shape in itertools.product(pairs, FEW_ROW_SHAPES):
+        yield OneLaunchProbe(a, b, shape)
+    for (a, b), dtype, m in itertools.product(pairs[::3], DTYPES[1:], (1, 16)):
+        yield OneLaunchProbe(a, b, (m, 4300, 9232), dtype)
+    yield from (OneLaunchProbe(a, "mx") for a in ("mx", "mx-ocp-rebased", "none"))
 
 
 def matmul_probes():
@@ -69,7 +81,8 @@ def matmul_probes():
             continue
         probe = MatmulProbe(a, b, SMALL, accumulate, dtype=dtype)
         if (a, b) != ("none", "none"):
-            yield from (replace(probe, shape=shape) for shape in (FEW, SOME, NARROW, SMALL, LARGE))
+            shapes = (*FEW_ROW_SHAPES, RAGGED, SOME, NARROW, SMALL, LARGE)
+            yield from (replace(probe, shape=shape) for shape in shapes)
         if b != "1x128":
             yield from (replace(probe, shape=shape, walk="signals") for shape in (SMALL, LARGE))
         for block in sizes if accumulate == "precise" and a == b else sizes[-1:]:
@@ -85,12 +98,14 @@ def matmul_probes():
 
 def plan_of(probe, gpu):
     product = plan.Product(SCALINGS[probe.a], SCALINGS[probe.b], probe.dtype, probe.accumulate)
-    (m, n, _), block = probe.shape, probe.block
+    (m, n, k), block = probe.shape, probe.block
     if probe.walk == "sparse":
         return plan.plan_sparse(m, block, product, gpu)
     if probe.walk == "sampled":
         return plan.plan_sampled(block, product, gpu)
-    return (plan.plan_matmul if probe.walk == "dense" else plan.plan_signals)(m, n, product, gpu)
+    if probe.walk == "signals":
+        return plan.plan_signals(m, n, product, gpu)
+    return plan.plan_matmul(m, n, k, product, gpu)
 
 
 def probes_for(family):
@@ -105,10 +120,11 @@ def probes_for(family):
     mixed = [("row", "mx"), ("mx", "128x128"), ("tensor", "1x128"), ("1x128", "none")]
     extra = [MatmulProbe(a, b, shape) for a, b in mixed for shape in (FEW, SMALL)]
     extra += [MatmulProbe("row", "row", LARGE, dtype=dtype, bias=True) for dtype in DTYPES[1:]]
-    extra += [MatmulProbe("mx", "mx", (13, 208, 1024)), MatmulProbe("row", "row", (300, 250, 250))]
+    extra += [MatmulProbe("mx", "mx", (13, 208, 1016)), MatmulProbe("row", "row", (300, 250, 250))]
     extra += [MatmulProbe("row", "row", shape) for shape in ((30, 4800, 912), (100, 6160, 400))]
     extra += [MatmulProbe(a, b, LARGE) for a, b in (("1x128", "tensor"), ("128x128", "128x128"))]
     extra += [SumProbe(1), SumProbe(2, torch.float16), SumProbe(17, torch.float32)]
+    extra += one_launch_probes()
     return list(
         dict.fromkeys([*PROBES, *quantize_probes(), *fused_probes(), *distinct.values(), *extra])
     )
@@ -158,13 +174,13 @@ def test_it_matches_the_reference(forced, probe, device, monkeypatch):
 
 
 @pytest.mark.parametrize("pair", LAYER_PAIRS[:4])
-def test_token_counts_from_1_to_4096_need_at_most_six_plans(pair):
+def test_token_counts_from_1_to_4096_need_at_most_seven_plans(pair):
     product = plan.Product(*(SCALINGS[name] for name in pair), torch.bfloat16, "precise")
-    plans = {plan.plan_matmul(m, 4096, product, Gpu("hopper", 132)) for m in range(1, 4097)}
-    assert len(plans) <= 6
+    plans = {plan.plan_matmul(m, 4096, 4096, product, Gpu("hopper", 132)) for m in range(1, 4097)}
+    assert len(plans) <= 7
 
 
-def test_a_training_step_has_two_quantizers_and_five_matmuls_for_all_token_counts():
+def test_a_training_step_has_two_quantizers_and_seven_matmuls_for_all_token_counts():
     def binaries_for(counts):
         with offline.compiling_for(90) as binaries:
             for m in counts:
@@ -178,4 +194,4 @@ def test_a_training_step_has_two_quantizers_and_five_matmuls_for_all_token_count
         return {binary.hash for binary in binaries}
 
     counts = [*range(1, 300), 1024, 4095, 4096]
-    assert len(binaries_for(counts)) <= 2 + 5
+    assert len(binaries_for(counts)) <= 2 + 7

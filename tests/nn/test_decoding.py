@@ -38,7 +38,7 @@ def test_later_calls_give_the_bits_of_the_first(format, weight_only, device):
         assert_same_bits(layer(x.clone()), first)
 
 
-@pytest.mark.parametrize("format", ["fp8", "fp8-tensor", "fp8-block"])
+@every_format
 @pytest.mark.parametrize("value", [0.0, 1e-30, 1e30, math.inf, math.nan])
 def test_extreme_rows_come_out_as_on_the_general_path(format, value, device):
     layer, x = frozen(format, device), varied(3, 1296, device=device)
@@ -72,7 +72,7 @@ def test_a_known_call_still_gets_gradients_autocast_and_errors(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("format", ["fp8", "fp8-tensor", "fp8-block"])
+@every_format
 def test_a_known_call_skips_the_general_path(format, device):
     if "hopper" not in families_for(device):
         pytest.skip("only Hopper has the kernel")

@@ -40,7 +40,7 @@ def describe_matmul(
     gpu = _gpu_or_none(device)
     if gpu is None:
         return f"reference ({device.type})"
-    return str(plan_matmul(shape[0], shape[1], Product(*scalings, dtype, accumulate), gpu))
+    return str(plan_matmul(*shape, Product(*scalings, dtype, accumulate), gpu))
 
 
 def describe_sparse_matmul(

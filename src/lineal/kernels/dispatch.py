@@ -1,21 +1,22 @@
 """The functions of `reference`, `fused_reference` and `sparse_reference`, on a GPU."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from lineal import reference
-from lineal.formats import SCALINGS, Scaling
+from lineal.formats import SCALINGS, UNSCALED, Scaling
 from lineal.kernels import blocks, gated, matmul, matmul_portable, norm, summation
 from lineal.kernels.dequantize import dequantize as launch_dequantize
+from lineal.kernels.few_rows import matmul as matmul_few_rows
 from lineal.kernels.gpu import Gpu, gpu_of
-from lineal.kernels.launch import repeater
+from lineal.kernels.launch import Launch
 from lineal.kernels.plan import (
-    Product,
+    PortablePlan,
     dense_is_faster,
+    plan_few_rows,
     plan_matmul,
-    plan_one_launch,
     plan_sampled,
     plan_signals,
     plan_sparse,
@@ -82,21 +83,26 @@ def matmul_nt(a: Operand, b: Operand, bias: Tensor | None, out: Tensor, accumula
         reference.matmul_nt(a, b, bias, out, accumulate)
         return
     gpu, (m, n) = _gpu(out), out.shape
-    matmul.run(a, b, bias, out, plan_matmul(m, n, matmul.product_of(a, b, accumulate), gpu), gpu)
+    plan = plan_matmul(m, n, a.data.shape[1], matmul.product_of(a, b, accumulate), gpu)
+    matmul.run(a, b, bias, out, plan, gpu)
 
 
 def linear_in_one_launch(
     x: Tensor, scaling: Scaling, weight: Operand, bias: Tensor | None, out: Tensor, accumulate: str
-) -> Callable[..., None] | None:
-    """Quantize the matrix `x` and multiply, and return that launch's `repeater`, which takes the
-    addresses of x, the weight, its scale, any bias and out. None if no one launch can do it."""
-    gpu = _gpu(out)
-    plan = plan_one_launch(len(x), Product(scaling, weight.scaling, x.dtype, accumulate), gpu)
-    aligned = has_aligned_rows(x) and has_aligned_rows(weight.data) and x.shape[1] % 16 == 0
-    if plan is None or not aligned:
+) -> Launch | None:
+    """Quantize the matrix `x` and multiply. The launch's tensors are x, the weight, its scale,
+    any bias and out. None if no one launch can do it, and then nothing is done."""
+    gpu, a = _gpu(out), Operand(x, None, scaling)
+    if not (has_aligned_rows(x) and has_aligned_rows(weight.data)):
         return None
-    a = Operand(x, None, scaling)
-    return repeater(matmul_portable.matmul_nt(a, weight, bias, out, plan, gpu))
+    (m, k), n, product = x.shape, out.shape[1], matmul.product_of(a, weight, accumulate)
+    plan = plan_few_rows(m, n, k, product, gpu, scaling != UNSCALED)
+    if plan is not None:
+        return matmul_few_rows.matmul_nt(a, weight, bias, out, plan)
+    general = plan_matmul(m, n, k, product, gpu)
+    if scaling == UNSCALED and isinstance(general, PortablePlan):
+        return matmul_portable.matmul_nt(a, weight, bias, out, general, gpu)
+    return None
 
 
 def async_matmul_nt(

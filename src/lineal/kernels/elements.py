@@ -12,20 +12,46 @@ NO_LIMIT_BITS = tl.constexpr(0x7F7FFFFF)
 
 
 @triton.jit
-def follow_previous_kernel(OVERLAPS: tl.constexpr):
+def _instruction(ASSEMBLY: tl.constexpr):
+    tl.inline_asm_elementwise(ASSEMBLY, "=r", [], dtype=tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def wait_for_previous_kernel():
     """With a programmatic dependent launch, a kernel starts while the one before it ends.
 
-    It must call this before it touches global memory.
+    It must call this before it reads or writes global memory.
     """
+    _instruction("griddepcontrol.wait; // $0")
+
+
+@triton.jit
+def start_next_kernel():
+    """The next kernel may start once every program has called this, or ended."""
+    _instruction("griddepcontrol.launch_dependents; // $0")
+
+
+@triton.jit
+def follow_previous_kernel(OVERLAPS: tl.constexpr):
     if OVERLAPS:
-        tl.inline_asm_elementwise(
-            "griddepcontrol.wait; griddepcontrol.launch_dependents; // $0",
-            "=r",
-            [],
-            dtype=tl.int32,
-            is_pure=False,
-            pack=1,
-        )
+        wait_for_previous_kernel()
+        start_next_kernel()
+
+
+@triton.jit
+def prefetch(pointers, wanted):
+    """Bring lines into L2. That is safe before `wait_for_previous_kernel`: L2 sees later writes.
+
+    It fills the time in which one kernel ends and the next starts, and the memory bus would idle.
+    """
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; } // $0",
+        "=r,l,r",
+        [pointers.to(tl.int64), wanted.to(tl.int32)],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )
 
 
 @triton.jit

@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 from lineal.kernels.elements import NO_LIMIT, follow_previous_kernel
 from lineal.kernels.gpu import Gpu
 from lineal.kernels.launch import Kernel, Options
-from lineal.kernels.plan import plan_quantize
+from lineal.kernels.plan import FEW_ROWS, plan_quantize
 from lineal.kernels.tiles import (
     SCALE_STRIDES,
     copy_arguments,
@@ -39,7 +39,9 @@ def quantize_gated(
     rowwise, columnwise = copies
     scaling, (rows, columns) = present(rowwise or columnwise).scaling, gate.shape
     results = 1 if dh is None else 2
-    plan = plan_quantize(columns, scaling, columnwise is not None, gpu, inputs=1 + results)
+    plan = plan_quantize(
+        columns, scaling, columnwise is not None, rows <= FEW_ROWS, gpu, inputs=1 + results
+    )
     config = tile_config(plan, scaling, gpu)
     programs = results * -(-rows // plan.rows) * -(-columns // plan.columns)
     # The exact GELU's derivative needs a few registers more than the plan allows.

@@ -71,26 +71,29 @@ class Tiled:
         return TensorDescriptor.from_tensor(self.base, block, layout)
 
 
-Launch = tuple[Any, int, tuple[Any, ...]]
-"""A launch that was made: its binary, its programs and its arguments."""
+class Launch(NamedTuple):
+    """A launch that was made."""
 
+    binary: Any
+    programs: int
+    arguments: tuple[Any, ...]
 
-def repeater(launch: Launch) -> Callable[..., None]:
-    """A function that makes the launch again, from a device and an address for each tensor.
+    def repeater(self) -> Callable[..., None]:
+        """A function that makes the launch again, from a device and an address for each tensor.
 
-    It checks nothing: its caller vouches for the same thread, device, layouts and alignment.
-    """
-    binary, programs, arguments = launch
-    positions = [index for index, x in enumerate(arguments) if isinstance(x, Tensor)]
-    values = [None if isinstance(x, Tensor) else x for x in arguments]
-    run, handles = binary.run, (binary.function, binary.packed_metadata, None, None, None)
+        It checks nothing: its caller vouches for the same thread, device, layouts and alignment.
+        """
+        binary, programs, arguments = self
+        positions = [index for index, x in enumerate(arguments) if isinstance(x, Tensor)]
+        values = [None if isinstance(x, Tensor) else x for x in arguments]
+        run, handles = binary.run, (binary.function, binary.packed_metadata, None, None, None)
 
-    def repeat(device: int, *addresses: int) -> None:
-        for position, address in zip(positions, addresses, strict=True):
-            values[position] = address
-        run(programs, 1, 1, torch._C._cuda_getCurrentRawStream(device), *handles, *values)
+        def repeat(device: int, *addresses: int) -> None:
+            for position, address in zip(positions, addresses, strict=True):
+                values[position] = address
+            run(programs, 1, 1, torch._C._cuda_getCurrentRawStream(device), *handles, *values)
 
-    return repeat
+        return repeat
 
 
 class Kernel:
@@ -129,13 +132,13 @@ class Kernel:
             # A new thread has no CUDA context yet, and TMA descriptors need one.
             torch.cuda.set_device(device)
             binary = self._binaries[key] = self.run(programs, options, arguments, warmup=False)
-            return binary, programs, arguments
+            return Launch(binary, programs, arguments)
         stream = torch._C._cuda_getCurrentRawStream(device)
         binary.run(
             *(programs, 1, 1, stream, binary.function, binary.packed_metadata, None, None, None),
             *values,
         )
-        return binary, programs, arguments
+        return Launch(binary, programs, arguments)
 
     def run(
         self, programs: int, options: Options, arguments: tuple[Any, ...], *, warmup: bool

@@ -8,9 +8,10 @@ from torch import Tensor
 from lineal.formats import SCALINGS, UNSCALED, WHOLE, Scaling
 from lineal.kernels import matmul_portable
 from lineal.kernels.dequantize import dequantize
+from lineal.kernels.few_rows import matmul as matmul_few_rows
 from lineal.kernels.gpu import Gpu
 from lineal.kernels.hopper import matmul as matmul_hopper
-from lineal.kernels.plan import HopperPlan, MatmulPlan, Product
+from lineal.kernels.plan import FewRowPlan, HopperPlan, MatmulPlan, Product
 from lineal.kernels.rebase import rebase
 from lineal.operand import Operand, padded_length, plain, with_aligned_rows
 from lineal.pattern import SparseOperand
@@ -33,7 +34,9 @@ def run(
 ) -> None:
     """`walk` holds the kernels' keyword arguments for a plan that is not simply dense."""
     a, b = _aligned(a), _aligned(b)
-    if not isinstance(plan, HopperPlan):
+    if isinstance(plan, FewRowPlan):
+        matmul_few_rows.matmul_nt(a, b, bias, out, plan)
+    elif not isinstance(plan, HopperPlan):
         matmul_portable.matmul_nt(a, b, bias, out, plan, gpu, **walk)
     elif plan.rebases:
         _run_rebased(a, b, bias, out, plan, gpu)

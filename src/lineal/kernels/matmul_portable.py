@@ -1,4 +1,4 @@
-"""The matmul in plain Triton: for GPUs other than Hopper, and there for few rows and small blocks.
+"""The matmul in plain Triton: for other GPUs, and on Hopper for short tiles and small blocks.
 
 Every tile is computed as its transpose. The instruction's first operand has at least 64 rows
 and its second as few as 8, so the weight goes first and few tokens waste nothing.
@@ -12,17 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lineal.formats import UNSCALED, Scaling
-from lineal.kernels.elements import (
-    NO_LIMIT_BITS,
-    as_float,
-    decode,
-    follow_previous_kernel,
-    magnitude_bits,
-    scale_rule,
-    scale_value,
-    tile_position,
-)
+from lineal.formats import Scaling
+from lineal.kernels.elements import decode, follow_previous_kernel, scale_value, tile_position
 from lineal.kernels.gpu import Gpu
 from lineal.kernels.launch import Constants, Kernel, Launch, Options
 from lineal.kernels.patterns import PATTERN_SIZES, pattern_arguments, pattern_arrays
@@ -52,11 +43,6 @@ class _Config(Constants):
     b_transposed: bool
     ragged: bool
     """The last block column of a sparse b reaches past K."""
-    groups: int
-    """MXFP8 blocks in a step. Each gets its own columns of the sums, in which the rest of a's
-    step counts as zero, so that one instruction chain serves them all."""
-    quantizes: bool
-    """The kernel itself quantizes a, with fp32 scales."""
     scale_words: bool
     """Byte scales can be read four at a time."""
     has_fp8: bool
@@ -83,16 +69,12 @@ def matmul_nt(
     pattern: Pattern | None = None,
     transposed: tuple[bool, bool] = (False, False),
 ) -> Launch:
-    """`out = a @ b.T + bias`; the arguments are those of the Hopper matmul.
-
-    An `a` that has a scaling but no scales yet is quantized on the way, to the same bits.
-    """
+    """`out = a @ b.T + bias`; the arguments are those of the Hopper matmul."""
     k = a.data.shape[not transposed[0]]
     block = pattern.block if pattern else (plan.tile_n, plan.tile_k)
     ragged = plan.walk == "sparse" and k % block[1] != 0
     words = plan.tile_k % 128 == 0 and _has_scale_words(a) and _has_scale_words(b)
-    quantizes = a.scale is None and a.scaling != UNSCALED
-    config = _config(plan, a.scaling, b.scaling, quantizes, block, transposed, ragged, words, gpu)
+    config = _config(plan, a.scaling, b.scaling, block, transposed, ragged, words, gpu)
     device = out.get_device()
     options = Options(plan.warps, plan.stages, config.overlaps, plan.registers)
     operands = (*_side(a), *_side(b), *pattern_arguments(pattern))
@@ -110,22 +92,18 @@ def _config(
     plan: PortablePlan,
     a: Scaling,
     b: Scaling,
-    quantizes: bool,
     block: tuple[int, int],
     transposed: tuple[bool, bool],
     ragged: bool,
     words: bool,
     gpu: Gpu,
 ) -> _Config:
-    groups = plan.step // 32 if a.power_of_two or b.power_of_two else 1
     return _Config(
         *(plan.tile_m, plan.tile_n, plan.tile_k, plan.step, plan.element, plan.promotes),
         *(plan.stages, a.rows, a.columns, b.rows, b.columns, *block),
         a_transposed=transposed[0],
         b_transposed=transposed[1],
         ragged=ragged,
-        groups=groups,
-        quantizes=quantizes,
         scale_words=words,
         has_fp8=gpu.has_fp8,
         overlaps=gpu.family == "hopper",
@@ -186,32 +164,21 @@ def _load(pointers, inside, C: tl.constexpr):
 
 
 @triton.jit
-def _group(C: tl.constexpr):
-    """The block of its step that each column of the sums stands for."""
-    return tl.arange(0, C.groups * C.tile_m)[None, :] // C.tile_m if C.groups > 1 else 0
-
-
-@triton.jit
 def _block_scale(
     side,
     start,
     COLUMNS: tl.constexpr,
     OFFSET: tl.constexpr,
     WORDS: tl.constexpr,
-    k,
     AXIS: tl.constexpr,
-    C: tl.constexpr,
 ):
     """The scales of the step at `start + OFFSET`. Triton fetches WORDS ahead, but never bytes."""
     if COLUMNS == 0:
         scale = tl.full((1, 1), 1.0, tl.float32)
     elif COLUMNS == 32 and WORDS:
         word = tl.load(side.scales.to(tl.pointer_type(tl.int32)) + start // 128 + OFFSET // 128)
-        byte = tl.expand_dims(word, AXIS) >> (OFFSET % 128 // 4 + 8 * _group(C))
+        byte = tl.expand_dims(word, AXIS) >> (OFFSET % 128 // 4)
         scale = scale_value(byte.to(tl.uint8))
-    elif COLUMNS == 32 and C.groups > 1:
-        block = tl.minimum((start + OFFSET) // 32 + _group(C), (k - 1) // 32)
-        scale = scale_value(tl.load(tl.expand_dims(side.scales, AXIS) + block * side.scale_step))
     else:
         stored = tl.load(side.scales + (start + OFFSET) // COLUMNS * side.scale_step)
         scale = tl.expand_dims(scale_value(stored), AXIS)
@@ -219,10 +186,9 @@ def _block_scale(
 
 
 @triton.jit
-def _factor(a, b, a_start, b_start, OFFSET: tl.constexpr, WORDS: tl.constexpr, k, C: tl.constexpr):
-    STORED: tl.constexpr = 0 if C.quantizes else C.a_scale_columns
-    a_scale = _block_scale(a, a_start, STORED, OFFSET, WORDS, k, 0, C)
-    return a_scale * _block_scale(b, b_start, C.b_scale_columns, OFFSET, WORDS, k, 1, C)
+def _factor(a, b, a_start, b_start, OFFSET: tl.constexpr, WORDS: tl.constexpr, C: tl.constexpr):
+    a_scale = _block_scale(a, a_start, C.a_scale_columns, OFFSET, WORDS, 0)
+    return a_scale * _block_scale(b, b_start, C.b_scale_columns, OFFSET, WORDS, 1)
 
 
 @triton.jit
@@ -230,20 +196,8 @@ def _multiply(total, a, b, a_start, b_start, factor, a_inside, b_inside, C: tl.c
     """Add `C.step` products to each sum. They lie within one scale block of either operand."""
     ELEMENT: tl.constexpr = _element_type(C.element)
     depth = tl.arange(0, C.step)
-    if C.groups > 1:
-        in_group = depth[:, None] // 32 == _group(C)
-        a_inside &= in_group
     left = _load(b.rows[:, None] + (b_start + depth)[None, :] * b.step, b_inside, C)
     right = _load(a.rows[None, :] + (a_start + depth)[:, None] * a.step, a_inside, C)
-    if C.quantizes:
-        right = right.to(tl.float32)
-        if C.a_scale_columns:
-            amax = tl.max(magnitude_bits(right), 0)
-            scale, inverse = scale_rule(amax, as_float(NO_LIMIT_BITS), "fp32")
-            factor *= scale[None, :]
-        else:
-            inverse = a.scales
-        right *= inverse[None, :]
     left, right = left.to(ELEMENT), right.to(ELEMENT)
     PRECISION: tl.constexpr = "tf32x3" if C.element == "fp32" else None
     if C.promotes:
@@ -255,28 +209,13 @@ def _multiply(total, a, b, a_start, b_start, factor, a_inside, b_inside, C: tl.c
 
 
 @triton.jit
-def _row_scales(a, k, exists, C: tl.constexpr):
-    """The scale of each row of an unquantized a, and its inverse."""
-    WIDTH: tl.constexpr = 1024
-    amax = tl.zeros((C.tile_m,), tl.int32)
-    for start in tl.range(0, k, WIDTH, num_stages=3):
-        column = start + tl.arange(0, WIDTH)[None, :]
-        # Such rows have a multiple of 16 columns, so the mask leaves the vectors whole.
-        piece = tl.load(a.rows[:, None] + column, exists[:, None] & (column < k // 16 * 16), 0.0)
-        amax = tl.maximum(amax, tl.max(magnitude_bits(piece.to(tl.float32)), 1))
-    if C.a_scale_rows == 0:
-        amax = tl.maximum(amax, tl.max(amax, 0))
-    return scale_rule(amax, as_float(NO_LIMIT_BITS), "fp32")
-
-
-@triton.jit
 def _sum_dense(a, b, k, a_inside, b_inside, C: tl.constexpr):
-    total = tl.zeros((C.tile_n, C.groups * C.tile_m), tl.float32)
+    total = tl.zeros((C.tile_n, C.tile_m), tl.float32)
     # Only a loop that names its stages has its scales fetched ahead too.
     for tile in tl.range(k // C.tile_k, num_stages=C.stages):
         start = tile * C.tile_k
         for offset in tl.static_range(0, C.tile_k, C.step):
-            factor = _factor(a, b, start, start, offset, C.scale_words, k, C)
+            factor = _factor(a, b, start, start, offset, C.scale_words, C)
             at = start + offset
             total = _multiply(total, a, b, at, at, factor, a_inside, b_inside, C)
     # Only this last piece needs a mask along K, so that K never causes a compile.
@@ -285,7 +224,7 @@ def _sum_dense(a, b, k, a_inside, b_inside, C: tl.constexpr):
         before_end = first + tl.arange(0, C.step) < k
         a_mask = before_end[:, None] & a_inside
         b_mask = before_end[None, :] if b_inside is None else before_end[None, :] & b_inside
-        factor = _factor(a, b, first, first, 0, False, k, C)
+        factor = _factor(a, b, first, first, 0, False, C)
         total = _multiply(total, a, b, first, first, factor, a_mask, b_mask, C)
     return total
 
@@ -309,7 +248,7 @@ def _sum_sparse(a, b, pattern, block_row, k, exists, C: tl.constexpr):
             start = tl.minimum(start, (k - 1) // C.step * C.step)
         # A sparse operand keeps MXFP8's scales by block, and all others as the dense matrix does.
         scaled_at = slot * BLOCK + within if C.b_scale_columns == 32 else start
-        factor = _factor(a, b, start, scaled_at, 0, False, k, C)
+        factor = _factor(a, b, start, scaled_at, 0, False, C)
         block = _Side(b.rows + slot * BLOCK, b.step, b.scales, b.scale_step)
         total = _multiply(total, a, block, start, within, factor, a_inside, None, C)
     return total
@@ -363,8 +302,7 @@ def _matmul_kernel(
         pattern = pattern_arrays(pattern_index, pattern_offset, block_rows, kept)
         block_row = tl.load(pattern.order + block_row)
     row, column = down * C.tile_m + tl.arange(0, C.tile_m), block_row * C.block_rows + within
-    token = down * C.tile_m + tl.arange(0, C.groups * C.tile_m) % C.tile_m
-    a_row, b_row = tl.minimum(token, m - 1), tl.minimum(column, n - 1)
+    a_row, b_row = tl.minimum(row, m - 1), tl.minimum(column, n - 1)
     stored_row = b_row if pattern_index is None else within
     scale_row = stored_row if C.b_scale_columns == 32 else b_row
     left = _side_at(
@@ -386,11 +324,7 @@ def _matmul_kernel(
         # A short kernel cannot afford to wait for these at its end; a wide tile lacks registers.
         factor = _final_factor(left, right, a_scales is not None, b_scales is not None, C)
     # Repeating the last token in place of this mask would make every program queue for one line.
-    exists = (token < m)[None, :]
-    if C.quantizes and C.a_scale_columns == 0:
-        scale, inverse = _row_scales(left, k, token < m, C)
-        left = _Side(left.rows, left.step, inverse, left.scale_step)
-        factor *= scale[None, :]
+    exists = (row < m)[None, :]
 
     if pattern_index is None:
         total = _sum_dense(left, right, k, exists, None, C)
@@ -400,8 +334,6 @@ def _matmul_kernel(
     if C.tile_m > 16:
         factor = _final_factor(left, right, a_scales is not None, b_scales is not None, C)
     total *= factor
-    if C.groups > 1:
-        total = tl.sum(total.reshape(C.tile_n, C.groups, C.tile_m), 1)
     if bias is not None:
         total += tl.load(bias + b_row.to(tl.int64) * bias_stride).to(tl.float32)[:, None]
     pointers = out + row.to(tl.int64)[None, :] * n + column[:, None]

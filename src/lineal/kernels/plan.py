@@ -12,7 +12,9 @@ import torch
 from lineal.formats import UNSCALED, WHOLE, Scaling
 from lineal.kernels.gpu import Gpu
 
-FEW_ROWS = 64
+FEW_ROWS = 16
+"""The most that the few-row kernel takes."""
+SHORT_TILE = 64
 """Up to here a matmul only streams its weight, and the Hopper kernel's 128 rows would idle."""
 PROMOTION_DEPTH = 128
 """Products that the FP8 instruction may sum before fp32 takes over."""
@@ -76,8 +78,7 @@ class PortablePlan(NamedTuple):
     registers: int | None
 
     def __str__(self) -> str:
-        kernel = "few-row" if self.tile_m <= FEW_ROWS else "portable"
-        return f"{kernel} {self.tile_m}x{self.tile_n}x{self.tile_k} {self.element}"
+        return f"portable {self.tile_m}x{self.tile_n}x{self.tile_k} {self.element}"
 
 
 class HopperPlan(NamedTuple):
@@ -94,17 +95,30 @@ class HopperPlan(NamedTuple):
         return f"hopper {self.tile_m}x{self.tile_n} {element}"
 
 
-MatmulPlan = HopperPlan | PortablePlan
+class FewRowPlan(NamedTuple):
+    tile_m: int
+    tile_n: int
+    element: str
+    warps: int
+    registers: int
+
+    def __str__(self) -> str:
+        return f"few-row {self.tile_m}x{self.tile_n} {self.element}"
+
+
+TiledPlan = HopperPlan | PortablePlan
+MatmulPlan = FewRowPlan | TiledPlan
 
 
 @functools.lru_cache(maxsize=1024)
 def plan_quantize(
-    columns: int, scaling: Scaling, columnwise: bool, gpu: Gpu, inputs: int = 1
+    columns: int, scaling: Scaling, columnwise: bool, few_rows: bool, gpu: Gpu, inputs: int = 1
 ) -> QuantizePlan:
     """`inputs` counts the matrices from which the kernel computes what it quantizes."""
     rebases = scaling.rebased and gpu.family == "hopper"
     spans_rows = scaling.columns == WHOLE or rebases
-    if spans_rows and scaling.rows == 1 and not columnwise and columns <= LONGEST_ROW // inputs:
+    fits_rows = scaling.rows == 1 and not columnwise and columns <= LONGEST_ROW // inputs
+    if fits_rows and (spans_rows or few_rows):
         return plan_rows(columns, scaling, gpu)
     # A thread holds 8 x 8 elements. At 128 registers, 16 warps fit a multiprocessor.
     registers = 128 if gpu.family == "hopper" else None
@@ -128,27 +142,49 @@ def plan_rows(columns: int, scaling: Scaling, gpu: Gpu) -> QuantizePlan:
 
 
 @functools.lru_cache(maxsize=4096)
-def plan_matmul(m: int, n: int, product: Product, gpu: Gpu) -> MatmulPlan:
-    """The plan for a dense [m, K] by a dense [n, K]."""
+def plan_matmul(m: int, n: int, k: int, product: Product, gpu: Gpu) -> MatmulPlan:
+    """The plan for a dense [m, k] by a dense [n, k]."""
+    if (few_rows := plan_few_rows(m, n, k, product, gpu)) is not None:
+        return few_rows
     if _is_rowwise_fp8(product, gpu) and gpu.family == "hopper":
         tiles = [tile for tile in _STEP_NANOSECONDS if _suits(m, tile)]
         tile_m = _best_tile(m, n, tiles, gpu)[0]
-        if tile_m <= FEW_ROWS:
+        if tile_m <= SHORT_TILE:
             return _plan_portable("dense", tile_m, product, gpu)
-    elif m <= FEW_ROWS:
+    elif m <= SHORT_TILE:
         return _plan_portable("dense", m, product, gpu)
     return _plan_hopper("dense", m, n, product, gpu) or _plan_portable("dense", m, product, gpu)
 
 
-def plan_one_launch(m: int, product: Product, gpu: Gpu) -> PortablePlan | None:
-    """The plan in which the matmul quantizes a itself. Each of its programs repeats that work,
-    so it pays only where the host sets the pace, and never for MXFP8's many scales."""
-    if m > 16 or gpu.family != "hopper" or product.a.power_of_two:
+@functools.lru_cache(maxsize=1024)
+def plan_few_rows(
+    m: int, n: int, k: int, product: Product, gpu: Gpu, quantizes: bool = False
+) -> FewRowPlan | None:
+    """None if the few-row kernel cannot do this. If it `quantizes`, a is of `product.dtype`."""
+    if m > FEW_ROWS or k % 16 or gpu.family != "hopper" or product.b == UNSCALED:
         return None
-    if product.a != UNSCALED and _native_element(product, gpu) != "fp8":
-        return None
-    plan = _plan_portable("dense", m, product, gpu)
-    return plan if product.a == UNSCALED else plan._replace(stages=5)
+    folds = product.a.power_of_two or product.b.power_of_two
+    element = "bf16" if folds else "fp16"
+    if product.a == UNSCALED:
+        element = _ELEMENT_NAMES[product.dtype]
+        if element == "fp32" or (folds and element == "fp16"):
+            return None
+    # The warps fix the order of the sum, so they depend on the weight alone.
+    warps = 16 if n <= 32 * gpu.multiprocessors else 8
+    is_wide = quantizes and product.dtype == torch.float32
+    if m <= 8:
+        is_light = not (is_wide or (quantizes and folds))
+    else:
+        is_light = not quantizes and product.a != UNSCALED and _spans_rows(product)
+    # 32 warps on a multiprocessor hide memory best. With 16, a wider tile keeps as much in flight.
+    tile_n = 16 if is_light or is_wide or n <= 16 * gpu.multiprocessors else 32
+    return FewRowPlan(8 if m <= 8 else 16, tile_n, element, warps, 64 if is_light else 128)
+
+
+def one_launch_is_faster(m: int, scaling: Scaling) -> bool:
+    """Whether the GPU gains if the matmul quantizes its rows, though each program repeats that.
+    A row's scale takes a pass that costs more than the quantizer's launch. MXFP8 needs it too."""
+    return m <= 8 and scaling.name in ("tensor", "1x128")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -161,10 +197,10 @@ def plan_signals(m: int, n: int, product: Product, gpu: Gpu) -> HopperPlan | Non
 
 
 @functools.lru_cache(maxsize=4096)
-def plan_sparse(m: int, block: tuple[int, int], product: Product, gpu: Gpu) -> MatmulPlan:
+def plan_sparse(m: int, block: tuple[int, int], product: Product, gpu: Gpu) -> TiledPlan:
     """The plan for a dense [m, K] by a matrix of these blocks."""
     element = _hopper_element(product, gpu, rebases=False)
-    if element is None or m <= FEW_ROWS or min(block) < 64:
+    if element is None or m <= SHORT_TILE or min(block) < 64:
         return _plan_portable("sparse", m, product, gpu, block)
     promotes = _promotes(product, element, folds=True)
     if block[0] == 64 and PROMOTION_DEPTH in (product.a.columns, product.b.columns):
@@ -175,7 +211,7 @@ def plan_sparse(m: int, block: tuple[int, int], product: Product, gpu: Gpu) -> M
 
 
 @functools.lru_cache(maxsize=1024)
-def plan_sampled(block: tuple[int, int], product: Product, gpu: Gpu) -> MatmulPlan:
+def plan_sampled(block: tuple[int, int], product: Product, gpu: Gpu) -> TiledPlan:
     """The plan for the kept blocks of a product."""
     element = _hopper_element(product, gpu, rebases=False)
     if element is not None and block == (128, 128):
@@ -186,10 +222,10 @@ def plan_sampled(block: tuple[int, int], product: Product, gpu: Gpu) -> MatmulPl
     return plan._replace(tile_m=tile_m, tile_n=tile_n, warps=4 if tile_m * tile_n > 512 else 2)
 
 
-def dense_is_faster(plan: MatmulPlan, tokens: int, density: float) -> bool:
+def dense_is_faster(plan: TiledPlan, tokens: int, density: float) -> bool:
     """Whether a dense matmul beats this sparse plan, though it must first expand the blocks."""
     efficiency = _SPARSE_EFFICIENCY[plan.walk][min(plan.tile_m, plan.tile_n)]
-    return tokens > FEW_ROWS and density / efficiency > 1 + _DENSIFY_TOKENS / tokens
+    return tokens > SHORT_TILE and density / efficiency > 1 + _DENSIFY_TOKENS / tokens
 
 
 def _native_element(product: Product, gpu: Gpu) -> str:
@@ -218,9 +254,12 @@ def _promotes(product: Product, element: str, *, folds: bool) -> bool:
     return blockwise or (element == "fp8" and product.accumulate == "precise")
 
 
+def _spans_rows(product: Product) -> bool:
+    return product.a.columns == product.b.columns == WHOLE
+
+
 def _is_rowwise_fp8(product: Product, gpu: Gpu) -> bool:
-    constant = product.a.columns == product.b.columns == WHOLE
-    return constant and _native_element(product, gpu) == "fp8"
+    return _spans_rows(product) and _native_element(product, gpu) == "fp8"
 
 
 def _tiles(m: int, n: int, tile: tuple[int, int]) -> int:
@@ -229,7 +268,7 @@ def _tiles(m: int, n: int, tile: tuple[int, int]) -> int:
 
 def _suits(m: int, tile: tuple[int, int]) -> bool:
     """The copy engine is slow to fill rows past the edge, and a narrow tile cannot hide that."""
-    return tile[0] <= FEW_ROWS or (m >= 128 if tile[1] == 64 else m > FEW_ROWS)
+    return tile[0] <= SHORT_TILE or (m >= 128 if tile[1] == 64 else m > SHORT_TILE)
 
 
 def _best_tile(m: int, n: int, tiles: Iterable[tuple[int, int]], gpu: Gpu) -> tuple[int, int]:
@@ -273,9 +312,9 @@ def _plan_portable(
     streams &= gpu.family == "hopper" and element != "fp32"
     step = PROMOTION_DEPTH if element == "fp8" or streams else 32 if element == "fp32" else 64
     if product.a.power_of_two or product.b.power_of_two:
-        step = 64 if streams and walk == "dense" and element == "fp8" else 32
+        step = 32
     step = min(step, block[1])
-    tile_m = 128 if m > FEW_ROWS else 16 if m <= 16 else 32 if streams else 64
+    tile_m = 128 if m > SHORT_TILE else 16 if m <= 16 else 32 if streams else 64
     tile_n = min(block[0], 64)
     # The sums and a partial result must fit the registers.
     is_heavy = element == "fp32" or (product.b.columns != WHOLE and gpu.family != "hopper")
@@ -294,7 +333,7 @@ def _plan_portable(
         # 80 KiB in flight for each multiprocessor keep the memory bus full. That is also too much
         # for two programs to share one, as they would when they start early.
         return plan._replace(tile_k=256, stages=6)
-    if m > FEW_ROWS:
+    if m > SHORT_TILE:
         return plan
     if gpu.family == "hopper" and _is_rowwise_fp8(product, gpu):
         return plan._replace(stages=6)  # Two programs fit a multiprocessor.

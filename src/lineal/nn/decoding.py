@@ -15,12 +15,12 @@ from torch.autograd import forward_ad
 
 from lineal import kernels, ops
 from lineal.kernels import gpu
+from lineal.kernels.plan import FEW_ROWS
 from lineal.operand import Operand
 from lineal.recipe import Recipe, activation_scaling
 
 Key = tuple[Any, ...]
 
-_MOST_ROWS = 16
 _MOST_KEYS = 4096
 _launches: dict[Key, tuple[Callable[..., None], tuple[int, ...]] | None] = {}
 
@@ -31,14 +31,14 @@ def key_of(
     """None for a call that must take the general path. `data` and `scale` are a layer's buffers."""
     if x is None or not ops.is_direct(x, data, bias):
         return None
-    if not x.is_cuda or x.numel() > _MOST_ROWS * shape[1]:
+    if not x.is_cuda or x.numel() > FEW_ROWS * shape[1]:
         return None
     if x.is_nested or x.layout != torch.strided or not x.is_contiguous():
         return None
     wants_gradient = x.requires_grad or (bias is not None and bias.requires_grad)
     if (wants_gradient and torch.is_grad_enabled()) or forward_ad._current_level >= 0:
         return None
-    # A graph spends no host time, and there the quantizer's own launch is faster.
+    # A graph spends no host time, so there the general path takes what is faster for the GPU.
     if torch.is_autocast_enabled("cuda") or torch._C._cuda_isCurrentStreamCapturing():
         return None
     device = x.get_device()
@@ -83,4 +83,4 @@ def remember(key: Key, x: Tensor, weight: Operand, bias: Tensor | None, recipe: 
         rows = x.view(math.prod(x.shape[:-1]), x.shape[-1])
         out, scaling = x.new_empty(len(rows), features), activation_scaling(recipe)
         launch = backend.linear_in_one_launch(rows, scaling, weight, bias, out, recipe.accumulate)
-    _launches[key] = None if launch is None else (launch, (*x.shape[:-1], features))
+    _launches[key] = None if launch is None else (launch.repeater(), (*x.shape[:-1], features))

@@ -163,6 +163,9 @@ def apply(
             *(weight.rowwise.data, weight.rowwise.scale, columnwise[0], columnwise[1]),
             *(weight.rowwise.scaling, recipe, dtype, weight.pattern, copies),
         )
+    elif copies is None and weight.pattern is None:
+        rows = _as_computed(rows, scaling, dtype)
+        y = ops.linear(rows, scaling, weight.rowwise, bias, dtype, recipe.accumulate)
     else:
         x_rows, _ = copies or ops.quantize(_as_computed(rows, scaling, dtype), scaling)
         y = _product(

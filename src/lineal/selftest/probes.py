@@ -180,22 +180,30 @@ class OneLaunchProbe:
 
     a: str
     b: str
+    shape: tuple[int, int, int] = (13, 208, 2320)
+    dtype: torch.dtype = torch.bfloat16
 
     def __str__(self) -> str:
-        return f"quantize {self.a} and multiply by {self.b} in one launch"
+        size = f"{'x'.join(map(str, self.shape))}, {str(self.dtype).removeprefix('torch.')}"
+        return f"quantize {self.a} and multiply by {self.b} in one launch, {size}"
 
     def launch(self, backend: ModuleType, device: torch.device) -> Verify:
-        x, weight = (_random(rows, 1296, torch.bfloat16, device) for rows in (13, 208))
+        x, weight = (_random(rows, self.shape[2], self.dtype, device) for rows in self.shape[:2])
+        # Blocks that MXFP8 shifts with rounding, that it cannot shift, and that are zero.
+        x[0, 32:96] *= 2.0**-7
+        x[-1, :32], x[-1, 128:256] = x[-1, :32] * 2.0**-12, 0
         a, b = _operand(x, self.a), _operand(weight, self.b)
-        got, expected = (_poisoned((len(x), len(weight)), x.dtype, device) for _ in range(2))
+        got, expected = (_poisoned((len(x), len(weight)), torch.float32, device) for _ in range(2))
         backend.matmul_nt(a, b, None, expected, "precise")
-        repeat = backend.linear_in_one_launch(x, a.scaling, b, None, got, "precise")
-        if repeat is None:
+        launch = backend.linear_in_one_launch(x, a.scaling, b, None, got, "precise")
+        if launch is None:
             return lambda: _verify_product(expected, a, b, None, None)
 
         def verify() -> None:
             again = _poisoned(got.shape, got.dtype, device)
-            repeat(got.get_device(), *(t.data_ptr() for t in (x, b.data, scale_of(b), again)))
+            addresses = [tensor.data_ptr() for tensor in (x, b.data, scale_of(b), again)]
+            launch.repeater()(got.get_device(), *addresses)
+            _verify_product(expected, a, b, None, None)
             bits_check({"the product": expected, "its repeat": expected})([got, again])
 
         return verify

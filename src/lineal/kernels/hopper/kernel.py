@@ -4,9 +4,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
-from lineal.kernels.elements import follow_previous_kernel, scale_value
+from lineal.kernels.elements import scale_value, wait_for_previous_kernel
 from lineal.kernels.hopper.epilogue import is_pointer, split_columns, store_piece
-from lineal.kernels.hopper.loader import load
+from lineal.kernels.hopper.loader import load, warm_cache
 from lineal.kernels.hopper.shared import (
     Problem,
     Ring,
@@ -17,7 +17,7 @@ from lineal.kernels.hopper.shared import (
     sum_layout,
 )
 from lineal.kernels.hopper.sums import sum_directly, sum_promoted
-from lineal.kernels.hopper.walk import tile_count, tile_of
+from lineal.kernels.hopper.walk import Order, first_turn, next_turn, tile_of
 from lineal.kernels.patterns import PATTERN_SIZES, pattern_arrays
 from lineal.kernels.signals import Arrivals
 
@@ -45,8 +45,10 @@ def _consume(out, a_scales, b_scales, bias, ring, problem, FIRST: gl.constexpr, 
         addends = gl.allocate_shared_memory(gl.float32, [C.tile_n], flat_layout())
 
     stage, phase = 0, 0
-    for wave in range(tile_count(problem)):
-        tile = tile_of(wave, problem, C)
+    turn, distance = first_turn()
+    while turn < problem.tiles:
+        tile = tile_of(turn, problem, C)
+        turn, distance = next_turn(turn, distance)
         if SIGNALS:
             # The row scales arrive with the rows, which a full first stage proves to be there.
             mbarrier.wait(ring.full.index(stage), phase)
@@ -125,7 +127,8 @@ def _make_ring(a, b, LOADER_WARPS: gl.constexpr, C: gl.constexpr):
 @gluon.jit(
     do_not_specialize=[
         *("a_shift", "a_stride", "a_step", "b_shift", "b_stride", "b_step", "bias_stride"),
-        *("runs_if", "chunk_rows", "pivot", "m", "n", "k", "tiles", "group", *PATTERN_SIZES),
+        *("runs_if", "chunk_rows", "pivot", "m", "n", "k", "tiles", *PATTERN_SIZES),
+        *(*Order._fields, "b_pitch", "warm_rows"),
     ],
     do_not_specialize_on_alignment=["a_scale", "b_scale", "bias", "flags", "expired"],
 )
@@ -158,12 +161,23 @@ def matmul_kernel(
     n,
     k,
     tiles,
-    group,
+    height,
+    band,
+    per_band,
+    per_height,
+    per_last_height,
+    b_data,
+    b_pitch,
+    warm_rows,
     C: gl.constexpr,
 ):
     """out [m, n] = a [m, k] @ b [n, k].T, times the scales, plus the bias."""
     LOADER_WARPS: gl.constexpr = 4 if C.blockwise else 1
+    if b_data is not None:
+        warm_cache(b_data, b_pitch, warm_rows, k)
     ring = _make_ring(a, b, LOADER_WARPS, C)
+    if not C.blockwise:
+        a_shift, b_shift = gl.to_tensor(0), gl.to_tensor(0)
     a_scales = () if a_scale is None else Vector(a_scale, a_shift, a_stride, a_step)
     b_scales = () if b_scale is None else Vector(b_scale, b_shift, b_stride, b_step)
     biases = () if bias is None else Vector(bias, gl.to_tensor(0), bias_stride, gl.to_tensor(0))
@@ -173,11 +187,11 @@ def matmul_kernel(
     if flags is not None:
         signals = Arrivals(flags, chunk_rows, pivot, seconds, expired)
 
-    # A kernel that waits for signals must not let the next one take the free multiprocessors.
-    follow_previous_kernel(C.walk != "signals")
+    wait_for_previous_kernel()
     if gate is not None:
         tiles = gl.where(gl.load(gate) == runs_if, tiles, 0)
-    problem = Problem(m, n, k, tiles, group, pattern, signals)
+    order = Order(height, band, per_band, per_height, per_last_height)
+    problem = Problem(m, n, k, tiles, order, pattern, signals)
     gl.warp_specialize(
         [
             (_consume, (out, a_scales, b_scales, biases, ring, problem, 0, C)),

@@ -6,9 +6,24 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from lineal.kernels.compat import barrier, copy_to_shared, tma_load
+from lineal.kernels.elements import prefetch, start_next_kernel
 from lineal.kernels.hopper.shared import advance, entry_pointers, lane_layout
-from lineal.kernels.hopper.walk import step_of, tile_count, tile_of
+from lineal.kernels.hopper.walk import first_turn, next_turn, step_of, tile_of
 from lineal.kernels.signals import deadline_after, wait_for_flags
+
+
+@gluon.jit
+def warm_cache(data, pitch, rows, k):
+    """Prefetch four lines of each row. The first programs do it for all: they start on the
+    multiprocessors that the previous kernel left free, while the rest still wait for one."""
+    LINE: gl.constexpr = 1024 // data.dtype.element_ty.primitive_bitwidth
+    programs = gl.minimum(gl.num_programs(0), 16)
+    if gl.program_id(0) < programs:
+        thread = gl.arange(0, 128, lane_layout(4))
+        column = thread % 4 * LINE
+        for first in range(32 * gl.program_id(0), rows, 32 * programs):
+            row = first + thread // 4
+            prefetch(data + row.to(gl.int64) * pitch + column, (row < rows) & (column < k))
 
 
 @gluon.jit
@@ -44,8 +59,10 @@ def load(a, b, a_scales, b_scales, ring, problem, C: gl.constexpr):
     if SIGNALS:
         deadline = deadline_after(problem.signals.seconds)
     stage, phase = 0, 1
-    for wave in range(tile_count(problem)):
-        tile = tile_of(wave, problem, C)
+    turn, distance = first_turn()
+    while turn < problem.tiles:
+        tile = tile_of(turn, problem, C)
+        turn, distance = next_turn(turn, distance)
         if SIGNALS:
             if COPIES_SCALES:
                 # A copy in flight could leave a stale line in L1 after the signal has cleared it.
@@ -84,5 +101,9 @@ def load(a, b, a_scales, b_scales, ring, problem, C: gl.constexpr):
                 copy_to_shared(ring.b_scales.index(stage), b_pointers + block * b_scales.step)
                 async_copy.mbarrier_arrive(arrived, increment_count=False)
             stage, phase = advance(stage, phase, C.stages)
+    # An earlier start crowds the next kernel's programs together, which cost up to 16 %.
+    # A kernel that waits for signals must leave the free multiprocessors to the copies.
+    if not SIGNALS:
+        start_next_kernel()
     if COPIES_SCALES:
         _finish_scale_copies()

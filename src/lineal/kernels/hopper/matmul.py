@@ -8,6 +8,7 @@ from lineal.formats import WHOLE
 from lineal.kernels.gpu import Gpu
 from lineal.kernels.hopper.kernel import matmul_kernel
 from lineal.kernels.hopper.shared import Config
+from lineal.kernels.hopper.walk import order_of
 from lineal.kernels.launch import Kernel, Options, Tiled
 from lineal.kernels.patterns import pattern_arguments
 from lineal.kernels.plan import HopperPlan
@@ -22,6 +23,7 @@ _SHARED_BYTES = 227 * 1024
 _FREE_MULTIPROCESSORS = 4
 """Left for the kernels that copy the rows for which a matmul waits."""
 _MOST_STAGES = 6
+_MOST_WARM_ROWS = 16384
 
 
 def matmul_nt(
@@ -56,11 +58,15 @@ def matmul_nt(
         transposed,
         (b.scale is not None and not blockwise) + (bias is not None),
     )
-    tiles = pattern.kept if pattern and sampled else -(-m // plan.tile_m) * -(-n // plan.tile_n)
+    down, across = -(-m // plan.tile_m), -(-n // plan.tile_n)
+    tiles = pattern.kept if pattern and sampled else down * across
     multiprocessors, group, waits = gpu.multiprocessors, plan.group, plan.walk == "signals"
     if waits:
         multiprocessors = max(multiprocessors - _FREE_MULTIPROCESSORS, 1)
         group = max(min(group, signals.chunk_rows // plan.tile_m), 1)
+    # Only a single wave is short enough to feel its start.
+    warms = plan.walk == "dense" and gate[0] is None and not transposed[1]
+    warm_rows = min(n, _MOST_WARM_ROWS) if tiles <= multiprocessors else 0
     _MATMUL(
         *(out.get_device(), min(tiles, multiprocessors), Options(4, 1, not waits)),
         _tiled(a.data, plan.tile_m, config.depth, transposed[0]),
@@ -68,7 +74,8 @@ def matmul_nt(
         Tiled(out, 64, _LINE // out.itemsize) if has_aligned_rows(out) else out,
         *(*_scales(a), *_scales(b), bias, 0 if bias is None else bias.stride(0), *gate),
         *(*pattern_arguments(pattern), *signals),
-        *(m, n, a.data.shape[not transposed[0]], tiles, group, config),
+        *(m, n, a.data.shape[not transposed[0]], tiles, *order_of(down, across, group)),
+        *(b.data if warms else None, b.data.stride(0), warm_rows, config),
     )
 
 

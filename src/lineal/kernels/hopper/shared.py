@@ -51,8 +51,7 @@ class Problem(NamedTuple):
     n: Any
     k: Any
     tiles: Any
-    group: Any
-    """Tiles to go down before moving across."""
+    order: Any
     pattern: Any
     signals: Any
 

@@ -1,11 +1,10 @@
 """Which tiles a program computes, in which order, and over which part of K."""
 
+import functools
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-
-from lineal.kernels.elements import tile_position
 
 
 class Tile(NamedTuple):
@@ -20,22 +19,70 @@ class Tile(NamedTuple):
     steps: Any
 
 
+class Order(NamedTuple):
+    """Tiles go down a band of rows before they move across, so those in flight share data in L2.
+
+    The tensor cores would idle while a consumer divides, so the host supplies `_reciprocal`s.
+    """
+
+    height: Any
+    band: Any
+    """Tiles in a band of full height."""
+    per_band: Any
+    per_height: Any
+    per_last_height: Any
+
+
+@functools.lru_cache(maxsize=1024)
+def order_of(tiles_down: int, tiles_across: int, height: int) -> Order:
+    band, last_height = height * tiles_across, tiles_down % height or height
+    return Order(height, band, *map(_reciprocal, (band, height, last_height)))
+
+
+def _reciprocal(divisor: int) -> int:
+    """A factor and a shift in one number, which divide any 31-bit one exactly."""
+    shift = 31 + (divisor - 1).bit_length()
+    return shift << 32 | -(-(1 << shift) // divisor)
+
+
 @gluon.jit
-def _place(wave):
+def _divide(x, reciprocal):
+    product = x.to(gl.uint32).to(gl.uint64) * reciprocal.to(gl.uint32).to(gl.uint64)
+    return (product >> (reciprocal >> 32).to(gl.uint64)).to(gl.int32)
+
+
+@gluon.jit
+def first_turn():
+    """The index of this program's first tile, and the distance to its next."""
+    return gl.program_id(0), 2 * (gl.num_programs(0) - gl.program_id(0)) - 1
+
+
+@gluon.jit
+def next_turn(index, distance):
     """Programs take turns in alternating directions, which evens out tiles sorted by length."""
-    return gl.where(wave % 2 == 0, gl.program_id(0), gl.num_programs(0) - 1 - gl.program_id(0))
+    return index + distance, 2 * gl.num_programs(0) - distance
 
 
 @gluon.jit
-def tile_count(problem):
-    waves = problem.tiles // gl.num_programs(0)
-    return waves + (_place(waves) < problem.tiles % gl.num_programs(0)).to(gl.int32)
+def _position(index, tiles_down, order):
+    band = _divide(index, order.per_band)
+    first, within = band * order.height, index - band * order.band
+    is_last = tiles_down - first < order.height
+    across = _divide(within, gl.where(is_last, order.per_last_height, order.per_height))
+    return first + within - across * gl.minimum(tiles_down - first, order.height), across
 
 
 @gluon.jit
-def tile_of(wave, problem, C: gl.constexpr):
-    index = wave * gl.num_programs(0) + _place(wave)
-    entry, steps = 0, gl.cdiv(problem.k, C.depth)
+def _count(length, SIZE: gl.constexpr):
+    """`cdiv` of a length, without the steps that a negative one would need."""
+    return ((length.to(gl.uint32) + (SIZE - 1)) // SIZE).to(gl.int32)
+
+
+@gluon.jit
+def tile_of(index, problem, C: gl.constexpr):
+    entry, steps = 0, _count(problem.k, C.depth)
+    if C.walk == "dense":
+        steps = gl.maximum(steps, 1)  # It is; knowing so, the compiler clears the sums only once.
     if C.walk == "sampled":
         entry = gl.load(problem.pattern.walk + index)
         row = gl.load(problem.pattern.rows + entry) * C.tile_m
@@ -43,8 +90,8 @@ def tile_of(wave, problem, C: gl.constexpr):
         out_row = gl.load(problem.pattern.slots + entry) * C.tile_m
         tile = Tile(row, column, out_row, gl.to_tensor(0), entry, steps)
     else:
-        tiles_down = gl.cdiv(problem.m, C.tile_m)
-        down, across = tile_position(index, tiles_down, gl.cdiv(problem.n, C.tile_n), problem.group)
+        tiles_down = _count(problem.m, C.tile_m)
+        down, across = _position(index, tiles_down, problem.order)
         if C.walk == "signals":
             first = gl.cdiv(problem.signals.pivot * problem.signals.chunk_rows, C.tile_m)
             down = (down + first) % tiles_down

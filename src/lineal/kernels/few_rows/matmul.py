@@ -1,0 +1,218 @@
+"""The few-row kernel and its launch."""
+
+import functools
+from dataclasses import dataclass
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import mma_v2
+
+from lineal.formats import UNSCALED, Scaling
+from lineal.kernels.elements import prefetch, start_next_kernel, wait_for_previous_kernel
+from lineal.kernels.few_rows.pieces import (
+    Side,
+    load_scales,
+    load_words,
+    operand_of,
+    row_starts,
+    unpack,
+)
+from lineal.kernels.few_rows.quantizer import quantize, row_scales
+from lineal.kernels.launch import Constants, Kernel, Launch, Options
+from lineal.kernels.plan import FewRowPlan
+from lineal.operand import Operand
+
+
+@dataclass(frozen=True, eq=False)
+class _Config(Constants):
+    """All that is fixed when the kernel compiles."""
+
+    tile_m: int
+    tile_n: int
+    element: str
+    a_block_rows: int
+    a_block: int
+    b_block_rows: int
+    b_block: int
+    rule: str
+    """That by which the kernel itself quantizes a, or "none"."""
+    rebases: bool
+
+
+def matmul_nt(a: Operand, b: Operand, bias: Tensor | None, out: Tensor, plan: FewRowPlan) -> Launch:
+    """`out = a @ b.T + bias`, for aligned rows whose length is a multiple of 16.
+
+    An `a` that has a scaling but no scales yet is quantized on the way, to the same bits.
+    """
+    m, n = out.shape
+    config = _config(plan, a.scaling, b.scaling, a.scale is None and a.scaling != UNSCALED)
+    return _MATMUL(
+        *(out.get_device(), -(-n // plan.tile_n), Options(plan.warps, 1, True, plan.registers)),
+        *(*_side(a), *_side(b), bias, 0 if bias is None else bias.stride(0), out),
+        *(m, n, a.data.shape[1], config),
+    )
+
+
+@functools.cache
+def _config(plan: FewRowPlan, a: Scaling, b: Scaling, quantizes: bool) -> _Config:
+    return _Config(
+        *(plan.tile_m, plan.tile_n, plan.element, a.rows, a.columns, b.rows, b.columns),
+        *(a.rule if quantizes else "none", quantizes and a.rebased),
+    )
+
+
+def _side(operand: Operand) -> tuple[object, ...]:
+    data, scale, _ = operand
+    pitch = data.stride(0) * data.itemsize
+    return data, pitch, scale, *((0, 0) if scale is None else scale.stride())
+
+
+@gluon.jit
+def _warm_cache(a, b, k, C: gl.constexpr):
+    """Prefetch the start of the tile, 4 to 8 MB for all programs. With more, the first loads
+    would queue behind it."""
+    WARPS: gl.constexpr = gl.num_warps()
+    LINES: gl.constexpr = WARPS * C.tile_n // 32
+    thread = gl.arange(0, 32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))
+    row, column = b.first + thread // LINES, thread % LINES * 128
+    inside = row < gl.minimum(b.first + C.tile_n, b.rows)
+    prefetch(row_starts(b, row) + column, inside & (column < k))
+    if C.b_block_rows:
+        scales = b.scales[0] + (row // C.b_block_rows).to(gl.int64) * b.scale_stride
+        prefetch(scales, inside & (column == 0))
+    if gl.program_id(0) < a.rows:
+        column = thread * (1024 // a.data.dtype.element_ty.primitive_bitwidth)
+        prefetch(row_starts(a, gl.program_id(0)) + column, column < k)
+        if len(a.scales) > 0:
+            prefetch(a.scales[0] + thread, thread == 0)
+
+
+@gluon.jit
+def _step(total, a, b, of_rows, start, k, C: gl.constexpr):
+    """Add 128 products to each warp's sums, which are [warp, b's row, a's row]."""
+    SUMS: gl.constexpr = total.type.layout
+    DTYPE: gl.constexpr = a.data.dtype.element_ty
+    a_words = load_words(a, start, k, C.tile_m)
+    a_scales = load_scales(a, start, k, C.tile_m, C.a_block_rows, C.a_block)
+    b_words = load_words(b, start, k, C.tile_n)
+    if not C.rebases:
+        b_scales = load_scales(b, start, k, C.tile_n, C.b_block_rows, C.b_block)
+    # Any earlier, and the next kernel's prefetch would compete with these loads.
+    if k - start <= 128 * gl.num_warps():
+        start_next_kernel()
+
+    if C.rule == "none":
+        x = unpack(a_words, DTYPE, False)
+    else:
+        x, a_scales = quantize(a_words, DTYPE, of_rows, C)
+    if C.rebases:  # Until here it needs all the registers.
+        b_scales = load_scales(b, start, k, C.tile_n, C.b_block_rows, C.b_block)
+    left = operand_of(unpack(b_words, gl.uint8, False), b_scales, C.b_block, C.element)
+    right = operand_of(x, a_scales, C.a_block, C.element).permute((0, 2, 1))
+    left = gl.convert_layout(left, gl.DotOperandLayout(0, SUMS, 2), assert_trivial=True)
+    right = gl.convert_layout(right, gl.DotOperandLayout(1, SUMS, 2), assert_trivial=True)
+    if C.a_block == 128 or C.b_block == 128:
+        factor = gl.full((1, 1, 1), 1.0, gl.float32, SUMS)
+        if C.a_block == 128:
+            factor *= _for_sums(a_scales, 2, SUMS)
+        if C.b_block == 128:
+            factor *= _for_sums(b_scales, 1, SUMS)
+        return gl.fma(mma_v2(left, right, gl.zeros_like(total)), factor, total)
+    else:
+        return mma_v2(left, right, total)
+
+
+@gluon.jit
+def _for_sums(scales, DIMENSION: gl.constexpr, SUMS: gl.constexpr):
+    flat = scales.reshape((scales.shape[0], scales.shape[1]))
+    OTHER: gl.constexpr = 3 - DIMENSION
+    return gl.expand_dims(gl.convert_layout(flat, gl.SliceLayout(OTHER, SUMS)), OTHER)
+
+
+@gluon.jit
+def _whole_scales(a, b, row, column, C: gl.constexpr):
+    """The stored scales that span all of K, or 1."""
+    of_a = gl.full((1, 1), 1.0, gl.float32, row.type.layout)
+    of_b = of_a
+    if len(a.scales) > 0 and C.a_block == 0:
+        of_a = gl.load(a.scales[0] + row * C.a_block_rows * a.scale_stride, row < a.rows)
+    if C.b_block == 0:
+        of_b = gl.load(b.scales[0] + column * C.b_block_rows * b.scale_stride, column < b.rows)
+    return of_a, of_b
+
+
+@gluon.constexpr_function
+def _out_layout(tile_n, warps):
+    """[warp, b's row, a's row], with every warp's part of a sum in one thread."""
+    lanes = min(tile_n, 32)
+    return gl.BlockedLayout([1, 1, 1], [1, lanes, 32 // lanes], [1, 1, warps], [1, 2, 0])
+
+
+@gluon.jit(
+    do_not_specialize=[
+        *("a_scale_stride", "a_scale_step", "b_scale_stride", "bias_stride"),
+        *("m", "n", "k"),
+    ],
+    do_not_specialize_on_alignment=["a_scale", "b_scale", "bias", "out"],
+)
+def _few_row_kernel(
+    a_data,
+    a_pitch,
+    a_scale,
+    a_scale_stride,
+    a_scale_step,
+    b_data,
+    b_pitch,
+    b_scale,
+    b_scale_stride,
+    b_scale_step,
+    bias,
+    bias_stride,
+    out,
+    m,
+    n,
+    k,
+    C: gl.constexpr,
+):
+    """`C.tile_n` columns of out [m, n] = a [m, k] @ b [n, k].T."""
+    WARPS: gl.constexpr = gl.num_warps()
+    a_scales = () if a_scale is None else (a_scale,)
+    a = Side(a_data, a_pitch, a_scales, a_scale_stride, a_scale_step, gl.to_tensor(0), m)
+    b = Side(
+        b_data, b_pitch, (b_scale,), b_scale_stride, b_scale_step, gl.program_id(0) * C.tile_n, n
+    )
+    _warm_cache(a, b, k, C)
+    wait_for_previous_kernel()
+
+    PARTS: gl.constexpr = _out_layout(C.tile_n, WARPS)
+    OUT: gl.constexpr = gl.SliceLayout(0, PARTS)
+    column = (b.first + gl.arange(0, C.tile_n, gl.SliceLayout(1, OUT))[:, None]).to(gl.int64)
+    row = gl.arange(0, C.tile_m, gl.SliceLayout(0, OUT))[None, :].to(gl.int64)
+    # Where registers allow, these loads hide behind the sum.
+    HOLDS: gl.constexpr = C.tile_m == 8 and C.rule == "none" and C.b_block == 0
+    if HOLDS:
+        row_factor, column_factor = _whole_scales(a, b, row, column, C)
+    SURVEYS: gl.constexpr = C.rule != "none" and (C.a_block == 0 or C.rebases)
+    of_rows = row_scales(a, k, C) if SURVEYS else ()
+
+    SUMS: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
+    total = gl.zeros((WARPS, C.tile_n, C.tile_m), gl.float32, SUMS)
+    for start in range(0, k, 128 * WARPS):
+        total = _step(total, a, b, of_rows, start, k, C)
+
+    if not HOLDS:
+        row_factor, column_factor = _whole_scales(a, b, row, column, C)
+    if bias is not None:
+        addend = gl.load(bias + column * bias_stride, column < n)
+    if C.rule != "none" and C.a_block == 0:
+        computed = of_rows[0]  # type: ignore[misc]
+        row_factor = gl.convert_layout(computed.reshape((1, C.tile_m)), OUT)
+    # Multiplying the scales first lets a huge one and a tiny one cancel.
+    y = gl.sum(gl.convert_layout(total, PARTS), 0) * (row_factor * column_factor)
+    if bias is not None:
+        y += addend.to(gl.float32)
+    gl.store(out + row * n + column, y.to(out.dtype.element_ty), (row < m) & (column < n))
+
+
+_MATMUL = Kernel(_few_row_kernel)
