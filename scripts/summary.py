@@ -118,8 +118,10 @@ def _mlp(cases: Sequence[Case]) -> list[Result]:
 
 
 def _host(cases: Sequence[Case]) -> list[Result]:
-    worst = _over(min, decode.host_cases(cases), "lineal fp8", [decode.PLAIN])
-    return [Result("frozen layer, the host's part of an eager call", "`nn.Linear`", worst, 1.0)]
+    calls = [case for case in decode.host_cases(cases) if int(case["name"].split(",")[0]) <= 16]
+    ratios = [speedup(c, f"lineal {r}", [decode.PLAIN]) for c in calls for r in decode.RECIPES]
+    work = "frozen layer, the host's part of an eager call on up to 16 tokens, worst recipe"
+    return [Result(work, "`nn.Linear`", matmul.summary(min, ratios), 1.0)]
 
 
 def _llama(cases: Sequence[Case]) -> list[Result]:

@@ -168,7 +168,7 @@ def test_the_drawn_shapes_are_fixed_new_and_spread_over_every_size():
 
 def test_decode_counts_the_bytes_of_each_format_against_the_copy(bench, suites):
     cases = suites["decode"].measure(bench)
-    one_token, (host, _) = decode.graph_cases(cases)[0], decode.host_cases(cases)
+    one_token, (host, *_) = decode.graph_cases(cases)[0], decode.host_cases(cases)
     entries, rows = one_token["entries"], 2 * (128 + 256)
 
     assert entries["bf16"]["bytes"] == 2 * 128 * 256 + rows

@@ -36,7 +36,8 @@ LAYER_PAIRS = [
 ]
 """The scalings that layers multiply. One scale a tensor compiles as one a row does."""
 FEW_ROW_SHAPES = [(m, n, 4368) for m in (3, 13) for n in (200, 2330, 4300)]
-RAGGED = (13, 208, 910)
+FEW_ROW_SHAPES += [(27, 200, 4368), (45, 200, 4368)]
+RAGGED = [(13, 208, 910), (50, 3600, 910)]
 
 
 def quantize_probes():
@@ -67,7 +68,7 @@ def fused_probes():
 
 def one_launch_probes():
     pairs = [("row", "row"), ("tensor", "tensor"), ("1x128", "128x128"), ("mx-rebased", "mx")]
-    for (a, b), shape in itertools.product(pairs, FEW_ROW_SHAPES):
+    for (a, b), shape in itertools.product(pairs, FEW_ROW_SHAPES[:6]):
         yield OneLaunchProbe(a, b, shape)
     for (a, b), dtype, m in itertools.product(pairs[::3], DTYPES[1:], (1, 16)):
         yield OneLaunchProbe(a, b, (m, 4300, 9232), dtype)
@@ -81,7 +82,7 @@ def matmul_probes():
             continue
         probe = MatmulProbe(a, b, SMALL, accumulate, dtype=dtype)
         if (a, b) != ("none", "none"):
-            shapes = (*FEW_ROW_SHAPES, RAGGED, SOME, NARROW, SMALL, LARGE)
+            shapes = (*FEW_ROW_SHAPES, *RAGGED, SOME, NARROW, SMALL, LARGE)
             yield from (replace(probe, shape=shape) for shape in shapes)
         if b != "1x128":
             yield from (replace(probe, shape=shape, walk="signals") for shape in (SMALL, LARGE))
@@ -124,7 +125,7 @@ def probes_for(family):
     extra += [MatmulProbe("row", "row", shape) for shape in ((30, 4800, 912), (100, 6160, 400))]
     extra += [MatmulProbe(a, b, LARGE) for a, b in (("1x128", "tensor"), ("128x128", "128x128"))]
     extra += [SumProbe(1), SumProbe(2, torch.float16), SumProbe(17, torch.float32)]
-    extra += one_launch_probes()
+    extra += [MatmulProbe("none", "row", (101, 200, 1296), bias=True), *one_launch_probes()]
     return list(
         dict.fromkeys([*PROBES, *quantize_probes(), *fused_probes(), *distinct.values(), *extra])
     )

@@ -34,7 +34,8 @@ def made_up_suites():
     products = dict.fromkeys(matmul.ROWWISE, 10) | {"FBGEMM": 12, "_scaled_mm fast": 4, "lineal": 8}
     ours = {"bf16": 300, model.CONVERTED: 250, model.FUSED: 200}
     rivals = ours | {compiled.COMPILED: 240, compiled.ROWWISE: 160, compiled.FUSED_COMPILED: 128}
-    layer = {"bf16": 10, "lineal fp8": 20}
+    layer = {"bf16": 10} | {f"lineal {recipe}": 5 for recipe in decode.RECIPES}
+    layer["lineal mxfp8"] = 20
     steps = [f"{work}, {llama.SIZES}" for work in ("training step", "prefill")]
     curve = {sparse.DENSE: 10, sparse.DENSE_FP8: 6, sparse.ours("bf16", 64): 5}
     curve[sparse.ours("fp8", 64)] = 3

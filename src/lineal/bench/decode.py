@@ -20,7 +20,7 @@ from lineal.recipe import Recipe
 
 LAYERS: Sequence[tuple[int, int]] = ((4096, 4096), (4096, 14336), (14336, 4096))
 """Inputs and outputs. The host's time is taken on the first."""
-TOKENS = (1, 16)
+TOKENS = (1, 16, 64)
 PLAIN = "bf16"
 RECIPES = tuple(
     Recipe(format, weight_only=weight_only)

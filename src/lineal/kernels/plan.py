@@ -13,7 +13,7 @@ from lineal.formats import UNSCALED, WHOLE, Scaling
 from lineal.kernels.gpu import Gpu
 
 FEW_ROWS = 16
-"""The most that the few-row kernel takes."""
+"""The most that one tile of the few-row kernel takes, and that it quantizes itself."""
 SHORT_TILE = 64
 """Up to here a matmul only streams its weight, and the Hopper kernel's 128 rows would idle."""
 PROMOTION_DEPTH = 128
@@ -98,6 +98,8 @@ class HopperPlan(NamedTuple):
 class FewRowPlan(NamedTuple):
     tile_m: int
     tile_n: int
+    stacks: bool
+    """There is more than one tile of rows."""
     element: str
     warps: int
     registers: int
@@ -161,7 +163,9 @@ def plan_few_rows(
     m: int, n: int, k: int, product: Product, gpu: Gpu, quantizes: bool = False
 ) -> FewRowPlan | None:
     """None if the few-row kernel cannot do this. If it `quantizes`, a is of `product.dtype`."""
-    if m > FEW_ROWS or k % 16 or gpu.family != "hopper" or product.b == UNSCALED:
+    if k % 16 or gpu.family != "hopper" or product.b == UNSCALED:
+        return None
+    if m > (FEW_ROWS if quantizes else _most_few_rows(product, gpu)):
         return None
     folds = product.a.power_of_two or product.b.power_of_two
     element = "bf16" if folds else "fp16"
@@ -169,7 +173,13 @@ def plan_few_rows(
         element = _ELEMENT_NAMES[product.dtype]
         if element == "fp32" or (folds and element == "fp16"):
             return None
-    # The warps fix the order of the sum, so they depend on the weight alone.
+    if m > 32:
+        # Scales of 128 columns need registers for a partial sum.
+        promotes = PROMOTION_DEPTH in (product.a.columns, product.b.columns)
+        return FewRowPlan(32, 32 if promotes else 64, True, element, 8, 255)
+    if m > FEW_ROWS:
+        return FewRowPlan(16, 32, True, element, 8, 128)
+    # The warps fix the order of the sum, so they must not depend on who quantizes.
     warps = 16 if n <= 32 * gpu.multiprocessors else 8
     is_wide = quantizes and product.dtype == torch.float32
     if m <= 8:
@@ -178,7 +188,7 @@ def plan_few_rows(
         is_light = not quantizes and product.a != UNSCALED and _spans_rows(product)
     # 32 warps on a multiprocessor hide memory best. With 16, a wider tile keeps as much in flight.
     tile_n = 16 if is_light or is_wide or n <= 16 * gpu.multiprocessors else 32
-    return FewRowPlan(8 if m <= 8 else 16, tile_n, element, warps, 64 if is_light else 128)
+    return FewRowPlan(8 if m <= 8 else 16, tile_n, False, element, warps, 64 if is_light else 128)
 
 
 def one_launch_is_faster(m: int, scaling: Scaling) -> bool:
@@ -226,6 +236,16 @@ def dense_is_faster(plan: TiledPlan, tokens: int, density: float) -> bool:
     """Whether a dense matmul beats this sparse plan, though it must first expand the blocks."""
     efficiency = _SPARSE_EFFICIENCY[plan.walk][min(plan.tile_m, plan.tile_n)]
     return tokens > SHORT_TILE and density / efficiency > 1 + _DENSIFY_TOKENS / tokens
+
+
+def _most_few_rows(product: Product, gpu: Gpu) -> int:
+    """Widening the weight again for each tile of rows pays as long as the other kernels do worse:
+    they widen it too, through memory or with few warps, or wait for every block's sum."""
+    if _native_element(product, gpu) != "fp8":
+        return 128
+    if product.a.power_of_two or product.b.power_of_two:
+        return SHORT_TILE
+    return FEW_ROWS if _spans_rows(product) else 32
 
 
 def _native_element(product: Product, gpu: Gpu) -> str:

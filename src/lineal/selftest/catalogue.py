@@ -36,7 +36,7 @@ PROBES: tuple[Probe, ...] = (
     *(MatmulProbe("1x128", "128x128", shape) for shape in (FEW, LARGE)),
     MatmulProbe("1x128", "1x128", LARGE),
     MatmulProbe("1x128", "128x128", LARGE, walk="signals"),
-    *(MatmulProbe("mx-rebased", "mx", shape) for shape in (FEW, SMALL)),
+    *(MatmulProbe("mx-rebased", "mx", shape) for shape in (FEW, SOME, SMALL)),
     MatmulProbe("mx-rebased", "mx", SMALL, uneven=True),
     MatmulProbe("none", "none", SMALL, walk="signals"),
     MatmulProbe("row", "row", SMALL, walk="signals"),

@@ -30,6 +30,7 @@ class _Config(Constants):
 
     tile_m: int
     tile_n: int
+    stacks: bool
     element: str
     a_block_rows: int
     a_block: int
@@ -47,8 +48,9 @@ def matmul_nt(a: Operand, b: Operand, bias: Tensor | None, out: Tensor, plan: Fe
     """
     m, n = out.shape
     config = _config(plan, a.scaling, b.scaling, a.scale is None and a.scaling != UNSCALED)
+    tiles = -(-m // plan.tile_m) * -(-n // plan.tile_n)
     return _MATMUL(
-        *(out.get_device(), -(-n // plan.tile_n), Options(plan.warps, 1, True, plan.registers)),
+        *(out.get_device(), tiles, Options(plan.warps, 1, True, plan.registers)),
         *(*_side(a), *_side(b), bias, 0 if bias is None else bias.stride(0), out),
         *(m, n, a.data.shape[1], config),
     )
@@ -57,7 +59,8 @@ def matmul_nt(a: Operand, b: Operand, bias: Tensor | None, out: Tensor, plan: Fe
 @functools.cache
 def _config(plan: FewRowPlan, a: Scaling, b: Scaling, quantizes: bool) -> _Config:
     return _Config(
-        *(plan.tile_m, plan.tile_n, plan.element, a.rows, a.columns, b.rows, b.columns),
+        *(plan.tile_m, plan.tile_n, plan.stacks, plan.element),
+        *(a.rows, a.columns, b.rows, b.columns),
         *(a.rule if quantizes else "none", quantizes and a.rebased),
     )
 
@@ -73,7 +76,7 @@ def _warm_cache(a, b, k, C: gl.constexpr):
     """Prefetch the start of the tile, 4 to 8 MB for all programs. With more, the first loads
     would queue behind it."""
     WARPS: gl.constexpr = gl.num_warps()
-    LINES: gl.constexpr = WARPS * C.tile_n // 32
+    LINES: gl.constexpr = min(WARPS * C.tile_n // 32, 32 * WARPS // C.tile_n)
     thread = gl.arange(0, 32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))
     row, column = b.first + thread // LINES, thread % LINES * 128
     inside = row < gl.minimum(b.first + C.tile_n, b.rows)
@@ -175,20 +178,22 @@ def _few_row_kernel(
     k,
     C: gl.constexpr,
 ):
-    """`C.tile_n` columns of out [m, n] = a [m, k] @ b [n, k].T."""
+    """One tile of out [m, n] = a [m, k] @ b [n, k].T."""
     WARPS: gl.constexpr = gl.num_warps()
+    # Neighbouring programs read the same weight, and all but the first find it in L2.
+    down = gl.cdiv(m, C.tile_m) if C.stacks else 1
+    first_row = gl.program_id(0) % down * C.tile_m
+    first_column = gl.program_id(0) // down * C.tile_n
     a_scales = () if a_scale is None else (a_scale,)
-    a = Side(a_data, a_pitch, a_scales, a_scale_stride, a_scale_step, gl.to_tensor(0), m)
-    b = Side(
-        b_data, b_pitch, (b_scale,), b_scale_stride, b_scale_step, gl.program_id(0) * C.tile_n, n
-    )
+    a = Side(a_data, a_pitch, a_scales, a_scale_stride, a_scale_step, first_row, m)
+    b = Side(b_data, b_pitch, (b_scale,), b_scale_stride, b_scale_step, first_column, n)
     _warm_cache(a, b, k, C)
     wait_for_previous_kernel()
 
     PARTS: gl.constexpr = _out_layout(C.tile_n, WARPS)
     OUT: gl.constexpr = gl.SliceLayout(0, PARTS)
     column = (b.first + gl.arange(0, C.tile_n, gl.SliceLayout(1, OUT))[:, None]).to(gl.int64)
-    row = gl.arange(0, C.tile_m, gl.SliceLayout(0, OUT))[None, :].to(gl.int64)
+    row = (a.first + gl.arange(0, C.tile_m, gl.SliceLayout(0, OUT))[None, :]).to(gl.int64)
     # Where registers allow, these loads hide behind the sum.
     HOLDS: gl.constexpr = C.tile_m == 8 and C.rule == "none" and C.b_block == 0
     if HOLDS:
