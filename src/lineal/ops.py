@@ -154,14 +154,14 @@ def linear(
     accumulate: str,
 ) -> Tensor:
     """`matmul_nt` of the quantized x, in one launch where that is faster."""
-    if is_direct(x, weight.data, bias) and one_launch_is_faster(len(x), scaling) and x.numel() > 0:
-        out = _empty_product(x, weight.data, dtype)
-        backend = backend_for(out)
-        if backend is not reference and backend.linear_in_one_launch(
-            x, scaling, weight, bias, out, accumulate
-        ):
-            return out
-    return matmul_nt(quantize_one(x, scaling), weight, bias, dtype, accumulate)
+    if not (is_direct(x, weight.data, bias) and one_launch_is_faster(len(x), scaling)):
+        return matmul_nt(quantize_one(x, scaling), weight, bias, dtype, accumulate)
+    out = _empty_product(x, weight.data, dtype)
+    backend = backend_for(out)
+    can_launch = backend is not reference and x.numel() > 0
+    if not (can_launch and backend.linear_in_one_launch(x, scaling, weight, bias, out, accumulate)):
+        backend.matmul_nt(quantize_one(x, scaling), weight, bias, out, accumulate)
+    return out
 
 
 def matmul_nt_now(

@@ -73,6 +73,8 @@ def one_launch_probes():
     for (a, b), dtype, m in itertools.product(pairs[::3], DTYPES[1:], (1, 16)):
         yield OneLaunchProbe(a, b, (m, 4300, 9232), dtype)
     yield from (OneLaunchProbe(a, "mx") for a in ("mx", "mx-ocp-rebased", "none"))
+    for a, b in (("1x128", "mx"), ("1x128", "row"), ("tensor", "128x128")):
+        yield OneLaunchProbe(a, b, (5, 208, 2320))
 
 
 def matmul_probes():

@@ -25,7 +25,7 @@ def frozen(recipe, device, features=(1296, 250)):
 
 @every_format
 @pytest.mark.parametrize("weight_only", [False, True])
-def test_later_calls_give_the_bits_of_the_first(format, weight_only, device):
+def test_later_calls_give_the_bits_of_the_first(format, weight_only, device, family):
     recipe = lineal.Recipe(format, weight_only=weight_only)
     layer = varied_layer(recipe, device, features=(1296, 250)).requires_grad_(False)
     weight = layer.weight.clone()
@@ -45,6 +45,14 @@ def test_extreme_rows_come_out_as_on_the_general_path(format, value, device):
     x[1] *= value
     layer(x), layer(x)
     assert_same_values(layer(x), layer(laid_out(x, "stepped")))
+
+
+@pytest.mark.parametrize("accumulate", ["precise", "exact"])
+def test_mxfp8_keeps_values_down_to_the_smallest_step_of_bf16(accumulate, device):
+    x = torch.arange(64.0, device=device).remainder(16).view(2, 32) * 2.0**-133
+    a = lineal.quantize(x, "mxfp8")
+    b = lineal.quantize(torch.full((3, 32), 2.0**100, device=device), "mxfp8", role="weight")
+    assert lineal.matmul_nt(a, b, accumulate=accumulate).tolist() == [[240 * 2.0**-33] * 3] * 2
 
 
 def test_layers_of_one_shape_keep_their_own_weights_and_see_new_ones(device):

@@ -99,8 +99,8 @@ def linear_in_one_launch(
     plan = plan_few_rows(m, n, k, product, gpu, scaling != UNSCALED)
     if plan is not None:
         return matmul_few_rows.matmul_nt(a, weight, bias, out, plan)
-    general = plan_matmul(m, n, k, product, gpu)
-    if scaling == UNSCALED and isinstance(general, PortablePlan):
+    general = plan_matmul(m, n, k, product, gpu) if scaling == UNSCALED else None
+    if isinstance(general, PortablePlan):
         return matmul_portable.matmul_nt(a, weight, bias, out, general, gpu)
     return None
 
@@ -129,7 +129,12 @@ def async_matmul_nt(
 
     # Loading a kernel can wait for the running ones, and so for a signal that this thread has
     # yet to send. A rehearsal, whose result is overwritten, loads them before anything spins.
-    call = (product, out.dtype, out.device, m, n, a.data.shape[1], a.data.stride(), gpu)
+    tensors = [x for x in (a.data, a.scale, b.data, b.scale, out) if x is not None]
+    call = (
+        product,
+        gpu,
+        *((x.dtype, x.device, x.shape, x.stride(), x.data_ptr() % 16) for x in tensors),
+    )
     if call not in _REHEARSED:
         _REHEARSED.add(call)
         multiply(torch.ones((m, 1), dtype=torch.float32, device=out.device))

@@ -33,6 +33,7 @@ def start_next_kernel():
 
 @triton.jit
 def follow_previous_kernel(OVERLAPS: tl.constexpr):
+    """The first step of most kernels; OVERLAPS says whether their launch is a dependent one."""
     if OVERLAPS:
         wait_for_previous_kernel()
         start_next_kernel()

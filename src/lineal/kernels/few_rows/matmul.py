@@ -66,15 +66,15 @@ def _config(plan: FewRowPlan, a: Scaling, b: Scaling, quantizes: bool) -> _Confi
 
 
 def _side(operand: Operand) -> tuple[object, ...]:
-    data, scale, _ = operand
-    pitch = data.stride(0) * data.itemsize
-    return data, pitch, scale, *((0, 0) if scale is None else scale.stride())
+    data, scale, scaling = operand
+    stride, step = (0, 0) if scale is None else scale.stride()
+    return data, data.stride(0) * data.itemsize, scale, stride, step if scaling.columns else 0
 
 
 @gluon.jit
 def _warm_cache(a, b, k, C: gl.constexpr):
-    """Prefetch the start of the tile, 4 to 8 MB for all programs. With more, the first loads
-    would queue behind it."""
+    """Prefetch the start of the tile, 4 to 8 MB for the programs that run together. With more,
+    the first loads would queue behind it."""
     WARPS: gl.constexpr = gl.num_warps()
     LINES: gl.constexpr = min(WARPS * C.tile_n // 32, 32 * WARPS // C.tile_n)
     thread = gl.arange(0, 32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))

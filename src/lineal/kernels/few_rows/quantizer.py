@@ -45,9 +45,8 @@ def row_scales(a, k, C: gl.constexpr):
     stripes = 16 // a.rows
     team = gl.arange(0, 16, gl.SliceLayout(1, TEAMS))
     row = team // stripes
-    word = (team % stripes * WORDS)[:, None] + gl.arange(0, WORDS, gl.SliceLayout(0, TEAMS))[
-        None, :
-    ]
+    word = gl.arange(0, WORDS, gl.SliceLayout(0, TEAMS))[None, :]
+    word += (team % stripes * WORDS)[:, None]
     pointers = row_starts(a, row[:, None]).to(gl.pointer_type(gl.int32)) + word
     row_words = k // 16 * (DTYPE.primitive_bitwidth // 2)
     amax = gl.zeros_like(team)
