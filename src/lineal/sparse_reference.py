@@ -52,14 +52,12 @@ def to_matrix(values: Tensor, pattern: Pattern) -> Tensor:
     (down, across), (height, width) = pattern.grid, pattern.block
     arrays = pattern.arrays()
     blocks = values.new_zeros(down, height, across, width)
-    blocks[arrays.rows, :, arrays.columns] = values[arrays.slots] if pattern.transposed else values
+    blocks[arrays.rows, :, arrays.columns] = values
     return blocks.view(down * height, across * width)[: pattern.shape[0], : pattern.shape[1]]
 
 
 def to_blocks(matrix: Tensor, pattern: Pattern) -> Tensor:
     """The kept blocks of a dense matrix, in a new tensor. Gradients flow through this."""
-    if pattern.transposed:
-        return to_blocks(matrix.T, pattern.T).mT.contiguous()
     arrays = pattern.arrays()
     return block_grid(matrix, pattern.block)[arrays.rows, arrays.columns].contiguous()
 

@@ -248,10 +248,13 @@ def test_a_step_never_waits_for_the_device(matrix, x, format):
     assert_same_results(results, expected)
 
 
-def test_weight_gradient_and_optimizer_memory_shrink_with_the_kept_blocks(device):
+@pytest.mark.parametrize(("block", "frozen_excess"), [(BLOCK, 0.05), ((16, 16), 0.12)])
+def test_weight_gradient_and_optimizer_memory_shrink_with_the_kept_blocks(
+    device, block, frozen_excess
+):
     shape = (1024, 1024)
-    matrix = sparse_matrix(shape, BLOCK, device, mask=random_mask(shape, BLOCK, kept=0.25))
-    layer = sparsify(linear_with(matrix, bias=False), BLOCK)
+    matrix = sparse_matrix(shape, block, device, mask=random_mask(shape, block, kept=0.25))
+    layer = sparsify(linear_with(matrix, bias=False), block)
     optimizer = torch.optim.AdamW(layer.parameters())
     layer(randn(256, 1024, device=device)).sum().backward()
     optimizer.step()
@@ -259,7 +262,8 @@ def test_weight_gradient_and_optimizer_memory_shrink_with_the_kept_blocks(device
     assert ideal <= held_bytes([blocks, *layer.buffers()]) <= 1.05 * ideal
     assert held_bytes([blocks.grad]) == ideal
     assert held_bytes(optimizer.state[blocks].values()) <= 1.05 * 2 * ideal
-    assert held_bytes(lineal.freeze(lineal.convert(layer)).buffers()) <= 1.05 * ideal / 2
+    frozen = lineal.freeze(lineal.convert(layer))
+    assert held_bytes(frozen.buffers()) <= (1 + frozen_excess) * ideal / 2
 
 
 def test_wrong_input_is_named(matrix, x):

@@ -83,13 +83,9 @@ def _launch_move(blocks: Tensor, dense: Tensor, pattern: Pattern, scatters: bool
 @triton.jit
 def _block_of(pattern, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
     """This program's slot, and the dense matrix's rows and first column of its block."""
-    entry = tl.program_id(0)
-    row = tl.load(pattern.rows + entry) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
-    return (
-        tl.load(pattern.slots + entry).to(tl.int64),
-        row,
-        tl.load(pattern.columns + entry) * WIDTH,
-    )
+    slot = tl.program_id(0)
+    row = tl.load(pattern.rows + slot) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
+    return slot.to(tl.int64), row, tl.load(pattern.columns + slot) * WIDTH
 
 
 @triton.jit

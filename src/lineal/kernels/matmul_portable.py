@@ -239,8 +239,8 @@ def _sum_sparse(a, b, pattern, block_row, k, exists, C: tl.constexpr):
         tl.load(pattern.starts + block_row) * STEPS, tl.load(pattern.starts + block_row + 1) * STEPS
     ):
         within = index % STEPS * C.step
-        start = tl.load(pattern.columns + index // STEPS) * C.block_columns + within
-        slot = tl.load(pattern.slots + index // STEPS).to(tl.int64)
+        start = tl.load(pattern.entry_columns + index // STEPS) * C.block_columns + within
+        slot = tl.load(pattern.entry_slots + index // STEPS).to(tl.int64)
         a_inside = exists
         if C.ragged:
             a_inside &= (start + tl.arange(0, C.step) < k)[:, None]
@@ -367,11 +367,11 @@ def _sampled_kernel(
     ACROSS: tl.constexpr = C.block_columns // C.tile_n
     TILES: tl.constexpr = C.block_rows // C.tile_m * ACROSS
     pattern = pattern_arrays(pattern_index, pattern_offset, block_rows, kept)
-    entry, tile = tl.load(pattern.walk + tl.program_id(0) // TILES), tl.program_id(0) % TILES
+    slot, tile = tl.load(pattern.walk + tl.program_id(0) // TILES), tl.program_id(0) % TILES
     inner_row = tile // ACROSS * C.tile_m + tl.arange(0, C.tile_m)
     inner_column = tile % ACROSS * C.tile_n + tl.arange(0, C.tile_n)
-    row = tl.load(pattern.rows + entry) * C.block_rows + inner_row
-    column = tl.load(pattern.columns + entry) * C.block_columns + inner_column
+    row = tl.load(pattern.rows + slot) * C.block_rows + inner_row
+    column = tl.load(pattern.columns + slot) * C.block_columns + inner_column
     a_inside, b_inside = (row < m)[None, :], (column < n)[:, None]
     a_row, b_row = tl.minimum(row, m - 1), tl.minimum(column, n - 1)
     left = _side_at(
@@ -401,7 +401,7 @@ def _sampled_kernel(
 
     total = _sum_dense(left, right, k, a_inside, b_inside, C)
     total *= _final_factor(left, right, a_scales is not None, b_scales is not None, C)
-    out += tl.load(pattern.slots + entry).to(tl.int64) * (C.block_rows * C.block_columns)
+    out += slot.to(tl.int64) * (C.block_rows * C.block_columns)
     pointers = out + inner_row[None, :] * C.block_columns + inner_column[:, None]
     tl.store(pointers, tl.where(a_inside & b_inside, total, 0.0).to(out.dtype.element_ty))
 

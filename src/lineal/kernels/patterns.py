@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import triton
+import triton.language as tl
 from torch import Tensor
 
 from lineal.pattern import Pattern
@@ -14,12 +15,13 @@ PATTERN_SIZES = ["pattern_offset", "block_rows", "kept"]
 class Arrays(NamedTuple):
     """Pointers to the fields of `lineal.pattern.PatternArrays`."""
 
-    starts: Any
-    order: Any
     rows: Any
     columns: Any
-    slots: Any
     walk: Any
+    entry_columns: Any
+    entry_slots: Any
+    starts: Any
+    order: Any
 
 
 def pattern_arguments(pattern: Pattern | None) -> tuple[Tensor | None, int, int, int]:
@@ -30,7 +32,16 @@ def pattern_arguments(pattern: Pattern | None) -> tuple[Tensor | None, int, int,
 
 @triton.jit
 def pattern_arrays(index, offset, block_rows, kept):
-    starts = index + offset
-    rows = starts + 2 * block_rows + 1
-    order = starts + block_rows + 1
-    return Arrays(starts, order, rows, rows + kept, rows + 2 * kept, rows + 3 * kept)
+    # The transpose swaps the rows, which come first, with the columns.
+    rows = tl.where(offset == 2 * kept, 0, 2 * kept)
+    entries = index + offset
+    starts = entries + 2 * kept
+    return Arrays(
+        index + rows,
+        index + (2 * kept - rows),
+        index + kept,
+        entries,
+        entries + kept,
+        starts,
+        starts + block_rows + 1,
+    )

@@ -84,11 +84,10 @@ def tile_of(index, problem, C: gl.constexpr):
     if C.walk == "dense":
         steps = gl.maximum(steps, 1)  # It is; knowing so, the compiler clears the sums only once.
     if C.walk == "sampled":
-        entry = gl.load(problem.pattern.walk + index)
-        row = gl.load(problem.pattern.rows + entry) * C.tile_m
-        column = gl.load(problem.pattern.columns + entry) * C.tile_n
-        out_row = gl.load(problem.pattern.slots + entry) * C.tile_m
-        tile = Tile(row, column, out_row, gl.to_tensor(0), entry, steps)
+        slot = gl.load(problem.pattern.walk + index)
+        row = gl.load(problem.pattern.rows + slot) * C.tile_m
+        column = gl.load(problem.pattern.columns + slot) * C.tile_n
+        tile = Tile(row, column, slot * C.tile_m, gl.to_tensor(0), entry, steps)
     else:
         tiles_down = _count(problem.m, C.tile_m)
         down, across = _position(index, tiles_down, problem.order)
@@ -113,8 +112,8 @@ def step_of(step, tile, problem, C: gl.constexpr):
     if C.walk == "sparse":
         STEPS: gl.constexpr = C.block_k // C.depth
         entry, within = tile.entry + step // STEPS, step % STEPS * C.depth
-        depth = gl.load(problem.pattern.columns + entry) * C.block_k + within
-        slot = gl.load(problem.pattern.slots + entry)
+        depth = gl.load(problem.pattern.entry_columns + entry) * C.block_k + within
+        slot = gl.load(problem.pattern.entry_slots + entry)
         if C.b_transposed:
             b_at = (slot * C.block_k + within, gl.to_tensor(0))
         else:
