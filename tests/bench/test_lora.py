@@ -14,7 +14,7 @@ def test_the_suite_times_every_contender_and_counts_their_weights(bench, suites)
     matrices = 4 * 128 * 128 + 3 * 128 * 256
     for case in cases:
         entries = case["entries"]
-        assert [entry["microseconds"] for entry in entries.values()] == [10] * 5
+        assert [entry["microseconds"] for entry in entries.values()] == [10] * 6
         saved = entries["bf16"]["bytes"] - entries["lineal fp8, adapt"]["bytes"]
         assert saved == matrices - 4 * (5 * 128 + 2 * 256)
     assert report.as_text("lora", cases).count("weight memory") == 2

@@ -107,3 +107,15 @@ def test_lora_adapters_take_effect(fuses_first, tokens, device):
     assert_alike(*(training_step(model, tokens) for model in models), exact=False)
     (note,) = (note for name, note in notes(models[0]).items() if name.endswith("down_proj"))
     assert note.startswith("not fused as an MLP: up_proj is a peft.")
+
+
+def test_adapted_lora_layers_train_alike_behind_fused_norms(tokens, device):
+    peft = pytest.importorskip("peft")
+    adapt = pytest.importorskip("lineal.integrations.peft").adapt
+    models = []
+    for model in twins(tiny("llama"), device, frozen=True):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+        models.append(adapt(peft.get_peft_model(model, config, autocast_adapter_dtype=False)))
+    assert set(lineal.explain(models[0]).norms.values()) == {None}
+    assert_alike(*(training_step(model, tokens) for model in models), exact=False)

@@ -1,4 +1,4 @@
-"""A frozen layer serves few rows from a cached launch, once it has seen the kind of call."""
+"""A frozen layer serves few rows from cached launches, once it has seen the kind of call."""
 
 import math
 from unittest import mock
@@ -30,7 +30,7 @@ def test_later_calls_give_the_bits_of_the_first(format, weight_only, device, fam
     layer = varied_layer(recipe, device, features=(1296, 250)).requires_grad_(False)
     weight = layer.weight.clone()
     lineal.freeze(layer)
-    for shape in [(1296,), (2, 5, 1296), (16, 1296)]:
+    for shape in [(1296,), (2, 5, 1296), (16, 1296), (17, 1296), (4, 16, 1296)]:
         x = varied(math.prod(shape[:-1]), 1296, device=device).view(shape)
         first = layer(x)
         assert_layer_product(first, x, weight, recipe, layer.bias)
@@ -39,9 +39,21 @@ def test_later_calls_give_the_bits_of_the_first(format, weight_only, device, fam
 
 
 @every_format
+@pytest.mark.parametrize("features", [(1, 1), (250, 33)])
+def test_later_calls_on_ragged_rows_give_the_bits_of_the_first(format, features, device):
+    layer = frozen(format, device, features)
+    for rows in (1, 33):
+        x = varied(rows, features[0], device=device)
+        first = layer(x)
+        layer(x + 1)
+        assert_same_bits(layer(x.clone()), first)
+
+
+@every_format
+@pytest.mark.parametrize("rows", [3, 33])
 @pytest.mark.parametrize("value", [0.0, 1e-30, 1e30, math.inf, math.nan])
-def test_extreme_rows_come_out_as_on_the_general_path(format, value, device):
-    layer, x = frozen(format, device), varied(3, 1296, device=device)
+def test_extreme_rows_come_out_as_on_the_general_path(format, rows, value, device):
+    layer, x = frozen(format, device), varied(rows, 1296, device=device)
     x[1] *= value
     layer(x), layer(x)
     assert_same_values(layer(x), layer(laid_out(x, "stepped")))
@@ -55,9 +67,10 @@ def test_mxfp8_keeps_values_down_to_the_smallest_step_of_bf16(accumulate, device
     assert lineal.matmul_nt(a, b, accumulate=accumulate).tolist() == [[240 * 2.0**-33] * 3] * 2
 
 
-def test_layers_of_one_shape_keep_their_own_weights_and_see_new_ones(device):
+@pytest.mark.parametrize("rows", [4, 33])
+def test_layers_of_one_shape_keep_their_own_weights_and_see_new_ones(rows, device):
     one, other = frozen("fp8", device), frozen("fp8", device)
-    x = varied(4, 1296, device=device)
+    x = varied(rows, 1296, device=device)
     expected = [layer(laid_out(x, "stepped")) for layer in (one, other)]
     for _ in range(2):
         assert_same_bits(one(x), expected[0])
@@ -81,10 +94,13 @@ def test_a_known_call_still_gets_gradients_autocast_and_errors(device):
 
 @pytest.mark.gpu
 @every_format
-def test_a_known_call_skips_the_general_path(format, device):
+@pytest.mark.parametrize("rows", [4, 64])
+def test_a_known_call_skips_the_general_path(format, rows, device):
     if "hopper" not in families_for(device):
         pytest.skip("only Hopper has the kernel")
-    layer, x = frozen(format, device), varied(4, 1296, device=device)
+    if format == "fp8-tensor" and rows > 16:
+        pytest.skip("the tensor's amax takes a launch of its own")
+    layer, x = frozen(format, device), varied(rows, 1296, device=device)
     first = layer(x)
     with mock.patch("lineal.nn.functional.apply", side_effect=AssertionError):
         assert_same_bits(layer(x), first)

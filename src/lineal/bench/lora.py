@@ -15,6 +15,8 @@ from lineal.bench.contest import CONTROL, Bench, Case, Contender
 from lineal.bench.memory import _storage_bytes
 from lineal.bench.tables import Table, ratio_cell, speedup, time_cell
 from lineal.conversion import convert, freeze
+from lineal.explanation import explain
+from lineal.fusion.modules import fuse
 
 PEFT, ADAPTED = "bf16", "bf16, adapt's passes"
 """The second has the cheaper adapter too, so that a ratio to it shows what FP8 alone gives."""
@@ -106,11 +108,17 @@ def _contenders(model: Any) -> dict[str, nn.Module]:
         if hasattr(layer, "base_layer"):
             layer.__class__ = integration.FrozenLora
     frozen = freeze(convert(deepcopy(model), "fp8"))
+    fused = fuse(integration.adapt(deepcopy(frozen)))
+    if any(explain(fused).norms.values()):
+        raise RuntimeError(
+            f"a norm is not fused, so the time would be mislabelled:\n{explain(fused)}"
+        )
     return {
         PEFT: model,
         ADAPTED: adapted,
         "lineal fp8": frozen,
         "lineal fp8, adapt": integration.adapt(deepcopy(frozen)),
+        "lineal fp8, adapt, fused norms": fused,
     }
 
 

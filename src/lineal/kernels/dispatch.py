@@ -1,6 +1,6 @@
 """The functions of `reference`, `fused_reference` and `sparse_reference`, on a GPU."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from lineal.kernels.few_rows import matmul as matmul_few_rows
 from lineal.kernels.gpu import Gpu, gpu_of
 from lineal.kernels.launch import Launch
 from lineal.kernels.plan import (
+    FewRowPlan,
     PortablePlan,
     dense_is_faster,
     plan_few_rows,
@@ -23,7 +24,7 @@ from lineal.kernels.plan import (
 )
 from lineal.kernels.quantize import quantize as launch_quantize
 from lineal.kernels.signals import arrivals, wait_for_all
-from lineal.operand import Copies, Operand, has_aligned_rows, plain, scale_of
+from lineal.operand import Copies, Operand, empty_operand, has_aligned_rows, plain, scale_of
 from lineal.pattern import Pattern, SparseOperand
 
 
@@ -103,6 +104,42 @@ def linear_in_one_launch(
     if isinstance(general, PortablePlan):
         return matmul_portable.matmul_nt(a, weight, bias, out, general, gpu)
     return None
+
+
+def repeatable_linear(
+    x: Tensor, scaling: Scaling, weight: Operand, bias: Tensor | None, out: Tensor, accumulate: str
+) -> Callable[..., None] | None:
+    """A `Launch.repeater` for `linear_in_one_launch`, or one like it for a quantizer and a matmul.
+    None if the call takes more than that. It may write `out`."""
+    launch = linear_in_one_launch(x, scaling, weight, bias, out, accumulate)
+    if launch is not None:
+        return launch.repeater()
+    if scaling == UNSCALED or not has_aligned_rows(weight.data):
+        return None
+    gpu, (m, k) = _gpu(out), x.shape
+    a = empty_operand(m, k, scaling, x.device)
+    quantizer = launch_quantize(x, a, None, None, gpu)
+    if quantizer is None:
+        return None
+    plan = plan_matmul(m, out.shape[1], k, matmul.product_of(a, weight, accumulate), gpu)
+    if isinstance(plan, FewRowPlan):
+        product = matmul_few_rows.matmul_nt(a, weight, bias, out, plan)
+    elif isinstance(plan, PortablePlan):
+        product = matmul_portable.matmul_nt(a, weight, bias, out, plan, gpu)
+    else:
+        return None
+    first, second = quantizer.repeater(), product.repeater()
+    # Rows are padded, so the scales that follow them are aligned too.
+    data_bytes, place = m * a.data.stride(0), x.device
+    copy_bytes = data_bytes + scale_of(a).nbytes
+
+    def repeat(device: int, x_address: int, *addresses: int) -> None:
+        copy = torch.empty(copy_bytes, dtype=torch.uint8, device=place)
+        data = copy.data_ptr()
+        first(device, x_address, data, data + data_bytes)
+        second(device, data, data + data_bytes, *addresses)
+
+    return repeat
 
 
 def async_matmul_nt(

@@ -1,4 +1,4 @@
-"""A frozen layer on few rows in eager mode, where the host sets the pace: one cached launch.
+"""A frozen layer on few rows in eager mode, where the host sets the pace: cached launches.
 
 Only launches are cached, never values. The key holds all that the checks and the choice of
 kernel depend on, so a call that has passed them once need not repeat them.
@@ -15,12 +15,14 @@ from torch.autograd import forward_ad
 
 from lineal import kernels, ops
 from lineal.kernels import gpu
-from lineal.kernels.plan import FEW_ROWS
+from lineal.kernels.plan import SHORT_TILE
 from lineal.operand import Operand
 from lineal.recipe import Recipe, activation_scaling
 
 Key = tuple[Any, ...]
 
+MOST_ROWS = SHORT_TILE
+"""Longer inputs go to the Hopper matmul, whose descriptors hold addresses."""
 _MOST_KEYS = 4096
 _launches: dict[Key, tuple[Callable[..., None], tuple[int, ...]] | None] = {}
 
@@ -31,7 +33,7 @@ def key_of(
     """None for a call that must take the general path. `data` and `scale` are a layer's buffers."""
     if x is None or not ops.is_direct(x, data, bias):
         return None
-    if not x.is_cuda or x.numel() > FEW_ROWS * shape[1]:
+    if not x.is_cuda or x.numel() > MOST_ROWS * shape[1]:
         return None
     if x.is_nested or x.layout != torch.strided or not x.is_contiguous():
         return None
@@ -82,5 +84,5 @@ def remember(key: Key, x: Tensor, weight: Operand, bias: Tensor | None, recipe: 
     if backend is not None and x.numel() > 0 and features > 0:
         rows = x.view(math.prod(x.shape[:-1]), x.shape[-1])
         out, scaling = x.new_empty(len(rows), features), activation_scaling(recipe)
-        launch = backend.linear_in_one_launch(rows, scaling, weight, bias, out, recipe.accumulate)
-    _launches[key] = None if launch is None else (launch.repeater(), (*x.shape[:-1], features))
+        launch = backend.repeatable_linear(rows, scaling, weight, bias, out, recipe.accumulate)
+    _launches[key] = None if launch is None else (launch, (*x.shape[:-1], features))
