@@ -108,11 +108,18 @@ def test_it_saves_gate_up_and_two_fp8_copies(device):
     assert held_bytes(saved) == ROWS * (2 * 2 * HIDDEN + HIDDEN + WIDTH) + 4 * (HIDDEN + WIDTH)
 
 
-def test_eager_decoding_is_left_to_the_layers(device, monkeypatch):
-    (fused, plain), counts = twins(Mlp(), device, frozen=True), count_calls(monkeypatch)
-    x = inputs(device, 16)
+@pytest.mark.parametrize(
+    ("recipe", "frozen", "most_rows"),
+    [("fp8", True, 64), ("fp8-tensor", True, 16), ("fp8", False, 16)],
+)
+@torch.no_grad()
+def test_eager_decoding_is_left_to_the_layers(recipe, frozen, most_rows, device, monkeypatch):
+    (fused, plain), counts = twins(Mlp(), device, recipe, frozen=frozen), count_calls(monkeypatch)
+    x = inputs(device, most_rows)
     assert_same_results([fused(x)], [plain(x)])
     assert not counts
+    fused(inputs(device, most_rows + 1))
+    assert counts
 
 
 @frozen_or_not

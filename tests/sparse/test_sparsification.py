@@ -1,6 +1,7 @@
 """`sparsify` on models, and how its layers are stored."""
 
 import copy
+import io
 import pickle
 
 import pytest
@@ -201,3 +202,16 @@ def test_a_damaged_checkpoint_is_named_and_changes_nothing(matrix, x, key, damag
     with pytest.raises(RuntimeError, match=key):
         layer.load_state_dict({k: v for k, v in state.items() if v is not None}, strict=False)
     assert_same_bits(layer(x), expected)
+
+
+@pytest.mark.parametrize("place", ["here", "meta", "mapped to meta"])
+def test_a_pickle_holds_the_mask_and_not_the_kernels_index(matrix, x, place):
+    layer, file = sparse_layer(matrix, BLOCK), io.BytesIO()
+    torch.save(copy.deepcopy(layer).to("meta") if place == "meta" else layer, file)
+    assert bytes(layer._pattern_index.view(torch.uint8).tolist()) not in file.getvalue()
+    file.seek(0)
+    loaded = torch.load(file, "meta" if place == "mapped to meta" else None, weights_only=False)
+    assert loaded.weight_mask.tolist() == layer.weight_mask.tolist()
+    if place != "here":
+        loaded.to_empty(device=x.device).load_state_dict(layer.state_dict())
+    assert_same_bits(loaded(x), layer(x))

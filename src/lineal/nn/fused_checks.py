@@ -5,17 +5,17 @@ from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
 from lineal.formats import FLOAT_DTYPES, UNSCALED
-from lineal.nn import decoding
+from lineal.kernels.plan import FEW_ROWS
 from lineal.nn.frozen import FrozenLayer
 from lineal.nn.linear import QuantizedLayer
 from lineal.recipe import activation_scaling
 
 
-def is_eager_decoding(x: Tensor) -> bool:
+def is_eager_decoding(x: Tensor, most_rows: int = FEW_ROWS) -> bool:
     """Whether the host's time is all that counts, so that the layers are best left to it."""
     return (
         not torch.compiler.is_compiling()
-        and x.numel() <= decoding.MOST_ROWS * x.shape[-1]
+        and x.numel() <= most_rows * x.shape[-1]
         and not (x.is_cuda and torch.cuda.is_current_stream_capturing())
     )
 

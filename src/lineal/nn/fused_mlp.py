@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from lineal import fused_ops, fused_reference, ops
 from lineal.formats import Scaling
-from lineal.nn import functional, fused_packed, packed
+from lineal.nn import decoding, functional, fused_packed, packed
 from lineal.nn.frozen import FrozenLayer
 from lineal.nn.functional import Weight
 from lineal.nn.fused_checks import has_global_hooks, is_eager_decoding, is_ordinary, layer_obstacle
@@ -42,7 +42,10 @@ class GatedMlp(NamedTuple):
 
     def leaves_to_children(self, module: nn.Module, x: Tensor) -> bool:
         """Whether this is eager decoding, for which each layer has a shorter way of its own."""
-        return is_eager_decoding(x) and not (
+        is_decoding = is_eager_decoding(x) or (
+            is_eager_decoding(x, decoding.MOST_ROWS) and self._caches_two_launches(module, x)
+        )
+        return is_decoding and not (
             torch.is_grad_enabled()
             and (x.requires_grad or any(p.requires_grad for p in module.parameters()))
         )
@@ -82,6 +85,14 @@ class GatedMlp(NamedTuple):
             y = call.product(present(h_rows), down, biases[2])
         # The view is made outside the Function, so that users may change the result in place.
         return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
+
+    def _caches_two_launches(self, module: nn.Module, x: Tensor) -> bool:
+        gate = module._modules.get(self.gate)
+        return (
+            isinstance(gate, FrozenLayer)
+            and activation_scaling(gate._recipe).rows == 1
+            and functional._autocast_dtype(x) is None
+        )
 
     def _layers(self, module: nn.Module) -> tuple[Any, Any, Any]:
         children = module._modules

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lineal import ops, sparse_ops
 from lineal.formats import E4M3, FLOAT_DTYPES, UNSCALED, Scaling
 from lineal.nn import functional, sparse_state, stale, state
-from lineal.nn.blocks import covers, mask_of, require_block_fits
+from lineal.nn.blocks import covers, mask_of, pattern_on, require_block_fits
 from lineal.nn.frozen import BUFFERS, FrozenLayer
 from lineal.nn.linear import (
     QuantizedLayer,
@@ -105,6 +105,22 @@ class SparseLayer(QuantizedLayer):
         if self._pattern_index is not before:
             self._set_pattern(pattern, self._pattern_index.device)
         return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the mask, so that the layout of the index is no stored format."""
+        stored, mask = dict(super().__getstate__()), self.weight_mask
+        stored.pop("_index_while_meta", None)
+        # The empty tensor keeps the device, which `map_location` may change.
+        stored["_buffers"] = {**self._buffers, "_pattern_index": self._pattern_index.new_empty(0)}
+        return {**stored, "_mask": (tuple(mask.shape), bytes(mask.flatten().tolist()))}
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        super().__setstate__(stored)
+        grid, flags = self.__dict__.pop("_mask")
+        mask = torch.tensor(list(flags), dtype=torch.bool, device="cpu").view(grid)
+        with torch.inference_mode(False):
+            pattern = pattern_on(mask.device, mask, *self._geometry)
+            self._set_pattern(pattern, self._pattern_index.device)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         destination[prefix + HEADER] = self.weight_header
