@@ -143,9 +143,11 @@ def misfits(me):
     jamba = {"num_experts": 1, "use_mamba_kernels": False, "attn_layer_offset": 1}
     gemma = {"head_dim": 16, "global_head_dim": 16, "vocab_size_per_layer_input": 257}
     attention = {"*.[qkv]_proj": "column", "*.o_proj": "row"}
+    # Only some releases of transformers have the experts in Mixtral's own plan.
+    experts = {"layers.*.mlp.experts.gate_up_proj": "packed_colwise"}
     for model, fails, complaint, cure in (
         (
-            tiny_model("mixtral", num_local_experts=2),
+            tiny_model("mixtral", num_local_experts=2, base_model_tp_plan=experts),
             shard,
             r"own tp_plan makes .*experts.*; pass a plan",
             partial(shard, plan=attention),
