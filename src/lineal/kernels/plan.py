@@ -182,6 +182,8 @@ def plan_few_rows(
     # The warps fix the order of the sum, so they must not depend on who quantizes.
     warps = 16 if n <= 32 * gpu.multiprocessors else 8
     is_wide = quantizes and product.dtype == torch.float32
+    if is_wide and product.a.rebased and m > 8:  # It would spill registers.
+        return None
     if m <= 8:
         is_light = not (is_wide or (quantizes and folds))
     else:
