@@ -7,14 +7,13 @@ from torch import Tensor
 
 from lineal import reference
 from lineal.formats import SCALINGS, UNSCALED, Scaling
-from lineal.kernels import blocks, gated, matmul, matmul_portable, norm, summation
+from lineal.kernels import blocks, gated, matmul, norm, summation
 from lineal.kernels.dequantize import dequantize as launch_dequantize
-from lineal.kernels.few_rows import matmul as matmul_few_rows
 from lineal.kernels.gpu import Gpu, gpu_of
 from lineal.kernels.launch import Launch
 from lineal.kernels.plan import (
-    FewRowPlan,
-    PortablePlan,
+    HopperPlan,
+    MatmulPlan,
     dense_is_faster,
     plan_few_rows,
     plan_matmul,
@@ -97,13 +96,14 @@ def linear_in_one_launch(
     if not (has_aligned_rows(x) and has_aligned_rows(weight.data)):
         return None
     (m, k), n, product = x.shape, out.shape[1], matmul.product_of(a, weight, accumulate)
-    plan = plan_few_rows(m, n, k, product, gpu, scaling != UNSCALED)
-    if plan is not None:
-        return matmul_few_rows.matmul_nt(a, weight, bias, out, plan)
-    general = plan_matmul(m, n, k, product, gpu) if scaling == UNSCALED else None
-    if isinstance(general, PortablePlan):
-        return matmul_portable.matmul_nt(a, weight, bias, out, general, gpu)
-    return None
+    plan: MatmulPlan | None
+    if scaling == UNSCALED:
+        plan = plan_matmul(m, n, k, product, gpu)
+    else:
+        plan = plan_few_rows(m, n, k, product, gpu, quantizes=True)
+    if plan is None or isinstance(plan, HopperPlan):
+        return None
+    return matmul.run(a, weight, bias, out, plan, gpu)
 
 
 def repeatable_linear(
@@ -122,11 +122,8 @@ def repeatable_linear(
     if quantizer is None:
         return None
     plan = plan_matmul(m, out.shape[1], k, matmul.product_of(a, weight, accumulate), gpu)
-    if isinstance(plan, FewRowPlan):
-        product = matmul_few_rows.matmul_nt(a, weight, bias, out, plan)
-    elif isinstance(plan, PortablePlan):
-        product = matmul_portable.matmul_nt(a, weight, bias, out, plan, gpu)
-    else:
+    product = None if isinstance(plan, HopperPlan) else matmul.run(a, weight, bias, out, plan, gpu)
+    if product is None:
         return None
     first, second = quantizer.repeater(), product.repeater()
     # Rows are padded, so the scales that follow them are aligned too.

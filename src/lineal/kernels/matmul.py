@@ -11,6 +11,7 @@ from lineal.kernels.dequantize import dequantize
 from lineal.kernels.few_rows import matmul as matmul_few_rows
 from lineal.kernels.gpu import Gpu
 from lineal.kernels.hopper import matmul as matmul_hopper
+from lineal.kernels.launch import Launch
 from lineal.kernels.plan import FewRowPlan, HopperPlan, MatmulPlan, Product
 from lineal.kernels.rebase import rebase
 from lineal.operand import Operand, padded_length, plain, with_aligned_rows
@@ -31,14 +32,17 @@ def run(
     plan: MatmulPlan,
     gpu: Gpu,
     **walk: Any,
-) -> None:
-    """`walk` holds the kernels' keyword arguments for a plan that is not simply dense."""
+) -> Launch | None:
+    """`walk` holds the kernels' keyword arguments for a plan that is not simply dense.
+
+    A Hopper plan returns no launch: its descriptors hold addresses, so it cannot be repeated.
+    """
     a, b = _aligned(a), _aligned(b)
     if isinstance(plan, FewRowPlan):
-        matmul_few_rows.matmul_nt(a, b, bias, out, plan)
-    elif not isinstance(plan, HopperPlan):
-        matmul_portable.matmul_nt(a, b, bias, out, plan, gpu, **walk)
-    elif plan.rebases:
+        return matmul_few_rows.matmul_nt(a, b, bias, out, plan)
+    if not isinstance(plan, HopperPlan):
+        return matmul_portable.matmul_nt(a, b, bias, out, plan, gpu, **walk)
+    if plan.rebases:
         _run_rebased(a, b, bias, out, plan, gpu)
     else:
         if plan.element != "fp8":
@@ -46,6 +50,7 @@ def run(
         if a.scaling.columns != WHOLE or b.scaling.columns != WHOLE:
             a, b = _with_scale(a), _with_scale(b)
         matmul_hopper.matmul_nt(a, b, bias, out, plan, gpu, **walk)
+    return None
 
 
 def _run_rebased(
