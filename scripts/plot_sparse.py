@@ -10,8 +10,8 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from lineal.bench import report, sparse
-from lineal.bench.tables import speedup
+from lineal.tools.bench import report, sparse
+from lineal.tools.bench.tables import speedup
 
 COLORS = {128: "C0", 64: "C1", 32: "C2", 16: "C3"}
 Cases = list[sparse.SparseCase]

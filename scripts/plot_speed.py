@@ -2,9 +2,9 @@
 
 from matplotlib.figure import Figure
 
-from lineal.bench import compiled, model
-from lineal.bench.report import Report
-from lineal.bench.tables import ratio_cell, speedup
+from lineal.tools.bench import compiled, model
+from lineal.tools.bench.report import Report
+from lineal.tools.bench.tables import ratio_cell, speedup
 
 COLORS = {
     compiled.COMPILED: "0.75",

@@ -27,8 +27,8 @@ import summary
 from matplotlib.figure import Figure
 from PIL import Image
 
-from lineal.bench import report
-from lineal.bench.suites import SUITES
+from lineal.tools.bench import report
+from lineal.tools.bench.suites import SUITES
 
 SOURCES = {
     "bench.json": "lineal bench",

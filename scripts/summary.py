@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from lineal.bench import compiled, decode, matmul, model, startup
-from lineal.bench.contest import Case
-from lineal.bench.report import Report
-from lineal.bench.tables import Table, speedup
+from lineal.tools.bench import compiled, decode, matmul, model, startup
+from lineal.tools.bench.contest import Case
+from lineal.tools.bench.report import Report
+from lineal.tools.bench.tables import Table, speedup
 
 _EVERY_PEER = (*matmul.PRECISE_PEERS, *matmul.FAST_PEERS)
 _COMPILED_PEERS = (compiled.COMPILED, compiled.ROWWISE, compiled.TENSORWISE)

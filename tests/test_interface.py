@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.tensor.parallel import ParallelStyle
 
 import lineal
-from lineal.cli.main import COMMANDS
+from lineal.tools.cli.main import COMMANDS
 
 PUBLIC = """
 lineal
@@ -163,7 +163,7 @@ def test_the_commands_have_the_promised_options():
     found = {}
     for command in COMMANDS:
         parser = argparse.ArgumentParser(add_help=False)
-        importlib.import_module(f"lineal.cli.{command}_command").add_arguments(parser)
+        importlib.import_module(f"lineal.tools.cli.{command}_command").add_arguments(parser)
         found[command] = " ".join(" ".join(a.option_strings) or a.dest for a in parser._actions)
     assert found == OPTIONS
 

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from lineal import sparse
 from lineal.checkpoint import load, save
-from lineal.conversion import convert, freeze
-from lineal.explanation import explain
-from lineal.fusion.modules import fuse
+from lineal.core.recipe import Recipe
+from lineal.model.conversion import convert, freeze
+from lineal.model.explanation import explain
+from lineal.model.fusion.modules import fuse
 from lineal.nn.functional import linear
 from lineal.nn.linear import Linear, reuse_weights
-from lineal.recipe import Recipe
 from lineal.tensors import QuantizedTensor, matmul_nt, quantize
 
 if TYPE_CHECKING:

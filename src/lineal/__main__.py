@@ -2,7 +2,7 @@
 
 import sys
 
-from lineal.cli.main import main
+from lineal.tools.cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

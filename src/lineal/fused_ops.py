@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from lineal import fused_reference, ops
-from lineal.formats import SCALINGS, Scaling
-from lineal.operand import Copies, Operand
+from lineal import ops
+from lineal.core import fused_reference
+from lineal.core.formats import SCALINGS, Scaling
+from lineal.core.operand import Copies, Operand
 
 WIDEST_NORM = 16384
 """The norm's kernel holds a whole row in registers."""

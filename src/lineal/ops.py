@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lineal import kernels, reference
-from lineal.formats import E4M3, SCALINGS, UNSCALED, Scaling
-from lineal.kernels.plan import one_launch_is_faster
-from lineal.operand import (
+from lineal import kernels
+from lineal.core import reference
+from lineal.core.formats import E4M3, SCALINGS, UNSCALED, Scaling
+from lineal.core.operand import (
     Copies,
     Operand,
     copy_operand,
@@ -24,6 +24,7 @@ from lineal.operand import (
     present,
     scale_of,
 )
+from lineal.kernels.plan import one_launch_is_faster
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
 

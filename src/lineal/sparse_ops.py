@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lineal import ops, sparse_reference
-from lineal.formats import SCALINGS, UNSCALED, Scaling
-from lineal.operand import Operand
-from lineal.pattern import Pattern, SparseOperand, empty_sparse_operand
+from lineal import ops
+from lineal.core import sparse_reference
+from lineal.core.formats import SCALINGS, UNSCALED, Scaling
+from lineal.core.operand import Operand
+from lineal.core.pattern import Pattern, SparseOperand, empty_sparse_operand
 
 
 def quantize(values: Tensor, pattern: Pattern, scaling: Scaling) -> SparseOperand:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lineal import ops
-from lineal.formats import (
+from lineal.core.formats import (
     ACCUMULATIONS,
     E4M3,
     UNSCALED,
@@ -19,7 +19,7 @@ from lineal.formats import (
     require_float_tensor,
     scaling_of,
 )
-from lineal.operand import Operand, plain
+from lineal.core.operand import Operand, plain
 
 
 @dataclass(eq=False, repr=False)

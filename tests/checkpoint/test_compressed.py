@@ -17,7 +17,7 @@ from support import BF16, FORMATS, assert_same_bits
 
 import lineal
 from lineal import Recipe
-from lineal.cli.main import main
+from lineal.tools.cli.main import main
 
 compressed_tensors = pytest.importorskip("compressed_tensors")
 quantization = pytest.importorskip("compressed_tensors.quantization")

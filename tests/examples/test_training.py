@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lineal.formats import FORMATS
+from lineal.core.formats import FORMATS
 
 
 def load_example(name):

@@ -6,13 +6,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from lineal.formats import ACCUMULATIONS, FORMATS, SCALINGS
+from lineal.core.formats import ACCUMULATIONS, FORMATS, SCALINGS
+from lineal.core.operand import empty_operand
+from lineal.core.pattern import BLOCK_SIZES
 from lineal.kernels import plan
 from lineal.kernels.gpu import Gpu, families_for, force_family
-from lineal.operand import empty_operand
-from lineal.pattern import BLOCK_SIZES
-from lineal.selftest.catalogue import FEW, LARGE, NARROW, PROBES, SMALL, SOME, SPARSE
-from lineal.selftest.probes import (
+from lineal.tools.selftest.catalogue import FEW, LARGE, NARROW, PROBES, SMALL, SOME, SPARSE
+from lineal.tools.selftest.probes import (
     GatedProbe,
     MatmulProbe,
     NormProbe,

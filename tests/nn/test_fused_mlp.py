@@ -251,7 +251,7 @@ def test_it_is_fused_again_once_a_hook_has_gone(device, monkeypatch):
 
 @every_format
 def test_the_operators_fakes_describe_their_results(format, device):
-    scaling, wide = lineal.formats.FORMATS[format].activation.name, inputs(device)
+    scaling, wide = lineal.core.formats.FORMATS[format].activation.name, inputs(device)
     for name, arguments in {
         "quantize_gated": (wide, wide, "silu", scaling, True),
         "quantize_gated_packed": (wide, wide, "silu", scaling),

@@ -5,7 +5,7 @@ import torch
 from support import BF16, assert_same_bits, varied
 
 from lineal import ops
-from lineal.formats import SCALINGS
+from lineal.core.formats import SCALINGS
 from lineal.nn import packed
 
 

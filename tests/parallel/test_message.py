@@ -3,10 +3,10 @@ import torch
 from support import BF16, FORMATS, assert_same_bits, varied
 
 from lineal import ops
-from lineal.formats import UNSCALED
-from lineal.operand import has_aligned_rows
+from lineal.core.formats import UNSCALED
+from lineal.core.operand import has_aligned_rows
+from lineal.core.recipe import Recipe, activation_scaling
 from lineal.parallel.message import Layout
-from lineal.recipe import Recipe, activation_scaling
 
 
 def layout_of(format, columns):

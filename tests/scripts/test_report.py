@@ -6,9 +6,19 @@ from pathlib import Path
 
 import pytest
 
-from lineal.bench import compiled, decode, llama, matmul, model, quantize, report, sparse, startup
-from lineal.bench.suites import SUITES
-from lineal.bench.tables import Table
+from lineal.tools.bench import (
+    compiled,
+    decode,
+    llama,
+    matmul,
+    model,
+    quantize,
+    report,
+    sparse,
+    startup,
+)
+from lineal.tools.bench.suites import SUITES
+from lineal.tools.bench.tables import Table
 
 pytest.importorskip("matplotlib")
 

@@ -9,10 +9,10 @@ from dataclasses import replace
 from typing import Any
 
 from lineal.checkpoint.scheme import Layout, Scheme, checked_limit, scheme_with
-from lineal.formats import FORMATS, require_choice
+from lineal.core.formats import FORMATS, require_choice
+from lineal.core.recipe import Recipe, weight_scaling
 from lineal.nn.calibrated import InputRule
 from lineal.nn.state import FORMAT_VERSION, require_known_version
-from lineal.recipe import Recipe, weight_scaling
 
 METHOD = "compressed-tensors"
 PRIVATE_FORMAT = "needs-lineal-load"

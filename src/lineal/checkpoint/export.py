@@ -8,17 +8,18 @@ from transformers import PreTrainedModel
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from lineal import ops, selection, sparse_ops
+from lineal import ops, sparse_ops
 from lineal.checkpoint import compressed
 from lineal.checkpoint.scheme import scheme_of
 from lineal.checkpoint.stored import scale_to_store
-from lineal.formats import UNSCALED
+from lineal.core.formats import UNSCALED
+from lineal.core.operand import Operand, scale_of
+from lineal.core.recipe import weight_scaling
+from lineal.nn import selection
 from lineal.nn.frozen import FrozenLayer
 from lineal.nn.linear import QuantizedLayer
 from lineal.nn.sparse import SparseLayer
 from lineal.nn.sparse_state import BLOCKS, SCALE
-from lineal.operand import Operand, scale_of
-from lineal.recipe import weight_scaling
 
 
 def stored_state(model: nn.Module, layers: dict[str, QuantizedLayer]) -> dict[str, Tensor]:

@@ -5,10 +5,10 @@ from typing import Any
 
 from lineal.checkpoint import compressed
 from lineal.checkpoint.scheme import Layout, checked_limit, scheme_with
-from lineal.formats import FORMATS, require_choice
+from lineal.core.formats import FORMATS, require_choice
+from lineal.core.recipe import Recipe
 from lineal.nn.calibrated import InputRule
 from lineal.nn.state import CheckpointError
-from lineal.recipe import Recipe
 
 _FBGEMM_DEFAULT_LIMIT = 1200.0
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel
 
-from lineal import ops, selection
+from lineal import ops
 from lineal.checkpoint import architecture
 from lineal.checkpoint.architecture import Target
 from lineal.checkpoint.errors import loading
@@ -19,9 +19,9 @@ from lineal.checkpoint.placeholder import fill, placeholder
 from lineal.checkpoint.scheme import Layout, Scheme
 from lineal.checkpoint.source import Source, Weights
 from lineal.checkpoint.stored import StoredLayer, is_quantized, stored_layer
-from lineal.conversion import NOTE
-from lineal.formats import require_float_dtype
-from lineal.nn import sparse, sparse_state
+from lineal.core.formats import require_float_dtype
+from lineal.model.conversion import NOTE
+from lineal.nn import selection, sparse, sparse_state
 from lineal.nn.calibrated import make_calibrated
 from lineal.nn.frozen import pack
 from lineal.nn.linear import QuantizedLayer

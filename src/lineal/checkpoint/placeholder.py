@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
+from lineal.core.recipe import Recipe
 from lineal.nn.frozen import FrozenLayer, make_frozen
 from lineal.nn.linear import make_quantized
-from lineal.recipe import Recipe
 
 
 def placeholder(shape: torch.Size, dtype: torch.dtype, device: torch.device | str) -> Tensor:

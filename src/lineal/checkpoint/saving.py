@@ -9,12 +9,12 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from lineal import selection
 from lineal.checkpoint import architecture, export
 from lineal.checkpoint.source import CONFIG, Source, only_cached_commit, read_json, write_json
 from lineal.checkpoint.staging import staged
 from lineal.checkpoint.stored import is_finite
-from lineal.conversion import _require_freezable, _tied_elsewhere
+from lineal.model.conversion import _require_freezable, _tied_elsewhere
+from lineal.nn import selection
 from lineal.nn.frozen import FrozenLayer
 from lineal.nn.linear import QuantizedLayer, require_module
 from lineal.nn.sparse_weight import is_packed

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from torch import nn
 
-from lineal.formats import FORMATS
+from lineal.core.formats import FORMATS
+from lineal.core.recipe import Recipe
 from lineal.nn.calibrated import CalibratedLayer, InputRule
 from lineal.nn.linear import QuantizedLayer
-from lineal.recipe import Recipe
 
 
 class Scheme(NamedTuple):

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from lineal.checkpoint.scheme import Layout, Scheme
 from lineal.checkpoint.source import Weights
-from lineal.formats import E8M0, WHOLE, Scaling
+from lineal.core.formats import E8M0, WHOLE, Scaling
+from lineal.core.operand import Operand
+from lineal.core.recipe import weight_scaling
 from lineal.nn.calibrated import checked_input_scale
 from lineal.nn.state import CheckpointError
-from lineal.operand import Operand
-from lineal.recipe import weight_scaling
 
 _FLOAT_SCALES = ("F32", "BF16", "F16", "F8_E8M0")
 _EXPONENT_SCALES = ("U8", "F8_E8M0")

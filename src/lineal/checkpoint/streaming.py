@@ -18,13 +18,13 @@ from lineal.checkpoint.saving import write_settings
 from lineal.checkpoint.source import INDEX, SINGLE_FILE, Source, Weights, read_json, write_json
 from lineal.checkpoint.staging import require_writable, staged
 from lineal.checkpoint.stored import is_finite, scale_to_store
-from lineal.conversion import convert
-from lineal.formats import E4M3, WHOLE, Scaling
+from lineal.core.formats import E4M3, WHOLE, Scaling
+from lineal.core.operand import scale_of
+from lineal.core.recipe import Recipe, weight_scaling
+from lineal.model.conversion import convert
 from lineal.nn.linear import QuantizedLayer
+from lineal.nn.selection import Globs
 from lineal.nn.state import CheckpointError
-from lineal.operand import scale_of
-from lineal.recipe import Recipe, weight_scaling
-from lineal.selection import Globs
 
 _STRIP_ELEMENTS = 2**17
 """The CPU's quantizer makes several fp32 copies of what it gets, so it gets a strip at a time."""

@@ -16,7 +16,7 @@ from lineal.collectives.exchanges import AllToAll, Axis, Broadcast, Exchange, Ga
 from lineal.collectives.groups import Group, Peers, peers_of
 from lineal.collectives.messages import resized
 from lineal.collectives.pending import wait_for
-from lineal.formats import require_choice
+from lineal.core.formats import require_choice
 from lineal.tensors import QuantizedTensor
 
 Item = Tensor | QuantizedTensor

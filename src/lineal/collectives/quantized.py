@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from lineal.collectives.exchanges import Axis
-from lineal.formats import WHOLE, scaling_of
-from lineal.operand import Operand, scale_of
+from lineal.core.formats import WHOLE, scaling_of
+from lineal.core.operand import Operand, scale_of
 from lineal.tensors import QuantizedTensor, rowwise_operand
 
 

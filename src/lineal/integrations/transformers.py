@@ -17,12 +17,12 @@ from lineal import ops
 from lineal.checkpoint import architecture
 from lineal.checkpoint.export import SavingQuantizer, named_layers
 from lineal.checkpoint.placeholder import fill, placeholder
-from lineal.conversion import NOTE, convert
-from lineal.formats import require_float_dtype
+from lineal.core.formats import require_float_dtype
+from lineal.core.recipe import Recipe, as_recipe, weight_scaling
+from lineal.model.conversion import NOTE, convert
 from lineal.nn.frozen import pack
 from lineal.nn.linear import QuantizedLayer
-from lineal.recipe import Recipe, as_recipe, weight_scaling
-from lineal.selection import Globs
+from lineal.nn.selection import Globs
 
 __all__ = ["LinealConfig"]
 

@@ -7,10 +7,10 @@ from types import ModuleType
 
 import torch
 
-from lineal.formats import UNSCALED, Scaling
+from lineal.core.formats import UNSCALED, Scaling
+from lineal.core.pattern import Pattern
 from lineal.kernels.gpu import Gpu, gpu_of
 from lineal.kernels.plan import Product, dense_is_faster, plan_matmul, plan_signals, plan_sparse
-from lineal.pattern import Pattern
 
 
 def backend(device: torch.device) -> ModuleType | None:

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lineal.core.pattern import Pattern, SparseOperand
 from lineal.kernels.elements import (
     NO_LIMIT,
     decode,
@@ -15,7 +16,6 @@ from lineal.kernels.elements import (
 from lineal.kernels.gpu import Gpu
 from lineal.kernels.launch import Kernel, Options
 from lineal.kernels.patterns import PATTERN_SIZES, pattern_arguments, pattern_arrays
-from lineal.pattern import Pattern, SparseOperand
 
 _SCALES_A_PROGRAM = 1024
 

@@ -4,10 +4,10 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from lineal.core.operand import Operand
 from lineal.kernels.elements import decode, follow_previous_kernel, scale_value
 from lineal.kernels.gpu import Gpu
 from lineal.kernels.launch import Kernel, Options
-from lineal.operand import Operand
 
 _TILE_ROWS, _TILE_COLUMNS = 8, 512
 _PROGRAMS_PER_MULTIPROCESSOR = 8

@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from lineal import reference
-from lineal.formats import SCALINGS, UNSCALED, Scaling
+from lineal.core import reference
+from lineal.core.formats import SCALINGS, UNSCALED, Scaling
+from lineal.core.operand import Copies, Operand, empty_operand, has_aligned_rows, plain, scale_of
+from lineal.core.pattern import Pattern, SparseOperand
 from lineal.kernels import blocks, gated, matmul, norm, summation
 from lineal.kernels.dequantize import dequantize as launch_dequantize
 from lineal.kernels.gpu import Gpu, gpu_of
@@ -23,8 +25,6 @@ from lineal.kernels.plan import (
 )
 from lineal.kernels.quantize import quantize as launch_quantize
 from lineal.kernels.signals import arrivals, wait_for_all
-from lineal.operand import Copies, Operand, empty_operand, has_aligned_rows, plain, scale_of
-from lineal.pattern import Pattern, SparseOperand
 
 
 def quantize(

@@ -8,6 +8,7 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from lineal.core.operand import Copies, present
 from lineal.kernels.elements import NO_LIMIT, follow_previous_kernel
 from lineal.kernels.gpu import Gpu
 from lineal.kernels.launch import Kernel, Options
@@ -22,7 +23,6 @@ from lineal.kernels.tiles import (
     write_copies,
     zeroed_amax,
 )
-from lineal.operand import Copies, present
 
 
 def quantize_gated(

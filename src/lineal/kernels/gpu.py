@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from lineal.formats import require_choice
+from lineal.core.formats import require_choice
 
 FAMILIES = ("hopper", "portable", "portable-no-fp8")
 """Kernel families, from the most demanding down. A GPU can run its own and those after it."""

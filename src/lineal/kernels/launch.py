@@ -11,7 +11,7 @@ from torch import Tensor
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from lineal.formats import E4M3, E8M0
+from lineal.core.formats import E4M3, E8M0
 
 _REMEMBERED_CALLS = 4096
 _GLUON_DTYPES = {

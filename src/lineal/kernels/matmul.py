@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lineal.formats import SCALINGS, UNSCALED, WHOLE, Scaling
+from lineal.core.formats import SCALINGS, UNSCALED, WHOLE, Scaling
+from lineal.core.operand import Operand, padded_length, plain, with_aligned_rows
+from lineal.core.pattern import SparseOperand
 from lineal.kernels import matmul_portable
 from lineal.kernels.dequantize import dequantize
 from lineal.kernels.few_rows import matmul as matmul_few_rows
@@ -14,8 +16,6 @@ from lineal.kernels.hopper import matmul as matmul_hopper
 from lineal.kernels.launch import Launch
 from lineal.kernels.plan import FewRowPlan, HopperPlan, MatmulPlan, Product
 from lineal.kernels.rebase import rebase
-from lineal.operand import Operand, padded_length, plain, with_aligned_rows
-from lineal.pattern import SparseOperand
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 

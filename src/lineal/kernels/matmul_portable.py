@@ -12,14 +12,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lineal.formats import Scaling
+from lineal.core.formats import Scaling
+from lineal.core.operand import Operand
+from lineal.core.pattern import Pattern
 from lineal.kernels.elements import decode, follow_previous_kernel, scale_value, tile_position
 from lineal.kernels.gpu import Gpu
 from lineal.kernels.launch import Constants, Kernel, Launch, Options
 from lineal.kernels.patterns import PATTERN_SIZES, pattern_arguments, pattern_arrays
 from lineal.kernels.plan import PortablePlan
-from lineal.operand import Operand
-from lineal.pattern import Pattern
 
 
 @dataclass(frozen=True, eq=False)

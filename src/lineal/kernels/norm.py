@@ -4,13 +4,13 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from lineal.formats import SCALINGS
+from lineal.core.formats import SCALINGS
+from lineal.core.operand import Operand
 from lineal.kernels.elements import NO_LIMIT, follow_previous_kernel
 from lineal.kernels.gpu import Gpu
 from lineal.kernels.launch import Kernel, Options
 from lineal.kernels.plan import plan_rows
 from lineal.kernels.tiles import copy_arguments, copy_of, tile_at, tile_config, write_copies
-from lineal.operand import Operand
 
 
 def quantize_normed(

@@ -1,4 +1,4 @@
-"""How kernels read one side of a `lineal.pattern.Pattern`."""
+"""How kernels read one side of a `lineal.core.pattern.Pattern`."""
 
 from typing import Any, NamedTuple
 
@@ -6,14 +6,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lineal.pattern import Pattern
+from lineal.core.pattern import Pattern
 
 PATTERN_SIZES = ["pattern_offset", "block_rows", "kept"]
 """Kernel arguments that must not cause a compile when a pattern changes."""
 
 
 class Arrays(NamedTuple):
-    """Pointers to the fields of `lineal.pattern.PatternArrays`."""
+    """Pointers to the fields of `lineal.core.pattern.PatternArrays`."""
 
     rows: Any
     columns: Any

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from lineal.formats import UNSCALED, WHOLE, Scaling
+from lineal.core.formats import UNSCALED, WHOLE, Scaling
 from lineal.kernels.gpu import Gpu
 
 FEW_ROWS = 16

@@ -5,6 +5,7 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from lineal.core.operand import Operand, present
 from lineal.kernels.elements import NO_LIMIT, decode, follow_previous_kernel
 from lineal.kernels.gpu import Gpu
 from lineal.kernels.launch import Kernel, Launch, Options
@@ -19,7 +20,6 @@ from lineal.kernels.tiles import (
     write_copies,
     zeroed_amax,
 )
-from lineal.operand import Operand, present
 
 
 def quantize(

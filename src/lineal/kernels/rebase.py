@@ -4,9 +4,9 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from lineal.core.operand import Operand, empty_operand, scale_of
 from lineal.kernels.elements import decode, follow_previous_kernel, rebase_block, shifted
 from lineal.kernels.launch import Kernel, Options
-from lineal.operand import Operand, empty_operand, scale_of
 
 _OPTIONS = Options(4, launch_pdl=True)
 _REBASE_BLOCKS = 128

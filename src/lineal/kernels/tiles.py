@@ -12,7 +12,8 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from lineal.formats import WHOLE, Scaling
+from lineal.core.formats import WHOLE, Scaling
+from lineal.core.operand import Operand, padded_length, scale_of
 from lineal.kernels.elements import (
     as_float,
     decode,
@@ -25,7 +26,6 @@ from lineal.kernels.elements import (
 from lineal.kernels.gpu import Gpu
 from lineal.kernels.launch import Constants
 from lineal.kernels.plan import QuantizePlan
-from lineal.operand import Operand, padded_length, scale_of
 
 SCALE_STRIDES = [
     f"{copy}_scale_{name}" for copy in ("rowwise", "columnwise") for name in ("stride", "step")

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from lineal.pattern import BLOCK_SIZES, Pattern, pattern_of
-from lineal.recipe import Recipe, weight_scaling
-from lineal.sparse_reference import block_grid
+from lineal.core.pattern import BLOCK_SIZES, Pattern, pattern_of
+from lineal.core.recipe import Recipe, weight_scaling
+from lineal.core.sparse_reference import block_grid
 
 Block = int | tuple[int, int]
 """The side of a square block, or its extents along out_features and in_features."""

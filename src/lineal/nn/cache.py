@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lineal import ops, sparse_ops
-from lineal.formats import Scaling
-from lineal.operand import Copies, Operand, present
-from lineal.pattern import Pattern
+from lineal.core.formats import Scaling
+from lineal.core.operand import Copies, Operand, present
+from lineal.core.pattern import Pattern
 
 _FILLED: "weakref.WeakSet[WeightCache]" = weakref.WeakSet()
 

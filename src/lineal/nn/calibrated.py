@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from lineal import ops
-from lineal.formats import SCALINGS, Scaling
+from lineal.core.formats import SCALINGS, Scaling
+from lineal.core.operand import Operand, present
+from lineal.core.recipe import Recipe, activation_scaling
 from lineal.nn import functional, state
 from lineal.nn.frozen import FrozenLayer
 from lineal.nn.linear import change_class, require_microbatch_flag
-from lineal.operand import Operand, present
-from lineal.recipe import Recipe, activation_scaling
 
 
 class InputRule(NamedTuple):

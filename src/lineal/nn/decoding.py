@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from lineal import kernels, ops
+from lineal.core.operand import Operand
+from lineal.core.recipe import Recipe, activation_scaling
 from lineal.kernels import gpu
 from lineal.kernels.plan import SHORT_TILE
-from lineal.operand import Operand
-from lineal.recipe import Recipe, activation_scaling
 
 Key = tuple[Any, ...]
 

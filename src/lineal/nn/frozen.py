@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from lineal import ops
-from lineal.formats import E4M3, FLOAT_DTYPES, require_float_dtype
+from lineal.core.formats import E4M3, FLOAT_DTYPES, require_float_dtype
+from lineal.core.operand import Operand, copy_operand, padded_length, scale_of
+from lineal.core.recipe import Recipe, weight_scaling
 from lineal.nn import decoding, functional, state
 from lineal.nn.linear import QuantizedLayer, change_class, require_microbatch_flag
 from lineal.nn.read_only import ReadOnlyWeight
 from lineal.nn.shared_input import shared_by
-from lineal.operand import Operand, copy_operand, padded_length, scale_of
-from lineal.recipe import Recipe, weight_scaling
 
 BUFFERS = ("_weight_bytes", "_scale_bits")
 

@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from lineal import ops, sparse_ops
-from lineal.formats import UNSCALED, Scaling, require_float_tensor
+from lineal.core.formats import UNSCALED, Scaling, require_float_tensor
+from lineal.core.operand import Copies, Operand, plain, present
+from lineal.core.pattern import Pattern, SparseOperand
+from lineal.core.recipe import Recipe, activation_scaling, as_recipe, weight_scaling
 from lineal.nn import packed, sparse_weight
 from lineal.nn.blocks import require_block_fits
 from lineal.nn.shared_input import SharedInput
-from lineal.operand import Copies, Operand, plain, present
-from lineal.pattern import Pattern, SparseOperand
-from lineal.recipe import Recipe, activation_scaling, as_recipe, weight_scaling
 from lineal.tensors import QuantizedTensor, check_product, rowwise_operand
 
 

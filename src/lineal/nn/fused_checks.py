@@ -4,11 +4,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
-from lineal.formats import FLOAT_DTYPES, UNSCALED
+from lineal.core.formats import FLOAT_DTYPES, UNSCALED
+from lineal.core.recipe import activation_scaling
 from lineal.kernels.plan import FEW_ROWS
 from lineal.nn.frozen import FrozenLayer
 from lineal.nn.linear import QuantizedLayer
-from lineal.recipe import activation_scaling
 
 
 def is_eager_decoding(x: Tensor, most_rows: int = FEW_ROWS) -> bool:

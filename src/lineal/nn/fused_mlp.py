@@ -5,15 +5,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lineal import fused_ops, fused_reference, ops
-from lineal.formats import Scaling
+from lineal import fused_ops, ops
+from lineal.core import fused_reference
+from lineal.core.formats import Scaling
+from lineal.core.operand import Copies, Operand, present
+from lineal.core.recipe import Recipe, activation_scaling, weight_scaling
 from lineal.nn import decoding, functional, fused_packed, packed
 from lineal.nn.frozen import FrozenLayer
 from lineal.nn.functional import Weight
 from lineal.nn.fused_checks import has_global_hooks, is_eager_decoding, is_ordinary, layer_obstacle
 from lineal.nn.shared_input import shared_by
-from lineal.operand import Copies, Operand, present
-from lineal.recipe import Recipe, activation_scaling, weight_scaling
 
 
 class GatedMlp(NamedTuple):

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from lineal import fused_ops, ops
+from lineal.core.operand import Operand, empty_operand
 from lineal.nn import functional
 from lineal.nn.fused_checks import is_eager_decoding, is_ordinary
 from lineal.nn.shared_input import shared_by
-from lineal.operand import Operand, empty_operand
 
 
 class Norm(NamedTuple):

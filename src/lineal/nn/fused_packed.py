@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from lineal import fused_ops, ops
-from lineal.formats import SCALINGS, Scaling
+from lineal.core.formats import SCALINGS, Scaling
+from lineal.core.operand import Copies
 from lineal.nn import packed
-from lineal.operand import Copies
 
 
 def quantize_gated(gate: Tensor, up: Tensor, activation: str, scaling: Scaling) -> Copies:

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from lineal import ops
-from lineal.formats import Scaling
+from lineal.core.formats import Scaling
+from lineal.core.recipe import Recipe, as_recipe, weight_scaling
 from lineal.nn import functional, state
 from lineal.nn.cache import WeightCache
 from lineal.nn.shared_input import shared_by
-from lineal.recipe import Recipe, as_recipe, weight_scaling
 
 
 class QuantizedLayer(nn.Module):

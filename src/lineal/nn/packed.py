@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from lineal import ops, sparse_ops
-from lineal.formats import E4M3, SCALINGS, Scaling
-from lineal.operand import Copies, Operand, empty_operand, padded_length, present, scale_of
-from lineal.pattern import Pattern
+from lineal.core.formats import E4M3, SCALINGS, Scaling
+from lineal.core.operand import Copies, Operand, empty_operand, padded_length, present, scale_of
+from lineal.core.pattern import Pattern
 
 
 def quantize(x: Tensor, scaling: Scaling, rowwise: bool) -> Copies:

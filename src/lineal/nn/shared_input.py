@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from lineal import ops
-from lineal.formats import UNSCALED, Scaling
-from lineal.operand import Copies, Operand
+from lineal.core.formats import UNSCALED, Scaling
+from lineal.core.operand import Copies, Operand
 
 
 class SharedInput:

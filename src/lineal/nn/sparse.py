@@ -8,7 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from lineal import ops, sparse_ops
-from lineal.formats import E4M3, FLOAT_DTYPES, UNSCALED, Scaling
+from lineal.core.formats import E4M3, FLOAT_DTYPES, UNSCALED, Scaling
+from lineal.core.operand import Operand, copy_operand, scale_of
+from lineal.core.pattern import Pattern, SparseOperand, empty_sparse_operand
+from lineal.core.recipe import Recipe, as_recipe, weight_scaling
+from lineal.core.sparse_reference import to_blocks, to_matrix
 from lineal.nn import functional, sparse_state, stale, state
 from lineal.nn.blocks import covers, mask_of, pattern_on, require_block_fits
 from lineal.nn.frozen import BUFFERS, FrozenLayer
@@ -22,10 +26,6 @@ from lineal.nn.linear import (
 from lineal.nn.read_only import ReadOnlyWeight
 from lineal.nn.sparse_state import BLOCKS, HEADER, KEYS, MASK, SCALE
 from lineal.nn.sparse_weight import PackedWeight, is_packed, unpack, wrap
-from lineal.operand import Operand, copy_operand, scale_of
-from lineal.pattern import Pattern, SparseOperand, empty_sparse_operand
-from lineal.recipe import Recipe, as_recipe, weight_scaling
-from lineal.sparse_reference import to_blocks, to_matrix
 
 
 class SparseLayer(QuantizedLayer):

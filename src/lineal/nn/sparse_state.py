@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lineal.formats import E4M3, FLOAT_DTYPES, FORMATS, UNSCALED, Scaling
+from lineal.core.formats import E4M3, FLOAT_DTYPES, FORMATS, UNSCALED, Scaling
+from lineal.core.pattern import BLOCK_SIZES, Pattern, SparseOperand, empty_sparse_operand
 from lineal.nn.blocks import pattern_on
 from lineal.nn.state import CheckpointError, _describe, require_known_version
-from lineal.pattern import BLOCK_SIZES, Pattern, SparseOperand, empty_sparse_operand
 
 HEADER, MASK, BLOCKS, SCALE = "weight_header", "weight_mask", "weight_blocks", "weight_scale"
 KEYS = (HEADER, MASK, BLOCKS, SCALE)

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lineal import ops
+from lineal.core.pattern import Pattern
+from lineal.core.sparse_reference import to_blocks, to_matrix
 from lineal.nn import bsr, state
 from lineal.nn.blocks import checked_block, covers, mask_of, pattern_on, same_pattern
 from lineal.nn.read_only import ReadOnlyWeight, written_by
-from lineal.pattern import Pattern
-from lineal.sparse_reference import to_blocks, to_matrix
 
 FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
 """The torch functions that have a sparse kernel, entered by the module that has it."""

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lineal.formats import E4M3, E8M0, FORMATS, UNSCALED, Scaling
-from lineal.operand import Operand, scale_of
+from lineal.core.formats import E4M3, E8M0, FORMATS, UNSCALED, Scaling
+from lineal.core.operand import Operand, scale_of
 
 FORMAT_VERSION = 1
 _VERSION_KEY = "lineal_version"

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from lineal import ops
-from lineal.formats import UNSCALED
-from lineal.operand import Copies, Operand, plain, present
+from lineal.core.formats import UNSCALED
+from lineal.core.operand import Copies, Operand, plain, present
+from lineal.core.recipe import Recipe, activation_scaling
 from lineal.parallel import schedule
 from lineal.parallel.message import Layout
 from lineal.parallel.shards import Shards
 from lineal.parallel.transport import Transport
 from lineal.parallel.weights import Factor, LocalWeight, multiply_into
-from lineal.recipe import Recipe, activation_scaling
 
 
 class Exchange:

@@ -11,7 +11,7 @@ import torch
 from torch.distributed import ProcessGroup
 
 from lineal import collectives
-from lineal.formats import require_choice
+from lineal.core.formats import require_choice
 from lineal.parallel.symmetric import Symmetric
 from lineal.parallel.transport import Distributed, Transport
 

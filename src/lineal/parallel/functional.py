@@ -9,7 +9,9 @@ from torch.distributed.tensor import DTensor
 from lineal import ops, sparse_ops
 from lineal.collectives import agreement
 from lineal.collectives.groups import Group, peers_of, resolve_group
-from lineal.formats import UNSCALED, require_choice, require_float_tensor
+from lineal.core.formats import UNSCALED, require_choice, require_float_tensor
+from lineal.core.pattern import Pattern
+from lineal.core.recipe import Recipe, as_recipe, weight_scaling
 from lineal.nn.blocks import require_block_fits
 from lineal.nn.functional import _autocast_dtype, _require_same_dtype
 from lineal.nn.sparse_weight import is_packed, unpack
@@ -18,8 +20,6 @@ from lineal.parallel.autograd import Exchange, Gathered, project_and_scatter
 from lineal.parallel.choice import transport_for
 from lineal.parallel.eager import eager
 from lineal.parallel.weights import LocalWeight
-from lineal.pattern import Pattern
-from lineal.recipe import Recipe, as_recipe, weight_scaling
 from lineal.tensors import QuantizedTensor, check_product, rowwise_operand
 
 AnyWeight = Tensor | QuantizedTensor

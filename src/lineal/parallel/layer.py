@@ -8,7 +8,9 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from lineal.formats import UNSCALED, Scaling, require_float_tensor
+from lineal.core.formats import UNSCALED, Scaling, require_float_tensor
+from lineal.core.pattern import Pattern
+from lineal.core.recipe import Recipe, activation_scaling, weight_scaling
 from lineal.nn import functional as one_rank
 from lineal.nn.blocks import require_block_fits
 from lineal.nn.linear import QuantizedLayer, require_microbatch_flag
@@ -20,8 +22,6 @@ from lineal.parallel.replicas import local
 from lineal.parallel.shards import chunk_sizes
 from lineal.parallel.sparsity import Sparsity, kept_blocks, require_covered
 from lineal.parallel.weights import LocalWeight
-from lineal.pattern import Pattern
-from lineal.recipe import Recipe, activation_scaling, weight_scaling
 
 
 class Sharding(NamedTuple):

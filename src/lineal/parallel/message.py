@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from lineal import ops
-from lineal.formats import E4M3, SCALINGS, UNSCALED, WHOLE, Scaling
-from lineal.operand import ROW_ALIGNMENT, Operand, padded_length, plain, scale_of
+from lineal.core.formats import E4M3, SCALINGS, UNSCALED, WHOLE, Scaling
+from lineal.core.operand import ROW_ALIGNMENT, Operand, padded_length, plain, scale_of
 
 CACHE_LINE = 128
 LONG_ROW = 32 * CACHE_LINE

@@ -10,8 +10,8 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
-from lineal import selection
-from lineal.formats import require_choice
+from lineal.core.formats import require_choice
+from lineal.nn import selection
 from lineal.nn.linear import require_module
 from lineal.parallel import failures, parts
 from lineal.parallel.choice import transport_for

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from lineal import kernels, ops
-from lineal.formats import Scaling
-from lineal.operand import Operand
+from lineal.core.formats import Scaling
+from lineal.core.operand import Operand
 from lineal.parallel import signalled
 from lineal.parallel.message import Layout
 from lineal.parallel.transport import Transport

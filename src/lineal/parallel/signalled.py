@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from lineal import kernels, ops
-from lineal.formats import ACCUMULATIONS, require_choice
-from lineal.operand import Operand
+from lineal.core.formats import ACCUMULATIONS, require_choice
+from lineal.core.operand import Operand
 from lineal.parallel.eager import eager
 from lineal.tensors import QuantizedTensor, check_product, check_product_out, rowwise_operand
 

@@ -13,14 +13,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from lineal import collectives
+from lineal.core.pattern import Pattern
+from lineal.core.sparse_reference import to_blocks, to_matrix
 from lineal.nn.blocks import mask_of, nonzero_blocks, pattern_on
 from lineal.nn.sparse import SparseLayer
 from lineal.nn.sparse_state import BLOCKS
 from lineal.nn.state import CheckpointError
 from lineal.parallel.replicas import retire
 from lineal.parallel.shards import chunk_sizes
-from lineal.pattern import Pattern
-from lineal.sparse_reference import to_blocks, to_matrix
 
 
 class Sparsity(NamedTuple):

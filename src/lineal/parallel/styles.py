@@ -7,8 +7,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ParallelStyle
 
-from lineal import selection
-from lineal.formats import require_choice
+from lineal.core.formats import require_choice
+from lineal.core.recipe import Recipe
+from lineal.nn import selection
 from lineal.nn.frozen import FrozenLayer
 from lineal.nn.linear import QuantizedLayer, change_class, conv1d_base, make_quantized
 from lineal.nn.sparse import SparseLayer
@@ -18,7 +19,6 @@ from lineal.parallel.choice import TRANSPORTS, transport_for
 from lineal.parallel.layer import ParallelLayer, Sharding, device_of
 from lineal.parallel.replicas import distributed
 from lineal.parallel.sharing import COLUMN_MARK
-from lineal.recipe import Recipe
 
 
 class Style(ParallelStyle):

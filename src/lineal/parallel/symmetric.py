@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from lineal.operand import padded_length
+from lineal.core.operand import padded_length
 from lineal.parallel.transport import Arrivals, Deliveries, Transport
 
 SMALLEST_WORKSPACE = 1 << 20

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from lineal import ops, sparse_ops
-from lineal.formats import Scaling
-from lineal.operand import Operand
-from lineal.pattern import Pattern, SparseOperand
+from lineal.core.formats import Scaling
+from lineal.core.operand import Operand
+from lineal.core.pattern import Pattern, SparseOperand
 
 Factor = Operand | SparseOperand
 

@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from lineal.formats import require_float_tensor
+from lineal.core.formats import require_float_tensor
+from lineal.core.pattern import Pattern
+from lineal.core.recipe import as_recipe
 from lineal.nn.bsr import patterns
 from lineal.nn.functional import sparse_linear
 from lineal.nn.sparse_weight import is_packed, unpack
-from lineal.pattern import Pattern
-from lineal.recipe import as_recipe
 
 
 def bsr_dense_mm(bsr: Tensor, dense: Tensor, *, out: Tensor | None = None) -> Tensor:

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from lineal.formats import require_float_tensor
+from lineal.core.formats import require_float_tensor
+from lineal.core.pattern import BLOCK_SIZES
+from lineal.core.sparse_reference import to_blocks
 from lineal.nn import bsr
 from lineal.nn.blocks import Block, checked_block, nonzero_blocks, pattern_on
 from lineal.nn.sparse_weight import PackedWeight, is_packed, unpack, wrap
-from lineal.pattern import BLOCK_SIZES
-from lineal.sparse_reference import to_blocks
 
 DEFAULT_BLOCK = 64
 

@@ -10,12 +10,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lineal import selection
+from lineal.core.sparse_reference import block_grid, to_blocks
+from lineal.nn import selection
 from lineal.nn.blocks import Block, checked_block, pattern_on
 from lineal.nn.linear import conv1d_base, require_module
 from lineal.nn.sparse import layer_pattern
 from lineal.sparse.sparsification import matrix_of, pack_layers, require_packable, unpackable
-from lineal.sparse_reference import block_grid, to_blocks
 
 STATE_VERSION = 1
 DEFAULT_UPDATES = 20

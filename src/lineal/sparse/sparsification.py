@@ -8,16 +8,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lineal import selection
-from lineal.conversion import NOTE, SPARSE_NOTE, Model, hook_bypassed_layers
-from lineal.formats import require_float_tensor
+from lineal.core.formats import require_float_tensor
+from lineal.core.pattern import Pattern
+from lineal.core.sparse_reference import to_blocks
+from lineal.model.conversion import NOTE, SPARSE_NOTE, Model, hook_bypassed_layers
+from lineal.nn import selection
 from lineal.nn.blocks import Block, checked_block, nonzero_blocks, pattern_on, require_block_fits
 from lineal.nn.frozen import FrozenLayer
 from lineal.nn.linear import QuantizedLayer, conv1d_base, require_module
 from lineal.nn.sparse import SparseLayer, adopt_packed, follow_checkpoint, make_sparse, refill
 from lineal.nn.sparse_weight import is_packed, unpack
-from lineal.pattern import Pattern
-from lineal.sparse_reference import to_blocks
 
 
 def sparsify(model: Model, block: Block = 64, *, skip: selection.Globs = ()) -> Model:

@@ -8,7 +8,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
-from lineal.formats import UNSCALED, Scaling
+from lineal.core.formats import UNSCALED, Scaling
+from lineal.core.operand import Operand
 from lineal.kernels.elements import prefetch, start_next_kernel, wait_for_previous_kernel
 from lineal.kernels.few_rows.pieces import (
     Side,
@@ -21,7 +22,6 @@ from lineal.kernels.few_rows.pieces import (
 from lineal.kernels.few_rows.quantizer import quantize, row_scales
 from lineal.kernels.launch import Constants, Kernel, Launch, Options
 from lineal.kernels.plan import FewRowPlan
-from lineal.operand import Operand
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,9 @@ import functools
 
 from torch import Tensor
 
-from lineal.formats import WHOLE
+from lineal.core.formats import WHOLE
+from lineal.core.operand import Operand, has_aligned_rows
+from lineal.core.pattern import Pattern
 from lineal.kernels.gpu import Gpu
 from lineal.kernels.hopper.kernel import matmul_kernel
 from lineal.kernels.hopper.shared import Config
@@ -13,8 +15,6 @@ from lineal.kernels.launch import Kernel, Options, Tiled
 from lineal.kernels.patterns import pattern_arguments
 from lineal.kernels.plan import HopperPlan
 from lineal.kernels.signals import NO_ARRIVALS, Arrivals
-from lineal.operand import Operand, has_aligned_rows
-from lineal.pattern import Pattern
 
 _MATMUL = Kernel(matmul_kernel)
 _LINE = 128

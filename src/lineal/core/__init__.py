@@ -1,0 +1,1 @@
+"""Plain data, and the numerics in PyTorch."""

@@ -1,0 +1,92 @@
+"""One side of a matmul: a matrix, its scales, and how they lie in memory."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lineal.core.formats import E4M3, UNSCALED, Scaling
+
+ROW_ALIGNMENT = 16
+"""Bytes. The copy engine and vector loads need every row to start on such a boundary."""
+
+
+class Operand(NamedTuple):
+    """A matrix whose values are `data` times the `scale` of their block.
+
+    Blocks run along the last dimension, which is the one that a matmul sums over.
+    `scale` is None where the data is not quantized.
+    """
+
+    data: Tensor
+    scale: Tensor | None
+    scaling: Scaling
+
+
+Copies = tuple[Operand | None, Operand | None]
+"""The rowwise and the columnwise copy of a matrix."""
+
+
+def plain(matrix: Tensor) -> Operand:
+    return Operand(matrix, None, UNSCALED)
+
+
+def padded_length(columns: int, itemsize: int = 1) -> int:
+    step = ROW_ALIGNMENT // itemsize
+    return (columns + step - 1) // step * step
+
+
+def empty_matrix(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """An uninitialised matrix with aligned rows. Kernels may write the padding after each row."""
+    pitch = padded_length(columns, dtype.itemsize)
+    matrix = torch.empty((rows, pitch), dtype=dtype, device=device)
+    # A symbolic length always takes the slice, so that tracing adds no guard on it.
+    return matrix if type(columns) is int and pitch == columns else matrix[:, :columns]
+
+
+def empty_operand(rows: int, columns: int, scaling: Scaling, device: torch.device) -> Operand:
+    """An uninitialised quantized operand, in the layout that the kernels read fastest."""
+    scale_rows, scale_columns = scaling.scale_shape(rows, columns)
+    if scaling.name == "1x128":
+        # Each step of the matmul reads one scale of every row, so those lie side by side.
+        scale = torch.empty((scale_columns, scale_rows), dtype=torch.float32, device=device).T
+    else:
+        scale = torch.empty((scale_rows, scale_columns), dtype=scaling.scale_dtype, device=device)
+    return Operand(empty_matrix(rows, columns, E4M3, device), scale, scaling)
+
+
+def present(copy: Operand | None) -> Operand:
+    """A copy that is known to have been asked for."""
+    if copy is None:
+        raise RuntimeError("quantize returned no copy where one was asked for")
+    return copy
+
+
+def scale_of(operand: Operand) -> Tensor:
+    """The scale of an operand that is known to be quantized."""
+    if operand.scale is None:
+        raise ValueError(f"an operand with {operand.scaling.name!r} scaling lacks its scale")
+    return operand.scale
+
+
+def copy_operand(destination: Operand, source: Operand) -> None:
+    destination.data.copy_(source.data)
+    if destination.scale is not None:
+        destination.scale.copy_(scale_of(source))
+
+
+def has_aligned_rows(matrix: Tensor) -> bool:
+    row_stride, column_stride = matrix.stride()
+    return (
+        column_stride == 1
+        and row_stride >= matrix.shape[1]
+        and row_stride * matrix.itemsize % ROW_ALIGNMENT == 0
+        and matrix.data_ptr() % ROW_ALIGNMENT == 0
+    )
+
+
+def with_aligned_rows(matrix: Tensor) -> Tensor:
+    if has_aligned_rows(matrix):
+        return matrix
+    rows, columns = matrix.shape
+    return empty_matrix(rows, columns, matrix.dtype, matrix.device).copy_(matrix)

@@ -1,0 +1,68 @@
+"""A recipe assigns formats to the three matmuls of a layer."""
+
+from dataclasses import dataclass
+
+from lineal.core.formats import (
+    ACCUMULATIONS,
+    FORMATS,
+    UNSCALED,
+    Scaling,
+    require_choice,
+)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a layer computes. Wherever a recipe is taken, a string means `Recipe(format=...)`.
+
+    Args:
+        format: "fp8", "fp8-tensor", "fp8-block", "mxfp8", "mxfp8-ocp" or "none".
+        accumulate: "precise" adds to fp32 every 128 products, "fast" never does, and
+            "exact" uses no FP8 instruction.
+        weight_only: leave activations and gradients as they are.
+        quantize_weight_grad: False computes the weight gradient from unquantized operands.
+    """
+
+    format: str = "fp8"
+    accumulate: str = "precise"
+    weight_only: bool = False
+    quantize_weight_grad: bool = True
+
+    def __post_init__(self) -> None:
+        require_choice("format", self.format, tuple(FORMATS))
+        require_choice("accumulate", self.accumulate, ACCUMULATIONS)
+        for name in ("weight_only", "quantize_weight_grad"):
+            if not isinstance(getattr(self, name), bool):
+                raise TypeError(f"{name} is {getattr(self, name)!r}; pass True or False")
+
+    def __str__(self) -> str:
+        notes = [
+            f"{self.accumulate} accumulation" * (self.accumulate != "precise"),
+            "weight only" * self.weight_only,
+            "unquantized weight gradient" * (not self.quantize_weight_grad),
+        ]
+        return ", ".join([self.format, *filter(None, notes)])
+
+
+_DEFAULTS = {name: Recipe(name) for name in FORMATS}
+
+
+def as_recipe(recipe: Recipe | str) -> Recipe:
+    if isinstance(recipe, Recipe):
+        return recipe
+    if not isinstance(recipe, str):
+        raise TypeError(f"recipe is a {type(recipe).__name__}; pass a Recipe or a format's name")
+    require_choice("recipe", recipe, tuple(_DEFAULTS))
+    return _DEFAULTS[recipe]
+
+
+def weight_scaling(recipe: Recipe) -> Scaling:
+    return FORMATS[recipe.format].weight
+
+
+def activation_scaling(recipe: Recipe, *, sparse: bool = False) -> Scaling:
+    """The scaling of a layer's inputs and output gradients. Sparse kernels never rebase."""
+    if recipe.weight_only:
+        return UNSCALED
+    scaling = FORMATS[recipe.format].activation
+    return scaling if sparse or recipe.accumulate == "exact" else scaling.for_matmul()

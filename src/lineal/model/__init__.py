@@ -1,0 +1,1 @@
+"""Calls that change or describe a whole model."""

@@ -1,0 +1,92 @@
+"""What `fuse` does for each module as the model is now, in words for `explain`."""
+
+from torch import nn
+
+from lineal.core.recipe import activation_scaling
+from lineal.model.fusion.groups import Group, child
+from lineal.model.fusion.modules import NOTE, FusedModule
+from lineal.model.fusion.units import is_linear, looks_like_norm
+from lineal.nn.fused_checks import layer_obstacle
+from lineal.nn.fused_mlp import GatedMlp
+from lineal.nn.fused_norm import Norm
+
+
+def describe_layers(model: nn.Module) -> dict[nn.Module, str]:
+    """The note of each linear layer that is, or might have been, part of something fused."""
+    inputs: dict[nn.Module, str] = {}
+    sharing: set[nn.Module] = set()
+    units: dict[nn.Module, str] = {}
+    for module in model.modules():
+        unit, reason = _unit(module)
+        if isinstance(unit, GatedMlp) and reason is None:
+            for role in ("gate", "up", "down"):
+                layer = child(module, (getattr(unit, role),))
+                units[layer] = f"{role} of a fused {unit.activation} MLP"
+            continue
+        if reason is not None:
+            units |= dict.fromkeys(
+                filter(is_linear, module.modules()), f"not fused as an MLP: {reason}"
+            )
+        is_active = isinstance(module, FusedModule) and module._is_as_traced()
+        for group in module._fusion.groups if is_active else ():  # type: ignore[union-attr]
+            for layer, (shares, note) in _group_notes(module, group).items():
+                # The outermost group that shares is the one in use.
+                if layer not in sharing and (shares or layer not in inputs):
+                    inputs[layer] = note
+                if shares:
+                    sharing.add(layer)
+    return {
+        layer: "; ".join(filter(None, [units.get(layer), inputs.get(layer)]))
+        for layer in units | inputs
+    }
+
+
+def describe_norms(model: nn.Module) -> dict[str, str | None]:
+    """Each norm that `fuse` has seen, by name: why it is not fused, or None if it is."""
+    units = {name: (module, *_unit(module)) for name, module in model.named_modules()}
+    return {
+        name: reason
+        for name, (module, unit, reason) in units.items()
+        if isinstance(unit, Norm) or (reason is not None and looks_like_norm(module))
+    }
+
+
+def _unit(module: nn.Module) -> tuple[GatedMlp | Norm | None, str | None]:
+    """The unit that this module was verified to be, and why it runs its own forward."""
+    if not isinstance(module, FusedModule) or module._fusion.verified is None:
+        return None, module.__dict__.get(NOTE)
+    verified = module._fusion.verified
+    if "forward" in module.__dict__:
+        return verified.unit, "its forward was replaced, and may bypass the fused one"
+    if not module._is_as_traced():
+        return verified.unit, "its class has another forward now; call lineal.fuse again"
+    return verified.unit, verified.change(module) or verified.unit.obstacle(module)
+
+
+def _group_notes(parent: nn.Module, group: Group) -> dict[nn.Module, tuple[bool, str]]:
+    """Whether each reader shares, and its note."""
+    names = {".".join(path): path[-1] for path in group.readers}
+    layers = {
+        module: names[name]
+        for name, module in parent.named_modules(remove_duplicate=False)
+        if name in names
+    }
+    reason = group.obstacle(parent)
+    if reason is not None:
+        return dict.fromkeys(layers, (False, f"input not shared: {reason}"))
+    takers = group.takers(parent)
+    notes = {
+        layer: (False, f"input not shared: it {layer_obstacle(layer) or 'has another format'}")
+        for layer in layers
+        if layer not in takers
+    }
+    if takers and group.norm is not None and activation_scaling(takers[0]._recipe).rows == 1:
+        unit, reason = _unit(child(parent, group.norm))
+        if unit is not None and reason is None:
+            return notes | dict.fromkeys(
+                takers, (True, f"input quantized by {'.'.join(group.norm)}")
+            )
+    if len(takers) > 1:
+        note = f"input quantized once for {', '.join(layers[layer] for layer in takers)}"
+        notes |= dict.fromkeys(takers, (True, note))
+    return notes

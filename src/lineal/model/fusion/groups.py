@@ -1,0 +1,145 @@
+"""Find the layers that read one tensor, with nothing between them that could write to it."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from lineal.core.recipe import activation_scaling
+from lineal.model.fusion.tracing import Path, Ref, Step, Trace
+from lineal.model.fusion.units import is_linear, looks_like_norm
+from lineal.nn.fused_checks import has_global_hooks, intercepts_input, is_hooked, layer_obstacle
+from lineal.nn.shared_input import SharedInput
+
+_METADATA = ("shape", "dtype", "device", "ndim", "is_cuda", "requires_grad")
+_MEASURES = (Tensor.size, Tensor.dim, Tensor.numel)
+_WRITES = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__")
+
+
+class Group(NamedTuple):
+    """Layers that read one tensor, in the order of their calls, and the norm that makes it."""
+
+    readers: tuple[Path, ...]
+    norm: Path | None
+
+    def obstacle(self, parent: nn.Module) -> str | None:
+        """Why the members cannot share as they are now. Code that the trace has not seen might
+        write to the tensor in a way that leaves no mark, as through `.data`."""
+        if has_global_hooks():
+            return "a hook is registered for all modules"
+        last = self.readers[-1]
+        for path in (*self.readers, *filter(None, [self.norm])):
+            module: Any = parent
+            for depth, name in enumerate(path, 1):
+                module = module._modules.get(name)
+                if module is None:
+                    return f"{'.'.join(path)} is gone; call lineal.fuse again"
+                returns_last = depth < len(path) and path[:depth] == last[:depth]
+                if intercepts_input(module) if returns_last else is_hooked(module):
+                    return f"{'.'.join(path[:depth])} has a hook"
+            if path != self.norm and not _only_reads(module):
+                return f"{'.'.join(path)} is a {type(module).__name__} with a forward of its own"
+        return None
+
+    def takers(self, parent: nn.Module) -> list[Any]:
+        """The readers that quantize alike, as the first of them to take a quantized input does."""
+        layers = [child(parent, path) for path in self.readers]
+        able = [layer for layer in layers if layer_obstacle(layer) is None]
+        scalings = [activation_scaling(layer._recipe) for layer in able]
+        return [layer for layer, kind in zip(able, scalings, strict=True) if kind == scalings[0]]
+
+
+def _only_reads(layer: nn.Module) -> bool:
+    """Whether this layer's forward is torch's or lineal's, and so leaves its input as it is."""
+    forward = type(layer).forward
+    return is_linear(layer) and (
+        forward is nn.Linear.forward or forward.__module__.startswith("lineal.")
+    )
+
+
+def members(parent: nn.Module, groups: tuple[Group, ...]) -> dict[nn.Module, SharedInput]:
+    """A new, empty `SharedInput` for each group that can share, under each of its members."""
+    found: dict[nn.Module, SharedInput] = {}
+    for group in groups:
+        takers = [] if group.obstacle(parent) else group.takers(parent)
+        if takers:
+            norms = [] if group.norm is None else [child(parent, group.norm)]
+            shared = SharedInput(len(takers), activation_scaling(takers[0]._recipe))
+            found |= dict.fromkeys(takers + norms, shared)
+    return found
+
+
+def child(parent: nn.Module, path: Path) -> Any:
+    found: Any = parent
+    for name in path:
+        found = found._modules[name]
+    return found
+
+
+def find_groups(module: nn.Module) -> tuple[Group, ...]:
+    """The groups whose members have no closer parent than `module` in common.
+
+    A trace that ends early, as attention's does after its projections, holds up to there. It may
+    also have missed a branch, so the tensor's identity and version are checked on every call.
+    """
+    children = list(module.children())
+    near = [*children, *(grandchild for each in children for grandchild in each.children())]
+    has_norm = any(looks_like_norm(each) for each in children)
+    if sum(map(is_linear, children)) < 2 and not (has_norm and any(map(is_linear, near))):
+        return ()
+    trace = Trace(module, lambda each: is_linear(each) or looks_like_norm(each))
+    return tuple(
+        group
+        for group in _runs(module, trace)
+        if len({path[0] for path in (*group.readers, *filter(None, [group.norm]))}) > 1
+    )
+
+
+def _runs(module: nn.Module, trace: Trace) -> Iterator[Group]:
+    """Each run of calls on one tensor, until anything else gets that tensor or writes to any."""
+    runs: dict[Ref, Group] = {}
+    for ref in trace.order:
+        step = trace.steps[ref.number]
+        is_call = step.operation == "call" and len(step.arguments) == 2
+        path, x = step.arguments if is_call else ((), None)
+        callee = _registered(module, path) if is_call else None
+        if is_linear(callee) and isinstance(x, Ref):
+            readers, norm = runs.get(x, Group((), None))
+            runs[x] = Group((*readers, path), norm)
+            continue
+        ended = list(runs) if _may_write(step) else [x for x in runs if _is_given(x, step)]
+        yield from [run for run in map(runs.pop, ended) if run.readers]
+        if callee is not None and looks_like_norm(callee):
+            runs[ref] = Group((), path)
+    yield from (run for run in runs.values() if run.readers)
+
+
+def _registered(module: nn.Module, path: Path) -> nn.Module | None:
+    try:
+        return child(module, path)
+    except KeyError:
+        return None
+
+
+def _may_write(step: Step) -> bool:
+    name = getattr(step.operation, "__name__", "")
+    keywords = dict(step.keywords)
+    return (
+        step.operation == "unknown"
+        or name in _WRITES
+        or (name.endswith("_") and not name.endswith("__"))
+        or "out" in keywords
+        or keywords.get("inplace") is True
+    )
+
+
+def _is_given(x: Ref, step: Step) -> bool:
+    if step.operation in _MEASURES:
+        return False
+    if step.operation == "attribute" and step.arguments[1] in _METADATA:
+        return False
+    return _holds((step.arguments, step.keywords), x)
+
+
+def _holds(value: object, x: Ref) -> bool:
+    return any(_holds(item, x) for item in value) if isinstance(value, tuple) else value == x

@@ -1,0 +1,134 @@
+"""`fuse`, and the class that it gives to a module."""
+
+import functools
+import warnings
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from lineal.model.fusion.groups import Group, find_groups, members
+from lineal.model.fusion.tracing import PLAIN_FORWARD, plain_forward
+from lineal.model.fusion.units import Verified, verify
+from lineal.nn import state
+from lineal.nn.fused_checks import is_ordinary
+from lineal.nn.fused_mlp import GatedMlp
+from lineal.nn.linear import quantized_layers
+from lineal.nn.shared_input import Scope
+
+Model = TypeVar("Model", bound=nn.Module)
+
+NOTE = "_lineal_fusion_note"
+"""The attribute in which a module keeps why it is no unit, for `explain`."""
+
+
+class Fusion(NamedTuple):
+    """What was found in one module. It names the children, so it holds for copies too."""
+
+    verified: Verified | None = None
+    groups: tuple[Group, ...] = ()
+
+
+def fuse(model: Model) -> Model:
+    """Fuse the gated MLPs, RMSNorms and shared inputs of a converted model in place; return it.
+
+    Only what a trace shows to be the same function is fused. Parameters, hooks and the
+    `state_dict` stay as they are, and `lineal.explain` lists the result.
+    """
+    quantized_layers(model, "fuse")
+    for module in model.modules():
+        if isinstance(module, FusedModule) and not module._is_as_traced():
+            module.__class__ = module._plain_class  # type: ignore[assignment]
+    found = {module: _examine(module) for module in model.modules()}
+    for module, (fusion, note) in found.items():
+        module.__dict__.pop(NOTE, None)
+        if note is not None:
+            module.__dict__[NOTE] = note
+        if fusion != Fusion() and not isinstance(module, FusedModule):
+            plain_class: type = type(module)
+            module.__class__ = _fused_class(plain_class)
+        if isinstance(module, FusedModule):
+            module._fusion = fusion
+    if all(fusion == Fusion() for fusion, _ in found.values()):
+        warnings.warn("fuse changed no module; print(lineal.explain(model)) says why", stacklevel=2)
+    return model
+
+
+def _examine(module: nn.Module) -> tuple[Fusion, str | None]:
+    verified = verify(module)
+    obstacle = None
+    if "forward" in module.__dict__:
+        obstacle = "its forward was replaced, as by a device_map's hooks; fuse before that"
+    elif parametrize.is_parametrized(module):
+        obstacle = "it is parametrized"
+    if obstacle is not None:
+        return Fusion(), None if verified is None else obstacle
+    if isinstance(verified, Verified):
+        return Fusion(verified, find_groups(module)), None
+    return Fusion(None, find_groups(module)), verified
+
+
+class FusedModule(nn.Module):
+    """A base of every class that `fuse` makes."""
+
+    _fusion = Fusion()
+    _plain_class: type[nn.Module]
+
+    def _is_as_traced(self) -> bool:
+        """Whether its class still has the forward that `fuse` saw."""
+        return self._plain_class.forward is plain_forward(self)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """The class has no importable name, so a pickle rebuilds it."""
+        if "_plain_class" not in type(self).__dict__:
+            return super().__reduce_ex__(protocol)  # type: ignore[return-value]
+        attributes = {key: item for key, item in self.__getstate__().items() if key != "_fusion"}
+        return _new_module, (self._plain_class, state.FORMAT_VERSION), attributes
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        """No proof is stored: the class's code may be another by the time a pickle is loaded."""
+        super().__setstate__(attributes)
+        self._fusion, _ = _examine(self)
+
+
+def _fused_class(plain_class: Any) -> type[FusedModule]:
+    return _class_for(plain_class, plain_class.forward)
+
+
+@functools.cache
+def _class_for(plain_class: Any, traced: Any) -> type[FusedModule]:
+    """The subclass keeps the name and the forward's signature, by which libraries know modules."""
+
+    @functools.wraps(traced, updated=())
+    def forward(self: FusedModule, *args: Any, **kwargs: Any) -> Any:
+        verified, groups = self._fusion
+        own_forward = plain_class.forward
+        if own_forward is not traced:
+            return own_forward(self, *args, **kwargs)
+        if verified is not None and len(args) + len(kwargs) == 1:
+            x = args[0] if args else kwargs.get(verified.argument)
+            y = _run(self, verified, x) if is_ordinary(x) else None
+            if y is not None:
+                return y
+        if not groups or torch.compiler.is_compiling():
+            return own_forward(self, *args, **kwargs)
+        with Scope(functools.partial(members, self, groups)):
+            return own_forward(self, *args, **kwargs)
+
+    setattr(forward, PLAIN_FORWARD, traced)
+    attributes = {"__module__": __name__, "forward": forward, "_plain_class": plain_class}
+    return type(plain_class.__name__, (FusedModule, plain_class), attributes)
+
+
+def _run(module: nn.Module, verified: Verified, x: Any) -> Tensor | None:
+    unit = verified.unit
+    if isinstance(unit, GatedMlp) and unit.leaves_to_children(module, x):
+        return None
+    return unit.run(module, x) if verified.change(module) is None else None
+
+
+def _new_module(plain_class: type, version: int) -> Any:
+    """Pickles name this function, so it keeps its name, module and arguments."""
+    state.require_known_version(version, "this pickled module")
+    return object.__new__(_fused_class(plain_class))

@@ -1,0 +1,183 @@
+"""Prove that a module is a gated MLP or an RMSNorm: its trace must be that of the formula."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lineal import fused_ops
+from lineal.core import fused_reference
+from lineal.core.formats import FLOAT_DTYPES
+from lineal.model.fusion.tracing import (
+    Fact,
+    Path,
+    Trace,
+    Untraceable,
+    inputs_of,
+    is_constant,
+    plain_forward,
+)
+from lineal.nn.fused_checks import is_hooked
+from lineal.nn.fused_mlp import GatedMlp
+from lineal.nn.fused_norm import Norm
+from lineal.nn.linear import conv1d_base
+
+Unit = GatedMlp | Norm
+_Candidates = Iterator[tuple[Unit, Callable[[], object]]]
+
+
+class Verified(NamedTuple):
+    """A unit, with all that its proof rests on."""
+
+    unit: Unit
+    argument: str
+    """The name of the forward's input."""
+    facts: tuple[Fact, ...]
+    entered: tuple[Path, ...]
+    """The children, such as the activation, that the unit computes without calling them."""
+
+    def change(self, module: nn.Module) -> str | None:
+        """What has happened to the module since the proof, if anything."""
+        for path, value in self.facts:
+            found = follow(module, path)
+            if found is not value and not _is_same(found, value):
+                return f"{'.'.join(path)} has changed; call lineal.fuse again"
+        for path in self.entered:
+            if is_hooked(follow(module, path)):
+                return f"{'.'.join(path)} has a hook"
+        return None
+
+
+def follow(module: nn.Module, path: Path) -> Any:
+    found: Any = module
+    for name in path:
+        found = getattr(found, name, None)
+    return found
+
+
+def _is_same(found: Any, value: object) -> bool:
+    if is_constant(value):
+        return type(found) is type(value) and bool(found == value)
+    return getattr(found, "__func__", None) is value
+
+
+def looks_like_mlp(module: nn.Module) -> bool:
+    layers = [child for child in module.children() if _has_state(child)]
+    return len(layers) == 3 and all(_holds_linear(layer) for layer in layers)
+
+
+def looks_like_norm(module: nn.Module) -> bool:
+    parameters = list(module.parameters())
+    return not module._modules and len(parameters) == 1 and parameters[0].dim() == 1
+
+
+def verify(module: nn.Module) -> Verified | str | None:
+    """The unit that `module` is, or why it is none, or None if it does not look like one."""
+    if looks_like_mlp(module):
+        kind, candidates = "gated MLP", _mlps
+    elif looks_like_norm(module) and not isinstance(module, nn.Linear):
+        kind, candidates = "RMSNorm", _norms
+        if next(module.parameters()).shape[0] > fused_ops.WIDEST_NORM:
+            return f"it is wider than {fused_ops.WIDEST_NORM}"
+    else:
+        return None
+    try:
+        return _prove(module, kind, candidates)
+    except Untraceable as error:
+        return f"its forward {error}"
+
+
+def _prove(module: nn.Module, kind: str, candidates: Callable[[Trace], _Candidates]) -> Verified:
+    """The forward may ask for the dtype and the mode, so each is traced, and all must agree."""
+    unit: Unit | None = None
+    facts: dict[Path, object] = {}
+    entered: set[Path] = set()
+    for dtype, training in itertools.product(FLOAT_DTYPES, (True, False)):
+        trace = Trace(module, _has_state, dtype, training)
+        if trace.failure is not None:
+            raise Untraceable(trace.failure)
+        if len(trace.inputs) != 1:
+            raise Untraceable("does not take one tensor")
+        matches = (
+            candidate
+            for candidate, formula in candidates(trace)
+            if (unit is None or candidate == unit) and trace.equals(formula)
+        )
+        unit = next(matches, None)
+        if unit is None:
+            raise Untraceable(f"is not exactly that of a known {kind}")
+        facts |= trace.facts
+        entered |= trace.entered
+    return Verified(
+        unit,  # type: ignore[arg-type]
+        inputs_of(plain_forward(module))[0],
+        tuple(Fact(*item) for item in facts.items()),
+        tuple(sorted(entered)),
+    )
+
+
+def _has_state(module: nn.Module) -> bool:
+    return next(itertools.chain(module.parameters(), module.buffers()), None) is not None
+
+
+def _holds_linear(module: nn.Module) -> bool:
+    """Whether this is a linear layer or the wrapper of one, which may yet be taken off."""
+    return is_linear(module) or is_linear(module._modules.get("base_layer"))
+
+
+def _mlps(trace: Trace) -> _Candidates:
+    def formula(unit: GatedMlp) -> Tensor:
+        x = trace.inputs[0]
+        gate, up = trace.record("call", ((unit.gate,), x)), trace.record("call", ((unit.up,), x))
+        hidden = fused_reference.activate(gate, unit.activation) * up
+        return trace.record("call", ((unit.down,), hidden))
+
+    called = [arguments[0][0] for arguments in trace.arguments_of("call")]
+    if len(set(called)) == len(called) == 3:
+        for gate, up in itertools.permutations(called[:2]):
+            for activation in fused_reference.ACTIVATIONS:
+                unit = GatedMlp(gate, up, called[2], activation)
+                yield unit, partial(formula, unit)
+
+
+def _norms(trace: Trace) -> _Candidates:
+    def formula(function: Callable[..., Tensor], path: Path, constant: Any) -> Tensor:
+        return function(trace.inputs[0], trace.record("parameter", (path,)), constant)
+
+    for (path,) in trace.arguments_of("parameter"):
+        for _, shape, _, eps in trace.arguments_of("rms_norm"):
+            if is_constant((shape, eps)) and isinstance(shape, tuple) and len(shape) == 1:
+                used = torch.finfo(torch.float32).eps if eps is None else float(eps)
+                yield (
+                    Norm(path[0], used, "round-last"),
+                    partial(formula, _native, path, (shape, eps)),
+                )
+        added = {value for operands in trace.arguments_of("add") for value in operands}
+        for eps in (value for value in added if isinstance(value, int | float)):
+            for form, function in _NORMS:
+                yield Norm(path[0], float(eps), form), partial(formula, function, path, eps)
+
+
+def _native(x: Tensor, weight: Tensor, constants: tuple[Any, Any]) -> Tensor:
+    return F.rms_norm(x, constants[0], weight, constants[1])
+
+
+def _normalised(x: Tensor, eps: float) -> Tensor:
+    wide = x.float()
+    return wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)
+
+
+_NORMS: tuple[tuple[str, Callable[[Tensor, Tensor, float], Tensor]], ...] = (
+    ("round-first", lambda x, weight, eps: _normalised(x, eps).to(x.dtype) * weight),
+    ("round-last", lambda x, weight, eps: (_normalised(x, eps) * weight).to(x.dtype)),
+    ("round-last", lambda x, weight, eps: (_normalised(x, eps) * weight.float()).to(x.dtype)),
+    ("one-plus", lambda x, weight, eps: (_normalised(x, eps) * (1 + weight.float())).to(x.dtype)),
+)
+
+
+def is_linear(module: nn.Module | None) -> bool:
+    return isinstance(module, nn.Linear) or conv1d_base(type(module)) is not None

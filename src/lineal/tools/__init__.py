@@ -1,0 +1,1 @@
+"""The `lineal` command and what it runs."""

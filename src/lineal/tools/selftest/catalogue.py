@@ -1,0 +1,54 @@
+"""The probes of `lineal check`: every kernel and every walk, on shapes with ragged edges."""
+
+from lineal.tools.selftest.probes import (
+    GatedProbe,
+    MatmulProbe,
+    NormProbe,
+    OneLaunchProbe,
+    Probe,
+    QuantizeBlocksProbe,
+    QuantizeProbe,
+    SumProbe,
+    TransposeProbe,
+)
+
+FEW, SOME, NARROW = (13, 208, 912), (50, 3600, 912), (250, 2320, 400)
+SMALL, LARGE = (300, 3600, 912), (2600, 2448, 400)
+"""M, N, K for each of an H100's tile sizes. On the last, each program computes several tiles."""
+SPARSE = (300, 1296, 912)
+
+PROBES: tuple[Probe, ...] = (
+    QuantizeProbe("row"),
+    *(QuantizeProbe(name, columnwise=True) for name in ("row", "tensor", "1x128", "128x128", "mx")),
+    QuantizeProbe("mx-rebased"),
+    TransposeProbe("row"),
+    QuantizeBlocksProbe("row", (64, 64)),
+    *(GatedProbe("row", gradients=gradients) for gradients in (False, True)),
+    NormProbe("row"),
+    OneLaunchProbe("row", "row"),
+    OneLaunchProbe("1x128", "128x128", (3, 4300, 2320)),
+    OneLaunchProbe("mx-rebased", "mx", (13, 4300, 2320)),
+    *(MatmulProbe("row", "row", shape, bias=True) for shape in (FEW, SOME, NARROW, SMALL, LARGE)),
+    *(MatmulProbe("row", "row", (rows, 3601, 250)) for rows in (13, 300)),
+    MatmulProbe("row", "row", LARGE, "fast"),
+    MatmulProbe("none", "row", FEW),
+    MatmulProbe("none", "row", SMALL),
+    *(MatmulProbe("1x128", "128x128", shape) for shape in (FEW, LARGE)),
+    MatmulProbe("1x128", "1x128", LARGE),
+    MatmulProbe("1x128", "128x128", LARGE, walk="signals"),
+    *(MatmulProbe("mx-rebased", "mx", shape) for shape in (FEW, SOME, SMALL)),
+    MatmulProbe("mx-rebased", "mx", SMALL, uneven=True),
+    MatmulProbe("none", "none", SMALL, walk="signals"),
+    MatmulProbe("row", "row", SMALL, walk="signals"),
+    MatmulProbe("mx-rebased", "mx", SMALL, walk="signals"),
+    SumProbe(9),
+    MatmulProbe("none", "none", SPARSE, walk="sparse"),
+    MatmulProbe("none", "none", SPARSE, walk="sparse", transposed=True),
+    MatmulProbe("none", "none", SPARSE, walk="sparse", block=(32, 32)),
+    MatmulProbe("none", "none", (13, *SPARSE[1:]), walk="sparse"),
+    MatmulProbe("row", "row", SPARSE, walk="sparse"),
+    MatmulProbe("row", "row", (2600, 208, 912), walk="sparse", block=(32, 32), density=0.9),
+    MatmulProbe("none", "none", (912, 400, 300), walk="sampled", transposed=True),
+    MatmulProbe("row", "row", (912, 400, 300), walk="sampled", block=(64, 64)),
+    MatmulProbe("row", "row", (912, 400, 2600), walk="sampled", block=(32, 32), density=0.9),
+)

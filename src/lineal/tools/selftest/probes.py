@@ -1,0 +1,387 @@
+"""Probes: each launches kernels on poisoned memory, and then verifies what they wrote."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from lineal.core import fused_reference, reference, sparse_reference
+from lineal.core.formats import SCALINGS, UNSCALED, Scaling
+from lineal.core.operand import Operand, empty_operand, plain, scale_of, with_aligned_rows
+from lineal.core.pattern import Pattern, SparseOperand, empty_sparse_operand, pattern_of
+from lineal.tools.bench.checks import (
+    ACCUMULATION_ERROR,
+    as_bits,
+    bits_check,
+    reference_copy,
+    reference_values,
+    require_all,
+)
+
+Verify = Callable[[], None]
+"""Raises `WrongResult` unless the launch was right."""
+
+_CHUNKS, _PIVOT, _SIGNAL_SECONDS = 5, 2, 1.0
+
+
+@dataclass(frozen=True)
+class QuantizeProbe:
+    """Quantize a matrix, and dequantize it again."""
+
+    scaling: str
+    shape: tuple[int, int] = (300, 400)
+    columnwise: bool = False
+    rowwise: bool = True
+    dtype: torch.dtype = torch.bfloat16
+
+    def __str__(self) -> str:
+        copies = [name for name in ("rowwise", "columnwise") if getattr(self, name)]
+        return f"quantize {self.scaling}, {' and '.join(copies)}, {self.shape[0]}x{self.shape[1]}"
+
+    def launch(self, backend: ModuleType, device: torch.device) -> Verify:
+        x, scaling = _random(*self.shape, self.dtype, device), SCALINGS[self.scaling]
+        x[1], x[2, :32], x[3, 5] = 0, x[2, :32] * 2.0**-12, 2.0**10
+        sources = (x if self.rowwise else None, x.T if self.columnwise else None)
+        copies = [
+            None if side is None else _poisoned_copy(len(side), side.shape[1], scaling, device)
+            for side in sources
+        ]
+        backend.quantize(x, *copies, None)
+        made = [(c, s) for c, s in zip(copies, sources, strict=True) if c and s is not None]
+        values = _poisoned(made[0][1].shape, self.dtype, device)
+        backend.dequantize(made[0][0], values)
+
+        def verify() -> None:
+            for copy, source in made:
+                _verify_bits(copy, source)
+            bits_check({"the values": reference_values(made[0][0], self.dtype)})([values])
+
+        return verify
+
+
+@dataclass(frozen=True)
+class TransposeProbe:
+    """Make a columnwise copy from a rowwise one, as backward does for a frozen weight."""
+
+    scaling: str
+
+    def __str__(self) -> str:
+        return f"transpose {self.scaling}"
+
+    def launch(self, backend: ModuleType, device: torch.device) -> Verify:
+        source = _operand(_random(300, 400, torch.bfloat16, device), self.scaling)
+        copy = _poisoned_copy(400, 300, source.scaling, device)
+        backend.transpose(source, copy)
+        return lambda: _verify_bits(copy, reference_values(source, torch.bfloat16).T)
+
+
+@dataclass(frozen=True)
+class QuantizeBlocksProbe:
+    """Quantize the kept blocks of a matrix, and dequantize them again."""
+
+    scaling: str
+    block: tuple[int, int]
+
+    def __str__(self) -> str:
+        return f"quantize {self.scaling}, blocks of {self.block[0]}x{self.block[1]}"
+
+    def launch(self, backend: ModuleType, device: torch.device) -> Verify:
+        pattern, dtype = _pattern((300, 400), self.block, 0.6, device), torch.bfloat16
+        blocks = sparse_reference.to_blocks(_random(*pattern.shape, dtype, device), pattern)
+        got, expected = (empty_sparse_operand(pattern, SCALINGS[self.scaling]) for _ in range(2))
+        values = _poisoned(blocks.shape, dtype, device)
+        _poison(got)
+        backend.quantize_sparse(blocks, got)
+        backend.dequantize_sparse(got, values)
+
+        def verify() -> None:
+            sparse_reference.quantize_sparse(blocks, expected)
+            exact = torch.empty_like(values)
+            sparse_reference.dequantize_sparse(expected, exact)
+            bits_check({"the data": expected.data, "the values": exact})([got.data, values])
+
+        return verify
+
+
+@dataclass(frozen=True)
+class MatmulProbe:
+    """`a @ b.T` for the scalings `a` and `b`; see `kernels.hopper.shared.Config` for the walks."""
+
+    a: str
+    b: str
+    shape: tuple[int, int, int]
+    accumulate: str = "precise"
+    walk: str = "dense"
+    block: tuple[int, int] = (128, 128)
+    density: float = 0.3
+    dtype: torch.dtype = torch.bfloat16
+    """Of the output, and of the sides that are not quantized."""
+    bias: bool = False
+    uneven: bool = False
+    """One block of each row is far smaller than the rest, which MXFP8 cannot rebase."""
+    transposed: bool = False
+    """A sparse b, or both sides of a sampled product, are stored as backward finds them."""
+
+    def __str__(self) -> str:
+        words = [f"{self.walk} matmul {self.a} by {self.b}", "x".join(map(str, self.shape))]
+        if self.walk in ("sparse", "sampled"):
+            words.append(f"{self.density:.0%} in blocks of {self.block[0]}x{self.block[1]}")
+        words += [self.accumulate, str(self.dtype).removeprefix("torch.")]
+        words += [name for name in ("bias", "uneven", "transposed") if getattr(self, name)]
+        return ", ".join(words)
+
+    def launch(self, backend: ModuleType, device: torch.device) -> Verify:
+        m, n, k = self.shape
+        left, right = (_random(rows, k, self.dtype, device) for rows in (m, n))
+        if self.uneven:
+            right[:, :32] *= 2.0**-20
+        if self.transposed and self.walk == "sampled":
+            left, right = (with_aligned_rows(side.T).T for side in (left, right))
+        a, b = _operand(left, self.a), _operand(right, self.b)
+        bias = _random(1, n, self.dtype, device)[0] if self.bias else None
+        out, pattern = _poisoned((m, n), self.dtype, device), None
+        if self.walk == "dense":
+            backend.matmul_nt(a, b, bias, out, self.accumulate)
+        elif self.walk == "signals":
+            signals = torch.ones(_CHUNKS, dtype=torch.int32, device=device)
+            expired = torch.zeros(1, dtype=torch.int32, pin_memory=device.type == "cuda")
+            backend.async_matmul_nt(
+                a, b, out, signals, _PIVOT, _SIGNAL_SECONDS, expired, self.accumulate
+            )
+        elif self.walk == "sparse":
+            blocks = self._sparse(right)
+            backend.sparse_matmul_nt(a, blocks, bias, out, self.accumulate)
+            b = sparse_reference.dense_operand(blocks)
+        else:
+            pattern = _pattern((m, n), self.block, self.density, device)
+            out = _poisoned((pattern.kept, *self.block), self.dtype, device)
+            backend.sampled_matmul_nt(a, b, pattern, out, self.accumulate)
+        return lambda: _verify_product(out, a, b, bias, pattern)
+
+    def _sparse(self, matrix: Tensor) -> SparseOperand:
+        pattern = _pattern((len(matrix), matrix.shape[1]), self.block, self.density, matrix.device)
+        if self.transposed:
+            pattern = _pattern(pattern.T.shape, pattern.T.block, self.density, matrix.device).T
+            blocks = sparse_reference.to_blocks(matrix.T, pattern.T).mT
+        else:
+            blocks = sparse_reference.to_blocks(matrix, pattern)
+        if SCALINGS[self.b] == UNSCALED:
+            return SparseOperand(blocks, None, UNSCALED, pattern)
+        operand = empty_sparse_operand(pattern, SCALINGS[self.b])
+        sparse_reference.quantize_sparse(blocks, operand)
+        return operand
+
+
+@dataclass(frozen=True)
+class OneLaunchProbe:
+    """A matmul on few rows that quantizes them itself, which must change no bit."""
+
+    a: str
+    b: str
+    shape: tuple[int, int, int] = (13, 208, 2320)
+    dtype: torch.dtype = torch.bfloat16
+
+    def __str__(self) -> str:
+        size = f"{'x'.join(map(str, self.shape))}, {str(self.dtype).removeprefix('torch.')}"
+        return f"quantize {self.a} and multiply by {self.b} in one launch, {size}"
+
+    def launch(self, backend: ModuleType, device: torch.device) -> Verify:
+        x, weight = (_random(rows, self.shape[2], self.dtype, device) for rows in self.shape[:2])
+        # Blocks that MXFP8 shifts with rounding, that it cannot shift, and that are zero.
+        x[0, 32:96] *= 2.0**-7
+        x[-1, :32], x[-1, 128:256] = x[-1, :32] * 2.0**-12, 0
+        a, b = _operand(x, self.a), _operand(weight, self.b)
+        got, expected = (_poisoned((len(x), len(weight)), torch.float32, device) for _ in range(2))
+        backend.matmul_nt(a, b, None, expected, "precise")
+        launch = backend.linear_in_one_launch(x, a.scaling, b, None, got, "precise")
+        if launch is None:
+            return lambda: _verify_product(expected, a, b, None, None)
+
+        def verify() -> None:
+            again = _poisoned(got.shape, got.dtype, device)
+            addresses = [tensor.data_ptr() for tensor in (x, b.data, scale_of(b), again)]
+            launch.repeater()(got.get_device(), *addresses)
+            _verify_product(expected, a, b, None, None)
+            bits_check({"the product": expected, "its repeat": expected})([got, again])
+
+        return verify
+
+
+@dataclass(frozen=True)
+class GatedProbe:
+    """Quantize a gated activation, or its two gradients."""
+
+    scaling: str
+    activation: str = "silu"
+    gradients: bool = False
+    columnwise: bool = True
+    shape: tuple[int, int] = (300, 400)
+
+    def __str__(self) -> str:
+        what = f"{'gradients of ' * self.gradients}gated {self.activation}"
+        copies = "both copies" if self.columnwise else "rowwise"
+        return f"quantize {what} to {self.scaling}, {copies}, {self.shape[0]}x{self.shape[1]}"
+
+    def launch(self, backend: ModuleType, device: torch.device) -> Verify:
+        (rows, columns), scaling = self.shape, SCALINGS[self.scaling]
+        gate, up, dh = _random(3 * rows, columns, torch.bfloat16, device).split(rows)
+        copies = [
+            (
+                _poisoned_copy(rows, columns, scaling, device),
+                _poisoned_copy(columns, rows, scaling, device) if self.columnwise else None,
+            )
+            for _ in range(1 + self.gradients)
+        ]
+        if self.gradients:
+            backend.quantize_gated_gradients(dh, gate, up, self.activation, *copies)
+            results = list(fused_reference.gated_gradients(dh, gate, up, self.activation))
+        else:
+            backend.quantize_gated(gate, up, self.activation, *copies)
+            results = [fused_reference.activate(gate, self.activation) * up]
+
+        def verify() -> None:
+            for (rowwise, columnwise), result in zip(copies, results, strict=True):
+                _verify_rounded(rowwise, result)
+                if columnwise is not None:
+                    _verify_rounded(columnwise, result.T)
+
+        return verify
+
+
+@dataclass(frozen=True)
+class NormProbe:
+    """RMSNorm with its rowwise copy."""
+
+    scaling: str
+    form: str = "round-first"
+    columns: int = 400
+
+    def __str__(self) -> str:
+        return f"RMSNorm {self.form} of {self.columns} columns to {self.scaling}"
+
+    def launch(self, backend: ModuleType, device: torch.device) -> Verify:
+        x, weight = _random(34, self.columns, torch.bfloat16, device).split(33)
+        scaling, source = SCALINGS[self.scaling], (x, weight[0], 1e-5, self.form)
+        copy = None if scaling == UNSCALED else _poisoned_copy(33, self.columns, scaling, device)
+        got, expected = (
+            (_poisoned(x.shape, x.dtype, device), _poisoned((33,), torch.float32, device))
+            for _ in range(2)
+        )
+        backend.quantize_normed(*source, *got, copy)
+
+        def verify() -> None:
+            fused_reference.quantize_normed(*source, *expected, None)
+            for ours, theirs, error in zip(got, expected, (2.0**-6, 2.0**-20), strict=True):
+                require_all((ours - theirs).abs() <= theirs.abs() * error, "values are off")
+            if copy is not None:
+                _verify_bits(copy, got[0])
+
+        return verify
+
+
+@dataclass(frozen=True)
+class SumProbe:
+    """Add the partial results of several ranks."""
+
+    terms: int
+    dtype: torch.dtype = torch.bfloat16
+
+    def __str__(self) -> str:
+        return f"sum of {self.terms} terms, {str(self.dtype).removeprefix('torch.')}"
+
+    def launch(self, backend: ModuleType, device: torch.device) -> Verify:
+        terms = _random(33 * self.terms, 250, self.dtype, device).split(33)
+        got, expected = (_poisoned(terms[0].shape, self.dtype, device) for _ in range(2))
+        backend.sum_in_order(terms, got)
+        reference.sum_in_order(terms, expected)
+        return lambda: bits_check({"the sum": expected})([got])
+
+
+Probe = (
+    QuantizeProbe
+    | SumProbe
+    | TransposeProbe
+    | QuantizeBlocksProbe
+    | MatmulProbe
+    | OneLaunchProbe
+    | GatedProbe
+    | NormProbe
+)
+
+
+def _verify_bits(copy: Operand, source: Tensor) -> None:
+    expected = reference_copy(source, copy.scaling)
+    if copy.scaling.rebased:
+        # A kernel may leave the rebasing to the matmul, which finds the same bytes.
+        copy, expected = reference.rebase(copy), reference.rebase(expected)
+    parts = {"the data": expected.data, "the scale": scale_of(expected)}
+    bits_check(parts)([copy.data, scale_of(copy)])
+
+
+def _verify_rounded(copy: Operand, source: Tensor) -> None:
+    """A kernel's `exp` differs from torch's in the last place. So the copy is held to E4M3's half
+    step and two of bf16, where a value that is tiny beside the largest may vanish."""
+    exact = source.double()
+    bound = exact.abs() * (2.0**-4 + 2.0**-6) + exact.abs().amax() * 2.0**-17
+    error = (reference_values(copy, torch.float64) - exact).abs()
+    require_all(error <= bound, "elements are further from the input than E4M3 rounds")
+
+
+def _verify_product(
+    got: Tensor, a: Operand, b: Operand, bias: Tensor | None, pattern: Pattern | None
+) -> None:
+    left, right = (
+        side.data.double() if side.scale is None else reference_values(side, torch.float64)
+        for side in (a, b)
+    )
+    exact, bound = left @ right.T, left.abs() @ right.abs().T * ACCUMULATION_ERROR
+    if bias is not None:
+        exact += bias
+    if pattern is not None:
+        exact, bound = (sparse_reference.to_blocks(x, pattern) for x in (exact, bound))
+    bound += (exact.abs() + bound) * torch.finfo(got.dtype).eps / 2
+    require_all((got - exact).abs() <= bound, "elements are outside their bound against float64")
+
+
+def _random(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Normal data whose size drifts along both axes, so that a misplaced scale shows."""
+    generator = torch.Generator().manual_seed(rows)
+    down = torch.exp2(torch.rand(rows, 1, generator=generator) * 4 - 2)
+    across = torch.exp2(torch.sin(torch.arange(columns) / 37))
+    return (torch.randn(rows, columns, generator=generator) * down * across).to(device, dtype)
+
+
+def _operand(matrix: Tensor, name: str) -> Operand:
+    scaling = SCALINGS[name]
+    if scaling == UNSCALED:
+        return plain(matrix)
+    copy = reference_copy(matrix, scaling)
+    return reference.rebase(copy) if scaling.rebased else copy
+
+
+def _pattern(
+    shape: tuple[int, int], block: tuple[int, int], density: float, device: torch.device
+) -> Pattern:
+    """Random, but with a full last block row, an empty first one and so every extreme."""
+    grid = [-(-length // side) for length, side in zip(shape, block, strict=True)]
+    mask = torch.rand(grid, generator=torch.Generator().manual_seed(0)) < density
+    mask[0], mask[-1] = False, True
+    return pattern_of(mask.to(device), shape, block)
+
+
+def _poisoned(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.full(shape, torch.nan, dtype=dtype, device=device)
+
+
+def _poisoned_copy(rows: int, columns: int, scaling: Scaling, device: torch.device) -> Operand:
+    copy = empty_operand(rows, columns, scaling, device)
+    _poison(copy)
+    return copy
+
+
+def _poison(operand: Operand | SparseOperand) -> None:
+    """Fresh memory may hold the right answer of an earlier probe. Set bits are NaN in any float."""
+    for part in (operand.data, scale_of(Operand(*operand[:3]))):
+        as_bits(part).zero_().bitwise_not_()

@@ -1,0 +1,68 @@
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+import torch
+
+from lineal.tools.bench import (
+    async_matmul,
+    compiled,
+    decode,
+    llama,
+    lora,
+    matmul,
+    memory,
+    mlp,
+    model,
+    parallel,
+    processes,
+    quantize,
+    shapes,
+    sparse,
+    startup,
+    timing,
+)
+from lineal.tools.bench.contest import Bench
+from lineal.tools.bench.suites import SUITES
+
+SIZES = mlp.Sizes(width=128, hidden=256, tokens=128, few_tokens=4)
+LLAMA = llama.Sizes(128, 256, 2, 1, layers=2, sequences=2, length=16, cached_tokens=8, batches=(2,))
+TINY = {
+    "shapes": partial(shapes.measure, shapes=[(3, 128, 256), (130, 144, 128)]),
+    "decode": partial(decode.measure, layers=[(128, 256)]),
+    "model": partial(model.measure, sizes=LLAMA),
+    "compiled": partial(compiled.measure, sizes=LLAMA, backend="eager"),
+    "startup": partial(startup.measure, sizes=LLAMA),
+    "matmul": partial(matmul.measure_rowwise, shapes=[(128, 256, 512), (1, 128, 256)]),
+    "block": partial(matmul.measure_block, shapes=[(128, 256, 512)]),
+    "quantize": partial(quantize.measure, shapes=[(128, 256)]),
+    "mlp": partial(mlp.measure, sizes=SIZES),
+    "memory": partial(memory.measure, sizes=SIZES),
+    "async": partial(async_matmul.measure, sizes=async_matmul.Sizes(64, 128, 256)),
+    "parallel": partial(parallel.measure, sizes=async_matmul.Sizes(16, 128, 256), ranks=2),
+    "sparse": partial(sparse.measure, sizes=sparse.Sizes(128, 4, 256, [0.75], [0.0])),
+    "lora": partial(lora.measure, sizes=lora.Sizes(128, 256, 2, 2, 2, 16, 4)),
+}
+
+
+@pytest.fixture
+def bench():
+    """The CPU, with a clock on which every call takes 10 microseconds."""
+    torch.manual_seed(0)
+    return Bench(torch.device("cpu"), 2**15, timer=lambda calls, check, graph: lambda: 10.0)
+
+
+@pytest.fixture
+def suites(monkeypatch):
+    """The real suites, on tiny shapes."""
+    monkeypatch.setattr(timing, "HOST_CALLS", 1)
+    for name, suite in SUITES.items():
+        monkeypatch.setitem(SUITES, name, suite._replace(measure=TINY[name]))
+    return SUITES
+
+
+@pytest.fixture
+def no_processes(monkeypatch):
+    """Threads stand in for worker processes, so that they see what a test has patched."""
+    monkeypatch.setattr(processes, "fresh_process", partial(ThreadPoolExecutor, 1))
+    monkeypatch.setattr(startup, "_set_up", lambda *arguments: None)
