@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from lineal.tools.bench import compiled, decode, matmul, model, startup
+from lineal.tools.bench import compiled, decode, matmul, model, sparse, startup, step
 from lineal.tools.bench.contest import Case
 from lineal.tools.bench.report import Report
 from lineal.tools.bench.tables import Table, speedup
@@ -60,6 +60,7 @@ def goals(results: Report) -> Table:
         *_host(suites["decode"]),
         *_llama(suites["model"]),
         *_startup(suites["startup"]),
+        *_steps(suites.get("step", [])),
     ]
     return Table(
         "Goals",
@@ -144,6 +145,41 @@ def _llama(cases: Sequence[Case]) -> list[Result]:
         ),
         Result(
             "fused Llama, peak training memory", "eager bf16", ours and ours / plain, 1.0, " of it"
+        ),
+    ]
+
+
+def _steps(cases: Sequence[Case]) -> list[Result]:
+    model_goals = {str(step.QWEN): 1.1, str(step.LLAMA): 1.25}
+    sparse_goals = {0.75: 2.3, 0.9: 4.0}
+    return [
+        *(
+            Result(
+                f"host time of a layer's forward and backward, {case['name']}",
+                "`nn.Linear`",
+                speedup(case, step.TORCH_LAYER, [step.OUR_LAYER]),
+                2.0,
+                " of it",
+            )
+            for case in step.cases_of(cases, step.LAYER)
+        ),
+        *(
+            Result(
+                f"fused whole step, shape of {case['name']}",
+                "eager bf16",
+                speedup(case, model.FUSED, [model.PLAIN]),
+                model_goals[case["name"]],
+            )
+            for case in step.cases_of(cases, step.WALL)
+        ),
+        *(
+            Result(
+                f"sparse bf16, eager forward and backward, {case['sparsity']:.0%} zero blocks",
+                sparse.DENSE,
+                speedup(case, step.SPARSE, [sparse.DENSE]),
+                sparse_goals[case["sparsity"]],
+            )
+            for case in sparse.cases_of(cases, sparse.TRAINING)
         ),
     ]
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from lineal.kernels import replay
 from lineal.kernels.gpu import families_for, force_family
 from lineal.kernels.plan import FEW_ROWS, plan_matmul
 
@@ -69,6 +70,12 @@ def seeded_with_poisoned_memory():
     torch.utils.deterministic.fill_uninitialized_memory = True
     yield
     torch.set_deterministic_debug_mode("default")
+
+
+@pytest.fixture(autouse=True)
+def without_earlier_tapes():
+    """A tape would repeat the plans and the patches of the test that recorded it."""
+    replay.forget()
 
 
 @pytest.fixture

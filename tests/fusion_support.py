@@ -9,6 +9,7 @@ from support import BF16, assert_same_bits, training_step, varied
 from torch import nn
 
 import lineal
+from lineal.kernels import replay
 
 WIDTH, HIDDEN, ROWS = 128, 256, 256
 ACTIVATIONS = {"silu": nn.SiLU(), "gelu": nn.GELU(), "gelu_tanh": nn.GELU("tanh")}
@@ -128,22 +129,25 @@ def count_calls(monkeypatch):
     def watch(module, name, count):
         real = getattr(module, name)
 
-        def counted(*arguments):
-            counts.update(count(*arguments))
-            return real(*arguments)
+        def counted(*arguments, **options):
+            counts.update(count(*arguments, **options))
+            return real(*arguments, **options)
 
         monkeypatch.setattr(module, name, counted)
 
-    def copies(x, scaling, rowwise, columnwise, *_):
-        return ["rows"] * rowwise + ["columns"] * columnwise if len(x) == ROWS + 16 else []
+    def copies(x, scaling, *, rowwise=True, columnwise=False, **_):
+        is_counted = len(x) == ROWS + 16 and scaling.name != "none"
+        return ["rows"] * rowwise + ["columns"] * columnwise if is_counted else []
 
     def norm(*arguments):
-        return ["norm" if arguments[-1] is None else "norm with copy"]
+        return ["norm" if arguments[-1].name == "none" else "norm with copy"]
 
-    watch(lineal.ops, "quantize_now", copies)
-    watch(lineal.fused_ops, "quantize_gated_now", lambda *_: ["gated"])
-    watch(lineal.fused_ops, "quantize_gated_gradients_now", lambda *_: ["gradients"])
-    watch(lineal.fused_ops, "_rms_norm_now", norm)
+    for module in (lineal.ops, lineal.ops.operations):
+        watch(module, "quantize", copies)
+    watch(lineal.ops, "quantize_gated", lambda g, u, dh, *_: ["gated" if dh is None else "gradients"])
+    watch(lineal.ops, "write_gated", lambda *_: ["written"])
+    watch(lineal.ops, "rms_norm", norm)
+    monkeypatch.setattr(replay, "run", lambda function, *arguments: function(*arguments))
     return counts
 
 

@@ -11,7 +11,7 @@ from triton.backends.compiler import GPUTarget
 
 from lineal.kernels import dispatch
 from lineal.kernels.gpu import Gpu
-from lineal.kernels.launch import Kernel, Launch
+from lineal.kernels.launch import Kernel
 
 FAMILY = {80: "portable-no-fp8", 89: "portable", 90: "hopper", 100: "portable"}
 SHARED_BYTES = {80: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
@@ -40,7 +40,6 @@ def compiling_for(capability, family=None):
 
     def compile_only(self, device, programs, options, *arguments):
         binaries.append(self.run(programs, options, arguments, warmup=True))
-        return Launch(mock.Mock(), programs, arguments)
 
     gpu = Gpu(family or FAMILY[capability], 132)
     with (

@@ -279,7 +279,7 @@ def mlp(device):
 
 def training_step(function, x, parameters, dy=None):
     """The output, then the gradients of `x` and of each parameter. By default dy is the output."""
-    x, parameters = x.detach().requires_grad_(), list(parameters)
+    x, parameters = x.detach().requires_grad_(), [p for p in parameters if p.requires_grad]
     for parameter in parameters:
         parameter.grad = None
     y = function(x)

@@ -6,15 +6,16 @@ The names in `__all__` are the public interface. Other submodules are internal.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from lineal import sparse
+from lineal import released, sparse
 from lineal.checkpoint import load, save
 from lineal.core.recipe import Recipe
-from lineal.model.conversion import convert, freeze
+from lineal.model.conversion import convert
 from lineal.model.explanation import explain
+from lineal.model.freezing import freeze, unfreeze
 from lineal.model.fusion.modules import fuse
 from lineal.nn.functional import linear
 from lineal.nn.linear import Linear, reuse_weights
-from lineal.tensors import QuantizedTensor, matmul_nt, quantize
+from lineal.ops.tensors import QuantizedTensor, matmul_nt, quantize
 
 if TYPE_CHECKING:
     from lineal import collectives, parallel
@@ -40,7 +41,10 @@ __all__ = [
     "reuse_weights",
     "save",
     "sparse",
+    "unfreeze",
 ]
+
+released.install()
 
 
 def __dir__() -> list[str]:

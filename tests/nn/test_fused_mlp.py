@@ -19,6 +19,7 @@ from fusion_support import (
     step,
     twins,
 )
+from lineal.nn.calibrated import InputRule, make_calibrated
 from support import (
     BF16,
     FORMATS,
@@ -36,7 +37,6 @@ from torch.utils.checkpoint import checkpoint
 
 import lineal
 from lineal import Recipe
-from lineal.nn.calibrated import InputRule, make_calibrated
 
 frozen_or_not = pytest.mark.parametrize("frozen", [False, True], ids=["trainable", "frozen"])
 

@@ -192,7 +192,8 @@ def test_make_fx_records_forward_and_backward(format, mode, device):
 
     graph, fresh = make_fx(step, tracing_mode=mode)(*inputs()), inputs()
     targets = [node.target for node in graph.graph.nodes]
-    assert targets.count(torch.ops.lineal.matmul_nt.default) == 3
+    assert targets.count(torch.ops.lineal.matmul_nt.default) == 2
+    assert targets.count(torch.ops.lineal.weight_gradient.default) == 1
     assert_same_results(graph(*fresh), step(*fresh))
 
 

@@ -16,6 +16,7 @@ from lineal.tools.bench import (
     report,
     sparse,
     startup,
+    step,
 )
 from lineal.tools.bench.suites import SUITES
 from lineal.tools.bench.tables import Table
@@ -25,7 +26,7 @@ pytest.importorskip("matplotlib")
 ROOT = Path(__file__).parents[2]
 README = "Before.\n<!-- report: headline -->\nstale\n<!-- /report -->\nAfter.\n"
 CHART = "<!-- report: speed -->\n<!-- /report -->\n"
-SUMMARISED = ("matmul", "shapes", "mlp", "decode", "model", "compiled", "startup")
+SUMMARISED = ("matmul", "shapes", "mlp", "decode", "model", "compiled", "startup", "step")
 
 
 @pytest.fixture
@@ -50,7 +51,7 @@ def made_up_suites():
     curve = {sparse.DENSE: 10, sparse.DENSE_FP8: 6, sparse.ours("bf16", 64): 5}
     curve[sparse.ours("fp8", 64)] = 3
     point = {"work": sparse.FORWARD, "shape": [1, 2, 3], "sparsity": 0.5, "dense_kernel": []}
-    return {name: [] for name, suite in SUITES.items() if suite.by_default} | {
+    return {name: [] for name, suite in SUITES.items() if suite.by_default and name != "step"} | {
         "matmul": [case("1, 2, 3", products)],
         "shapes": [case("1, 2, 3", products), case("4, 5, 6", products | {"lineal": 32})],
         "mlp": [case(f"work {index}", ours) for index in range(4)],
@@ -130,6 +131,38 @@ def test_regions_are_rewritten_with_losses_like_wins_and_then_stay(script, check
     assert {"README.md", "benchmarks.md", "speed.png"} <= {
         path.name for path in script.outdated(checkout)
     }
+
+
+def test_whole_steps_and_their_goals_are_shown_once_they_are_measured(script, checkout):
+    results = checkout / "docs" / "results"
+    before = script.regions(results)
+    assert before["step"].startswith("Not measured") and "whole step" not in before["goals"]
+
+    times = {model.PLAIN: 24000, model.CONVERTED: 30000, model.FUSED: 20000}
+    pruned = {"work": sparse.TRAINING, "shape": [1, 2, 3], "dense_kernel": []}
+    cases = [
+        case("small", {step.TORCH_LAYER: 40, step.OUR_LAYER: 100}, work=step.LAYER),
+        *(
+            case(str(shape), times, work=work)
+            for work in (step.WALL, step.WORKING)
+            for shape in step.SIZES.models
+        ),
+        *(
+            case("sparse", {sparse.DENSE: 30, step.SPARSE: 10}, sparsity=sparsity, **pruned)
+            for sparsity in step.SIZES.sparse_layer.sparsities
+        ),
+    ]
+    change_bench(checkout, lambda suites: suites.update(step=cases))
+    after = script.regions(results)
+
+    assert after["step"].count("| lineal fp8, fused | 20.00 (1.20x) | 20.00 (1.20x) |") == 2
+    assert [row.split(" | ", 2)[2] for row in after["goals"].splitlines()[-5:]] == [
+        "2.50 of it | 2.00 of it | **missed** |",
+        "1.20x | 1.10x | met |",
+        "1.20x | 1.25x | **missed** |",
+        "3.00x | 2.30x | met |",
+        "3.00x | 4.00x | **missed** |",
+    ]
 
 
 def test_a_peer_that_did_not_run_is_not_named_as_beaten(script, checkout):

@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 import torch
+from lineal.nn.sparse import restore
 from sparse_support import (
     BLOCK,
     SHAPE,
@@ -21,7 +22,6 @@ from torch import nn
 import lineal
 from lineal import kernels
 from lineal.kernels.gpu import Gpu
-from lineal.nn.sparse import restore
 from lineal.sparse import pack, sparsify
 
 FORMS = [("none", False), ("fp8", False), ("fp8", True), ("fp8-block", True), ("mxfp8", True)]

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import sys
 from typing import Any
 
 import torch
@@ -54,6 +55,18 @@ def save(
     from lineal.checkpoint.saving import save_model
 
     save_model(model, os.fspath(folder), tokenizer, force, max_shard_size)
+
+
+def keep_savable(model: nn.Module) -> None:
+    """Have the `save_pretrained` of each transformers model in `model` record its quantization."""
+    savable = [module for module in model.modules() if hasattr(module, "save_pretrained")]
+    transformers = sys.modules.get("transformers")
+    if savable and transformers is not None and transformers.__version__.startswith("5."):
+        from lineal.checkpoint import export
+
+        for module in savable:
+            if isinstance(module, transformers.PreTrainedModel):
+                export.keep_savable(module)
 
 
 def _require_packages(function: str) -> None:

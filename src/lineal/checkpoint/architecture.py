@@ -14,9 +14,9 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from lineal.checkpoint.errors import loading
 from lineal.checkpoint.source import Source, Weights, read_json
+from lineal.core.versions import CheckpointError
 from lineal.nn.linear import conv1d_base
-from lineal.nn.sparse_state import HEADER
-from lineal.nn.state import CheckpointError
+from lineal.nn.sparsity import HEADER
 
 
 class Target(NamedTuple):

@@ -11,8 +11,8 @@ from typing import Any
 from lineal.checkpoint.scheme import Layout, Scheme, checked_limit, scheme_with
 from lineal.core.formats import FORMATS, require_choice
 from lineal.core.recipe import Recipe, weight_scaling
-from lineal.nn.calibrated import InputRule
-from lineal.nn.state import FORMAT_VERSION, require_known_version
+from lineal.core.versions import FORMAT_VERSION, require_known_version
+from lineal.nn.weight import InputRule
 
 METHOD = "compressed-tensors"
 PRIVATE_FORMAT = "needs-lineal-load"

@@ -8,18 +8,15 @@ from transformers import PreTrainedModel
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from lineal import ops, sparse_ops
 from lineal.checkpoint import compressed
 from lineal.checkpoint.scheme import scheme_of
 from lineal.checkpoint.stored import scale_to_store
-from lineal.core.formats import UNSCALED
-from lineal.core.operand import Operand, scale_of
-from lineal.core.recipe import weight_scaling
+from lineal.core.operand import scale_of
 from lineal.nn import selection
-from lineal.nn.frozen import FrozenLayer
-from lineal.nn.linear import QuantizedLayer
-from lineal.nn.sparse import SparseLayer
-from lineal.nn.sparse_state import BLOCKS, SCALE
+from lineal.nn.freezing import quantized
+from lineal.nn.linear import QuantizedLayer, held_by, is_frozen
+from lineal.nn.sparsity import BLOCKS, SCALE
+from lineal.nn.stored import StoredWeight
 
 
 def stored_state(model: nn.Module, layers: dict[str, QuantizedLayer]) -> dict[str, Tensor]:
@@ -36,22 +33,15 @@ def stored_state(model: nn.Module, layers: dict[str, QuantizedLayer]) -> dict[st
 
 
 def _quantized_parts(layer: QuantizedLayer) -> dict[str, Tensor]:
-    scaling = weight_scaling(layer.recipe)
-    if scaling == UNSCALED:
+    weight: Any = held_by(layer)
+    if layer.recipe.format == "none":
         return {}
-    if isinstance(layer, FrozenLayer):
-        operand = layer._operand()
-    else:
-        if isinstance(layer, SparseLayer):
-            operand = sparse_ops.quantize_copy(layer.weight_blocks, layer._pattern(), scaling)
-        else:
-            operand = ops.quantize_one(layer._matrix().detach(), scaling)
-        # A GPU that holds the originals may have no room for a second model.
-        operand = Operand(operand.data.cpu(), scale_of(operand).cpu(), scaling)
-    data, scale = operand.data.contiguous(), scale_of(operand).contiguous()
-    if isinstance(layer, SparseLayer):
+    operand = weight.operand if isinstance(weight, StoredWeight) else quantized(layer, weight)
+    # A GPU that holds the originals may have no room for a second model.
+    data, scale = operand.data.cpu().contiguous(), scale_of(operand).cpu().contiguous()
+    if layer._pattern is not None:
         return {BLOCKS: data, SCALE: scale}
-    return {"weight": data, SCALE: scale_to_store(scale, scaling)}
+    return {"weight": data, SCALE: scale_to_store(scale, operand.scaling)}
 
 
 def settings_for(
@@ -71,20 +61,24 @@ def settings_for(
 def private_reason(layers: dict[str, QuantizedLayer]) -> str | None:
     """Why nothing but lineal can open a folder with these layers."""
     for name, layer in layers.items():
-        if isinstance(layer, SparseLayer):
+        if layer._pattern is not None:
             return f"compressed-tensors has no form for block-sparse layers, such as {name}"
         if layer._stores_transposed:
             return f"compressed-tensors has no form for Conv1D layers, such as {name}"
     return None
 
 
-def named_layers(model: nn.Module, kind: type[QuantizedLayer]) -> dict[str, QuantizedLayer]:
-    """The quantized layers of this kind, and the sparse ones that are not quantized."""
+def named_layers(model: nn.Module, *, only_frozen: bool = False) -> dict[str, QuantizedLayer]:
+    """The quantized layers, and the sparse ones that are not quantized."""
     return {
         name: layer
         for name, layer in model.named_modules(remove_duplicate=False)
         if isinstance(layer, QuantizedLayer)
-        and isinstance(layer, SparseLayer if layer.recipe.format == "none" else kind)
+        and (
+            layer._pattern is not None
+            if layer.recipe.format == "none"
+            else is_frozen(layer) or not only_frozen
+        )
     }
 
 
@@ -93,7 +87,7 @@ class SavingQuantizer(HfQuantizer):
     says what it holds. Without it, readers would take the FP8 bytes for the weights."""
 
     def get_state_dict_and_metadata(self, model: PreTrainedModel) -> Any:
-        layers = named_layers(model, FrozenLayer)
+        layers = named_layers(model, only_frozen=True)
         model.config.quantization_config = settings_for(model, layers)
         return stored_state(model, layers), {}
 

@@ -7,8 +7,8 @@ from lineal.checkpoint import compressed
 from lineal.checkpoint.scheme import Layout, checked_limit, scheme_with
 from lineal.core.formats import FORMATS, require_choice
 from lineal.core.recipe import Recipe
-from lineal.nn.calibrated import InputRule
-from lineal.nn.state import CheckpointError
+from lineal.core.versions import CheckpointError
+from lineal.nn.weight import InputRule
 
 _FBGEMM_DEFAULT_LIMIT = 1200.0
 

@@ -20,12 +20,10 @@ from lineal.checkpoint.scheme import Layout, Scheme
 from lineal.checkpoint.source import Source, Weights
 from lineal.checkpoint.stored import StoredLayer, is_quantized, stored_layer
 from lineal.core.formats import require_float_dtype
-from lineal.model.conversion import NOTE
-from lineal.nn import selection, sparse, sparse_state
-from lineal.nn.calibrated import make_calibrated
-from lineal.nn.frozen import pack
+from lineal.core.recipe import as_recipe
+from lineal.core.versions import CheckpointError
+from lineal.nn import freezing, selection, sparse_state, sparsity
 from lineal.nn.linear import QuantizedLayer
-from lineal.nn.state import CheckpointError
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
@@ -63,7 +61,7 @@ def load_model(
         for key in (key for layer in (*kept.values(), *widened) for key in layer.all_keys()):
             del state[key]
         packed = _sparse_layers(skeleton, weights, targets)
-        for key in (f"{stored}.{part}" for stored in packed.values() for part in sparse_state.KEYS):
+        for key in (f"{stored}.{part}" for stored in packed.values() for part in sparsity.KEYS):
             state.pop(key, None)
         _require_plain(skeleton, weights, {key: targets[key] for key in state if key in targets})
         for layer in widened:
@@ -81,8 +79,9 @@ def load_model(
             _fill_sparse(model.get_submodule(module), stored, scheme, weights, device)
     for linear in selection.linears(model):
         if not isinstance(linear, QuantizedLayer):
-            linear.__dict__[NOTE] = "it was not loaded as FP8"
+            linear.__dict__[selection.NOTE] = "it was not loaded as FP8"
     keep_savable(model)
+    freezing.take_sharded_states(model)
     return nn.Module.to(model, device)
 
 
@@ -232,18 +231,23 @@ def _generation_config(model: PreTrainedModel, source: Source) -> GenerationConf
 
 
 def _fill(module: nn.Module, layer: StoredLayer, weights: Weights, device: torch.device) -> None:
-    data, scale = pack(layer.read_weight(weights))
-    frozen = fill(module, layer.scheme.recipe, (data.to(device), scale.to(device)))
-    if layer.scheme.inputs is not None:
-        make_calibrated(frozen, layer.scheme.inputs, layer.read_input_scale(weights))
+    frozen = fill(module, layer.scheme.recipe, layer.read_weight(weights))
+    freezing.calibrate(frozen, layer.scheme.inputs, layer.read_input_scale(weights))
+    frozen.to(device)
 
 
 def _fill_sparse(
     module: nn.Module, name: str, scheme: Scheme | None, weights: Weights, device: torch.device
 ) -> None:
-    keys = [key for part in sparse_state.KEYS if (key := f"{name}.{part}") in weights.headers]
+    keys = [key for part in sparsity.KEYS if (key := f"{name}.{part}") in weights.headers]
     tensors = {key: weights.read(key) for key in keys}
     try:
-        sparse.restore(module, tensors, f"{name}.", scheme.recipe if scheme else "none", device)
+        recipe, shape = (
+            scheme.recipe if scheme else as_recipe("none"),
+            architecture.matrix_shape(module),
+        )
+        fill(module, recipe, sparse_state.read_operand(tensors, f"{name}.", shape, recipe)).to(
+            device
+        )
     except CheckpointError as error:
         raise CheckpointError(f"cannot load {weights.headers[keys[0]].file}: {error}") from error

@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor, nn
 
+from lineal.core.operand import Operand
 from lineal.core.recipe import Recipe
-from lineal.nn.frozen import FrozenLayer, make_frozen
-from lineal.nn.linear import make_quantized
+from lineal.nn.linear import QuantizedLayer, make_quantized
+from lineal.nn.sparsity import make_sparse
+from lineal.nn.stored import frozen
 
 
 def placeholder(shape: torch.Size, dtype: torch.dtype, device: torch.device | str) -> Tensor:
@@ -13,11 +15,16 @@ def placeholder(shape: torch.Size, dtype: torch.dtype, device: torch.device | st
     return torch.full((), torch.nan, dtype=dtype, device=device).expand(shape)
 
 
-def fill(layer: nn.Module, recipe: Recipe, buffers: tuple[Tensor, Tensor]) -> FrozenLayer:
-    """Freeze a layer that holds a placeholder, with the buffers of its real weight."""
-    make_quantized(layer, recipe)
-    make_frozen(layer, buffers)  # type: ignore[arg-type]
-    if "_old_forward" in layer.__dict__:
-        # A device map's hook keeps the method of the class that the layer had before.
-        layer.__dict__["_old_forward"] = type(layer).forward.__get__(layer)
-    return layer  # type: ignore[return-value]
+def fill(module: nn.Module, recipe: Recipe, weight: Operand) -> QuantizedLayer:
+    """Give a layer that holds a placeholder its real weight, which is frozen if it is quantized."""
+    layer = make_quantized(module, recipe)
+    dtype, transposed = layer.weight.dtype, layer._stores_transposed and weight.pattern is None
+    if weight.scale is None:
+        held = nn.Parameter(weight.data.to(dtype, copy=True))
+    else:
+        held = frozen(weight, dtype, transposed)
+    if weight.pattern is None:
+        layer.weight = held
+    else:
+        make_sparse(layer, held, weight.pattern)
+    return layer

@@ -13,10 +13,9 @@ from lineal.checkpoint import architecture, export
 from lineal.checkpoint.source import CONFIG, Source, only_cached_commit, read_json, write_json
 from lineal.checkpoint.staging import staged
 from lineal.checkpoint.stored import is_finite
-from lineal.model.conversion import _require_freezable, _tied_elsewhere
 from lineal.nn import selection
-from lineal.nn.frozen import FrozenLayer
-from lineal.nn.linear import QuantizedLayer, require_module
+from lineal.nn.freezing import require_changeable
+from lineal.nn.linear import QuantizedLayer, is_frozen, require_module
 from lineal.nn.sparse_weight import is_packed
 
 
@@ -89,8 +88,8 @@ def _checked_model(model: nn.Module) -> PreTrainedModel:
 
 
 def _layers_to_quantize(model: nn.Module) -> dict[str, QuantizedLayer]:
-    layers = export.named_layers(model, QuantizedLayer)
-    trainable = {name: m for name, m in layers.items() if not isinstance(m, FrozenLayer)}
+    layers = export.named_layers(model)
+    trainable = {name: m for name, m in layers.items() if not is_frozen(m)}
     for layer, names in selection.linears(model).items():
         if is_packed(layer._parameters.get("weight")):
             raise ValueError(
@@ -98,8 +97,8 @@ def _layers_to_quantize(model: nn.Module) -> dict[str, QuantizedLayer]:
                 "lineal.sparse.sparsify(model) first"
             )
     for name, layer in trainable.items():
-        _require_freezable(name, layer)
-    tied = _tied_elsewhere(model, set(trainable.values()))
+        require_changeable(name, layer, "save")
+    tied = selection.tied_elsewhere(model, set(trainable.values()))
     for name in [name for name, layer in trainable.items() if layer in tied]:
         warnings.warn(
             f"{name} is saved unquantized: its weight is tied to {tied[layers.pop(name)]}",

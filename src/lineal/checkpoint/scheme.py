@@ -8,8 +8,8 @@ from torch import nn
 
 from lineal.core.formats import FORMATS
 from lineal.core.recipe import Recipe
-from lineal.nn.calibrated import CalibratedLayer, InputRule
 from lineal.nn.linear import QuantizedLayer
+from lineal.nn.weight import InputRule
 
 
 class Scheme(NamedTuple):
@@ -36,7 +36,7 @@ def scheme_with(recipe: Recipe, inputs: InputRule) -> Scheme:
 
 def scheme_of(layer: nn.Module) -> Scheme:
     recipe = layer.recipe if isinstance(layer, QuantizedLayer) else Recipe("none")
-    if isinstance(layer, CalibratedLayer):
+    if isinstance(layer, QuantizedLayer) and layer._input_rule is not None:
         return scheme_with(recipe, layer._input_rule)
     return Scheme(recipe)
 

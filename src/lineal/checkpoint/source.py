@@ -15,8 +15,8 @@ from huggingface_hub.file_download import repo_folder_name
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from lineal.core.versions import CheckpointError
 from lineal.nn.sparse_state import holds_sparse
-from lineal.nn.state import CheckpointError
 
 CONFIG = "config.json"
 SINGLE_FILE = "model.safetensors"

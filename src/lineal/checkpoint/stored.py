@@ -10,8 +10,8 @@ from lineal.checkpoint.source import Weights
 from lineal.core.formats import E8M0, WHOLE, Scaling
 from lineal.core.operand import Operand
 from lineal.core.recipe import weight_scaling
-from lineal.nn.calibrated import checked_input_scale
-from lineal.nn.state import CheckpointError
+from lineal.core.versions import CheckpointError
+from lineal.nn.state import checked_input_scale
 
 _FLOAT_SCALES = ("F32", "BF16", "F16", "F8_E8M0")
 _EXPONENT_SCALES = ("U8", "F8_E8M0")

@@ -17,7 +17,7 @@ from lineal.collectives.groups import Group, Peers, peers_of
 from lineal.collectives.messages import resized
 from lineal.collectives.pending import wait_for
 from lineal.core.formats import require_choice
-from lineal.tensors import QuantizedTensor
+from lineal.ops.tensors import QuantizedTensor
 
 Item = Tensor | QuantizedTensor
 Sent = TypeVar("Sent", bound=Item | Sequence[Item])

@@ -9,7 +9,7 @@ from torch import Tensor
 from lineal.collectives.exchanges import Axis
 from lineal.core.formats import WHOLE, scaling_of
 from lineal.core.operand import Operand, scale_of
-from lineal.tensors import QuantizedTensor, rowwise_operand
+from lineal.ops.tensors import QuantizedTensor, rowwise_operand
 
 
 def parts_of(q: QuantizedTensor) -> list[Tensor]:
@@ -82,7 +82,7 @@ def gathered_parts(q: QuantizedTensor, axis: Axis, size: int) -> list[tuple[Tens
     for name, source, side in (("rowwise", q, int(is_last)), ("columnwise", q.T, int(not is_last))):
         if source.rowwise is None:
             continue
-        data, scale, scaling = rowwise_operand(source, "x")
+        data, scale, scaling, _ = rowwise_operand(source, "x")
         parts.append((data.unflatten(side, (outer, own)), Axis(side + 1, sizes and tuple(runs))))
         if scale is None:
             continue

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lineal.core.formats import E4M3, UNSCALED, Scaling
+from lineal.core.pattern import Pattern
 
 ROW_ALIGNMENT = 16
 """Bytes. The copy engine and vector loads need every row to start on such a boundary."""
@@ -21,14 +22,21 @@ class Operand(NamedTuple):
     data: Tensor
     scale: Tensor | None
     scaling: Scaling
+    pattern: Pattern | None = None
+    """With one, `data` is the kept blocks [kept, *pattern.block], quantized as their dense matrix
+    would be. fp32 scales keep that matrix's shape, and MXFP8's are [kept, rows, columns / 32]."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.pattern.shape if self.pattern else (self.data.shape[0], self.data.shape[1])
 
 
 Copies = tuple[Operand | None, Operand | None]
 """The rowwise and the columnwise copy of a matrix."""
 
 
-def plain(matrix: Tensor) -> Operand:
-    return Operand(matrix, None, UNSCALED)
+def plain(matrix: Tensor, pattern: Pattern | None = None) -> Operand:
+    return Operand(matrix, None, UNSCALED, pattern)
 
 
 def padded_length(columns: int, itemsize: int = 1) -> int:
@@ -44,15 +52,23 @@ def empty_matrix(rows: int, columns: int, dtype: torch.dtype, device: torch.devi
     return matrix if type(columns) is int and pitch == columns else matrix[:, :columns]
 
 
-def empty_operand(rows: int, columns: int, scaling: Scaling, device: torch.device) -> Operand:
+def empty_operand(
+    rows: int, columns: int, scaling: Scaling, device: torch.device, pattern: Pattern | None = None
+) -> Operand:
     """An uninitialised quantized operand, in the layout that the kernels read fastest."""
-    scale_rows, scale_columns = scaling.scale_shape(rows, columns)
-    if scaling.name == "1x128":
-        # Each step of the matmul reads one scale of every row, so those lie side by side.
-        scale = torch.empty((scale_columns, scale_rows), dtype=torch.float32, device=device).T
+    shape: tuple[int, ...] = scaling.scale_shape(rows, columns)
+    if pattern is None:
+        data = empty_matrix(rows, columns, E4M3, device)
     else:
-        scale = torch.empty((scale_rows, scale_columns), dtype=scaling.scale_dtype, device=device)
-    return Operand(empty_matrix(rows, columns, E4M3, device), scale, scaling)
+        data = torch.empty((pattern.kept, *pattern.block), dtype=E4M3, device=device)
+        if scaling.power_of_two:
+            shape = (pattern.kept, pattern.block[0], pattern.block[1] // scaling.columns)
+    if scaling.name == "1x128" and pattern is None:
+        # Each step of the matmul reads one scale of every row, so those lie side by side.
+        scale = torch.empty(shape[::-1], dtype=torch.float32, device=device).T
+    else:
+        scale = torch.empty(shape, dtype=scaling.scale_dtype, device=device)
+    return Operand(data, scale, scaling, pattern)
 
 
 def present(copy: Operand | None) -> Operand:

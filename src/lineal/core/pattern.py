@@ -1,11 +1,9 @@
-"""Which blocks of a matrix are kept, and a matmul operand that holds only those."""
+"""Which blocks of a matrix are kept."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-
-from lineal.core.formats import E4M3, Scaling
 
 BLOCK_SIZES = (16, 32, 64, 128)
 _BAND_ROWS = 16
@@ -77,19 +75,6 @@ class PatternArrays(NamedTuple):
     """The block rows from the longest to the shortest, by which kernels share out their work."""
 
 
-class SparseOperand(NamedTuple):
-    """Kept blocks `data` [kept, *pattern.block], quantized as their dense matrix would be.
-
-    fp32 scales have the dense matrix's shape. MXFP8's are kept by block, [kept, rows,
-    columns / 32]. `scale` is None where the data is not quantized.
-    """
-
-    data: Tensor
-    scale: Tensor | None
-    scaling: Scaling
-    pattern: Pattern
-
-
 def pattern_of(mask: Tensor, shape: tuple[int, int], block: tuple[int, int]) -> Pattern:
     """The pattern of a boolean mask with one entry a block. It is valid by construction."""
     slots = mask.flatten().cumsum(0).view(mask.shape) - 1
@@ -103,14 +88,3 @@ def pattern_of(mask: Tensor, shape: tuple[int, int], block: tuple[int, int]) -> 
     rows, columns = mask.nonzero(as_tuple=True)
     walk = (rows // _BAND_ROWS * mask.shape[1] + columns).argsort(stable=True)
     return Pattern(torch.cat([rows, walk, *sides]).int(), shape, block)
-
-
-def empty_sparse_operand(pattern: Pattern, scaling: Scaling) -> SparseOperand:
-    """An uninitialised, contiguous quantized operand."""
-    device, shape = pattern.index.device, (pattern.kept, *pattern.block)
-    scale_shape: tuple[int, ...] = scaling.scale_shape(*pattern.shape)
-    if scaling.power_of_two:
-        scale_shape = (*shape[:2], shape[2] // scaling.columns)
-    data = torch.empty(shape, dtype=E4M3, device=device)
-    scale = torch.empty(scale_shape, dtype=scaling.scale_dtype, device=device)
-    return SparseOperand(data, scale, scaling, pattern)

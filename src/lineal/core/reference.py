@@ -1,4 +1,8 @@
-"""The numerics in plain PyTorch: the path for the CPU, and the bits that kernels must give."""
+"""The numerics in plain PyTorch: the path for the CPU, and the bits that kernels must give.
+
+A sparse operand is the dense one whose absent blocks are zero. A fused step is what eager PyTorch
+gives step by step, followed by the usual quantization.
+"""
 
 from collections.abc import Sequence
 
@@ -6,8 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lineal.core.blocks import dense_operand, sparse_operand, to_blocks, to_matrix
 from lineal.core.formats import E4M3, E4M3_MAX, E8M0, WHOLE, Scaling
-from lineal.core.operand import Operand, copy_operand, scale_of
+from lineal.core.operand import Copies, Operand, copy_operand, scale_of
+from lineal.core.pattern import Pattern
+
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
+NORM_FORMS = ("round-first", "round-last", "one-plus")
+"""Llama rounds the normalised value before it multiplies by the weight. torch.nn.RMSNorm rounds
+once, at the end, and so does Gemma, which multiplies by `1 + weight`."""
 
 _NAN_BYTE = 0x7F
 _NAN_EXPONENT = 0xFF
@@ -19,10 +30,12 @@ _SMALLEST_SCALE = 2.0**-126
 def quantize(
     x: Tensor, rowwise: Operand | None, columnwise: Operand | None, amax_limit: float | None
 ) -> None:
-    """Fill `rowwise` from the matrix `x` and `columnwise` from its transpose."""
-    for source, destination in ((x, rowwise), (x.T, columnwise)):
-        if destination is not None:
-            copy_operand(destination, _quantized(source, destination.scaling, amax_limit))
+    """Fill `rowwise` from `x` and `columnwise` from its transpose."""
+    for source, copy in ((x, rowwise), (x.mT, columnwise)):
+        if copy is not None:
+            matrix = source if copy.pattern is None else to_matrix(source, copy.pattern)
+            made = _quantized(matrix, copy.scaling, amax_limit)
+            copy_operand(copy, sparse_operand(made, copy.pattern))
 
 
 @torch.no_grad()
@@ -33,7 +46,56 @@ def quantize_static(x: Tensor, scale: Tensor, data: Tensor) -> None:
 
 @torch.no_grad()
 def dequantize(operand: Operand, out: Tensor) -> None:
-    out.copy_(operand.data.float() * _scale_per_element(operand))
+    dense = dense_operand(operand)
+    values = dense.data.float() * scale_per_element(dense)
+    out.copy_(values if operand.pattern is None else to_blocks(values, operand.pattern))
+
+
+@torch.no_grad()
+def write_gated(
+    gate: Tensor, up: Tensor, dh: Tensor | None, activation: str, outs: Sequence[Tensor]
+) -> None:
+    for out, result in zip(outs, gated(gate, up, dh, activation), strict=True):
+        out.copy_(result)
+
+
+@torch.no_grad()
+def quantize_gated(
+    gate: Tensor, up: Tensor, dh: Tensor | None, activation: str, outs: Sequence[Copies]
+) -> None:
+    for copies, result in zip(outs, gated(gate, up, dh, activation), strict=True):
+        quantize(result, *copies, None)
+
+
+def gated(gate: Tensor, up: Tensor, dh: Tensor | None, activation: str) -> list[Tensor]:
+    """`activation(gate) * up`; or, given that product's gradient `dh`, those of `gate` and `up`."""
+    aten, form = torch.ops.aten, "tanh" if activation == "gelu_tanh" else "none"
+    opened = F.silu(gate) if activation == "silu" else F.gelu(gate, approximate=form)
+    if dh is None:
+        return [opened * up]
+    if activation == "silu":
+        return [aten.silu_backward(dh * up, gate), dh * opened]
+    return [aten.gelu_backward(dh * up, gate, approximate=form), dh * opened]
+
+
+@torch.no_grad()
+def quantize_normed(
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    form: str,
+    out: Tensor,
+    inverse_rms: Tensor,
+    rowwise: Operand | None,
+) -> None:
+    """Write the RMSNorm of each row to `out`, and quantize that into `rowwise`."""
+    wide = x.float()
+    inverse_rms.copy_(torch.rsqrt(wide.pow(2).mean(-1) + eps))
+    normalised = wide * inverse_rms[:, None]
+    if form == "round-first":
+        normalised = normalised.to(x.dtype).float()
+    out.copy_(normalised * (1 + weight.float() if form == "one-plus" else weight.float()))
+    quantize(out, rowwise, None, None)
 
 
 def sum_in_order(terms: Sequence[Tensor], out: Tensor) -> None:
@@ -53,12 +115,32 @@ def transpose(operand: Operand, out: Operand) -> None:
 @torch.no_grad()
 def matmul_nt(a: Operand, b: Operand, bias: Tensor | None, out: Tensor, accumulate: str) -> None:
     """`out = a @ b.T + bias`, summed in fp32 whatever `accumulate` says."""
-    (left, left_scale), (right, right_scale) = _factor(a), _factor(b)
+    (left, left_scale), (right, right_scale) = _factor(a), _factor(dense_operand(b))
     with torch.autocast(out.device.type, enabled=False):
         product = left @ right.T
     if a.data.shape[1] > 0:
         product *= left_scale * right_scale.T
     out.copy_(product if bias is None else product.add_(bias))
+
+
+@torch.no_grad()
+def sampled_matmul_nt(
+    a: Operand, b: Operand, pattern: Pattern, out: Tensor, accumulate: str
+) -> None:
+    """`out` = the kept blocks of `a @ b.T`."""
+    if pattern.kept > 0:
+        matrix = out.new_empty(pattern.shape)
+        matmul_nt(a, b, None, matrix, accumulate)
+        out.copy_(to_blocks(matrix, pattern))
+
+
+def recode(data: Tensor, scales: Tensor, scaling: Scaling) -> Operand:
+    """The matrix `data * scales` under the largest scale of each block of `scaling`. A block
+    whose scales are equal keeps its bytes."""
+    scale = _blocks(scales, scaling).amax((1, 3))
+    out = Operand(data, scale.to(scaling.scale_dtype), scaling)
+    shares = torch.where(scales == 0, 0, scales / scale_per_element(out))
+    return out._replace(data=_to_e4m3(data.float() * shares))
 
 
 def rebase(operand: Operand) -> Operand:
@@ -131,7 +213,7 @@ def _matrix(blocks: Tensor, shape: torch.Size) -> Tensor:
     return blocks.flatten(2).flatten(0, 1)[: shape[0], : shape[1]]
 
 
-def _scale_per_element(operand: Operand) -> Tensor:
+def scale_per_element(operand: Operand) -> Tensor:
     """The scales, repeated until they broadcast against the data."""
     scale = scale_of(operand).float()
     for dim, block in enumerate((operand.scaling.rows, operand.scaling.columns)):
@@ -147,4 +229,4 @@ def _factor(operand: Operand) -> tuple[Tensor, Tensor]:
         return data, data.new_ones(1, 1)
     if operand.scaling.columns == WHOLE:
         return data, operand.scale
-    return data * _scale_per_element(operand), data.new_ones(1, 1)
+    return data * scale_per_element(operand), data.new_ones(1, 1)

@@ -1,7 +1,6 @@
 """`from_pretrained(..., quantization_config=LinealConfig(...))`, which freezes as it loads."""
 
 import re
-from collections.abc import Iterable
 from dataclasses import asdict
 from fnmatch import fnmatchcase
 from typing import Any
@@ -13,16 +12,16 @@ from transformers.core_model_loading import ConversionOps
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from lineal import ops
 from lineal.checkpoint import architecture
 from lineal.checkpoint.export import SavingQuantizer, named_layers
 from lineal.checkpoint.placeholder import fill, placeholder
 from lineal.core.formats import require_float_dtype
-from lineal.core.recipe import Recipe, as_recipe, weight_scaling
-from lineal.model.conversion import NOTE, convert
-from lineal.nn.frozen import pack
+from lineal.core.operand import Operand
+from lineal.core.recipe import Recipe, as_recipe
+from lineal.model.conversion import convert
+from lineal.nn import freezing
 from lineal.nn.linear import QuantizedLayer
-from lineal.nn.selection import Globs
+from lineal.nn.selection import NOTE, Globs, as_list
 
 __all__ = ["LinealConfig"]
 
@@ -50,8 +49,8 @@ class LinealConfig(QuantizationConfigMixin):
         self.recipe = asdict(as_recipe(recipe))
         if self.recipe["format"] == "none":
             raise ValueError('the recipe "none" quantizes nothing; leave quantization_config away')
-        self.skip, self.include = _as_list(skip), _as_list(include)
-        self.initialize = _as_list(initialize)
+        self.skip, self.include = as_list(skip), as_list(include)
+        self.initialize = as_list(initialize)
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
@@ -84,13 +83,13 @@ class LinealQuantizer(SavingQuantizer):
         config = self.quantization_config
         convert(model, Recipe(**config.recipe), skip=config.skip, include=config.include)
         tied = architecture.tied_keys(model)
-        layers = {f"{name}.weight": m for name, m in named_layers(model, QuantizedLayer).items()}
+        layers = {f"{name}.weight": m for name, m in named_layers(model).items()}
         for key, layer in layers.items():
             reason = "its weight is tied" if key in tied else "the checkpoint has no weight for it"
             layer.__dict__[NOTE] = f"not frozen: {reason}"
         self._layers = {key: layer for key, layer in layers.items() if key not in tied}
         self._shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
-        self._buffers: dict[QuantizedLayer, tuple[Tensor, Tensor]] = {}
+        self._buffers: dict[QuantizedLayer, Operand] = {}
         self._faults: list[str] = []
         self._taken: set[str] = set()
 
@@ -114,8 +113,7 @@ class LinealQuantizer(SavingQuantizer):
         if key not in self._layers:
             return tensor
         layer = self._layers[key]
-        matrix = tensor.T if layer._stores_transposed else tensor
-        self._buffers[layer] = pack(ops.quantize_one(matrix, weight_scaling(layer.recipe)))
+        self._buffers[layer] = freezing.quantized(layer, tensor)
         return placeholder(shape, tensor.dtype, tensor.device)
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> Any:
@@ -123,8 +121,9 @@ class LinealQuantizer(SavingQuantizer):
             raise ValueError(f"{model.name_or_path} does not fit its config: {self._faults[0]}")
         _refuse_offloading(getattr(model, "hf_device_map", None))
         self._require_whole(model)
-        for layer, buffers in self._buffers.items():
-            fill(layer, layer.recipe, buffers)
+        for layer in list(self._buffers):
+            fill(layer, layer.recipe, self._buffers.pop(layer))
+        freezing.take_sharded_states(model)
         # The model keeps this object, which must not keep old buffers alive.
         self._layers, self._buffers = {}, {}
         return model
@@ -155,10 +154,6 @@ class _Take(ConversionOps):
             key: self._quantizer.take(key, value[0] if isinstance(value, list) else value)
             for key, value in input_dict.items()
         }
-
-
-def _as_list(globs: Globs) -> list[str]:
-    return list(globs) if isinstance(globs, Iterable) and not isinstance(globs, str) else [globs]
 
 
 def _refuse_offloading(device_map: object) -> None:

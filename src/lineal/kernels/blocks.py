@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lineal.core.pattern import Pattern, SparseOperand
+from lineal.core.formats import Scaling
+from lineal.core.pattern import Pattern
 from lineal.kernels.elements import (
     NO_LIMIT,
     decode,
@@ -20,10 +21,12 @@ from lineal.kernels.patterns import PATTERN_SIZES, pattern_arguments, pattern_ar
 _SCALES_A_PROGRAM = 1024
 
 
-def quantize_blocks(values: Tensor, out: SparseOperand, scale: Tensor, gpu: Gpu) -> None:
+def quantize_blocks(
+    values: Tensor, out: Tensor, scale: Tensor, scaling: Scaling, pattern: Pattern, gpu: Gpu
+) -> None:
     """Quantize with fp32 scales, which `scale` holds contiguously in the dense matrix's shape."""
     amax = torch.zeros(scale.shape, dtype=torch.int32, device=scale.device)
-    _launch_scaled("amax", values, out.data, amax, out, gpu)
+    _launch_scaled("amax", values, out, amax, scaling, pattern, gpu)
     programs = -(-scale.numel() // _SCALES_A_PROGRAM)
     _SCALES(
         scale.get_device(),
@@ -35,11 +38,13 @@ def quantize_blocks(values: Tensor, out: SparseOperand, scale: Tensor, gpu: Gpu)
         NO_LIMIT,
         _SCALES_A_PROGRAM,
     )
-    _launch_scaled("quantize", values, out.data, scale, out, gpu)
+    _launch_scaled("quantize", values, out, scale, scaling, pattern, gpu)
 
 
-def dequantize_blocks(operand: SparseOperand, scale: Tensor, out: Tensor, gpu: Gpu) -> None:
-    _launch_scaled("dequantize", operand.data, out, scale, operand, gpu)
+def dequantize_blocks(
+    data: Tensor, out: Tensor, scale: Tensor, scaling: Scaling, pattern: Pattern, gpu: Gpu
+) -> None:
+    _launch_scaled("dequantize", data, out, scale, scaling, pattern, gpu)
 
 
 def to_dense(blocks: Tensor, pattern: Pattern) -> Tensor:
@@ -62,9 +67,14 @@ def _options(pattern: Pattern) -> Options:
 
 
 def _launch_scaled(
-    task: str, source: Tensor, out: Tensor, scale: Tensor, operand: SparseOperand, gpu: Gpu
+    task: str,
+    source: Tensor,
+    out: Tensor,
+    scale: Tensor,
+    scaling: Scaling,
+    pattern: Pattern,
+    gpu: Gpu,
 ) -> None:
-    pattern, scaling = operand.pattern, operand.scaling
     _SCALED(
         *(out.get_device(), pattern.kept, _options(pattern)),
         *(source, *source.stride(), out, scale, *scale.stride(), *pattern_arguments(pattern)),

@@ -16,7 +16,7 @@ _PROGRAMS_PER_MULTIPROCESSOR = 8
 
 def dequantize(operand: Operand, out: Tensor, gpu: Gpu, gate: Tensor | None = None) -> None:
     """Fill the contiguous `out`, which may include the data's padding, unless `gate` holds 0."""
-    data, scale, scaling = operand
+    data, scale, scaling, _ = operand
     rows, columns = out.shape
     tiles = -(-rows // _TILE_ROWS) * -(-columns // _TILE_COLUMNS)
     overlaps = gpu.family == "hopper"

@@ -1,21 +1,17 @@
-"""The functions of `reference`, `fused_reference` and `sparse_reference`, on a GPU."""
+"""The functions of `reference`, on a GPU."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from lineal.core import reference
-from lineal.core.formats import SCALINGS, UNSCALED, Scaling
-from lineal.core.operand import Copies, Operand, empty_operand, has_aligned_rows, plain, scale_of
-from lineal.core.pattern import Pattern, SparseOperand
+from lineal.core.formats import SCALINGS, Scaling
+from lineal.core.operand import Copies, Operand, has_aligned_rows, plain, present, scale_of
+from lineal.core.pattern import Pattern
 from lineal.kernels import blocks, gated, matmul, norm, summation
 from lineal.kernels.dequantize import dequantize as launch_dequantize
 from lineal.kernels.gpu import Gpu, gpu_of
-from lineal.kernels.launch import Launch
 from lineal.kernels.plan import (
-    HopperPlan,
-    MatmulPlan,
     dense_is_faster,
     plan_few_rows,
     plan_matmul,
@@ -30,7 +26,18 @@ from lineal.kernels.signals import arrivals, wait_for_all
 def quantize(
     x: Tensor, rowwise: Operand | None, columnwise: Operand | None, amax_limit: float | None
 ) -> None:
-    launch_quantize(x.resolve_neg() if x.is_neg() else x, rowwise, columnwise, amax_limit, _gpu(x))
+    if present(rowwise or columnwise).pattern is None:
+        launch_quantize(x.resolve_neg(), rowwise, columnwise, amax_limit, _gpu(x))
+        return
+    for values, copy in ((x, rowwise), (x.mT, columnwise)):
+        if copy is None or copy.pattern is None:
+            continue
+        if copy.scaling.power_of_two:
+            quantize(values.flatten(0, 1), _stacked(copy), None, None)
+        else:
+            blocks.quantize_blocks(
+                values, copy.data, scale_of(copy), copy.scaling, copy.pattern, _gpu(x)
+            )
 
 
 def quantize_static(x: Tensor, scale: Tensor, data: Tensor) -> None:
@@ -39,7 +46,7 @@ def quantize_static(x: Tensor, scale: Tensor, data: Tensor) -> None:
 
 
 def transpose(operand: Operand, out: Operand) -> None:
-    data, _, scaling = operand
+    data, _, scaling, _ = operand
     if scaling.power_of_two:
         values = torch.empty(data.shape, dtype=torch.bfloat16, device=data.device)
         dequantize(operand, values)
@@ -48,14 +55,17 @@ def transpose(operand: Operand, out: Operand) -> None:
         launch_quantize(data, None, out, None, _gpu(data), x_scales=scale_of(operand).contiguous())
 
 
-def quantize_gated(gate: Tensor, up: Tensor, activation: str, copies: Copies) -> None:
-    gated.quantize_gated(gate, up, None, activation, copies, (None, None), _gpu(gate))
-
-
-def quantize_gated_gradients(
-    dh: Tensor, gate: Tensor, up: Tensor, activation: str, gate_copies: Copies, up_copies: Copies
+def write_gated(
+    gate: Tensor, up: Tensor, dh: Tensor | None, activation: str, outs: Sequence[Tensor]
 ) -> None:
-    gated.quantize_gated(gate, up, dh, activation, gate_copies, up_copies, _gpu(gate))
+    gated.write_gated(gate, up, dh, activation, outs, _gpu(gate))
+
+
+def quantize_gated(
+    gate: Tensor, up: Tensor, dh: Tensor | None, activation: str, outs: Sequence[Copies]
+) -> None:
+    up_copies = (None, None) if dh is None else outs[1]
+    gated.quantize_gated(gate, up, dh, activation, outs[0], up_copies, _gpu(gate))
 
 
 def quantize_normed(
@@ -71,7 +81,13 @@ def quantize_normed(
 
 
 def dequantize(operand: Operand, out: Tensor) -> None:
-    launch_dequantize(operand, out, _gpu(out))
+    data, _, scaling, pattern = operand
+    if pattern is None:
+        launch_dequantize(operand, out, _gpu(out))
+    elif scaling.power_of_two:
+        dequantize(_stacked(operand), out.flatten(0, 1))
+    else:
+        blocks.dequantize_blocks(data, out, scale_of(operand), scaling, pattern, _gpu(out))
 
 
 def sum_in_order(terms: Sequence[Tensor], out: Tensor) -> None:
@@ -79,8 +95,8 @@ def sum_in_order(terms: Sequence[Tensor], out: Tensor) -> None:
 
 
 def matmul_nt(a: Operand, b: Operand, bias: Tensor | None, out: Tensor, accumulate: str) -> None:
-    if a.data.shape[1] == 0:
-        reference.matmul_nt(a, b, bias, out, accumulate)
+    if b.pattern is not None:
+        _sparse_matmul_nt(a, b, b.pattern, bias, out, accumulate)
         return
     gpu, (m, n) = _gpu(out), out.shape
     plan = plan_matmul(m, n, a.data.shape[1], matmul.product_of(a, b, accumulate), gpu)
@@ -89,54 +105,14 @@ def matmul_nt(a: Operand, b: Operand, bias: Tensor | None, out: Tensor, accumula
 
 def linear_in_one_launch(
     x: Tensor, scaling: Scaling, weight: Operand, bias: Tensor | None, out: Tensor, accumulate: str
-) -> Launch | None:
-    """Quantize the matrix `x` and multiply. The launch's tensors are x, the weight, its scale,
-    any bias and out. None if no one launch can do it, and then nothing is done."""
+) -> bool:
+    """Quantize the matrix `x` and multiply, and say whether one launch could do that."""
     gpu, a = _gpu(out), Operand(x, None, scaling)
-    if not (has_aligned_rows(x) and has_aligned_rows(weight.data)):
-        return None
     (m, k), n, product = x.shape, out.shape[1], matmul.product_of(a, weight, accumulate)
-    plan: MatmulPlan | None
-    if scaling == UNSCALED:
-        plan = plan_matmul(m, n, k, product, gpu)
-    else:
-        plan = plan_few_rows(m, n, k, product, gpu, quantizes=True)
-    if plan is None or isinstance(plan, HopperPlan):
-        return None
-    return matmul.run(a, weight, bias, out, plan, gpu)
-
-
-def repeatable_linear(
-    x: Tensor, scaling: Scaling, weight: Operand, bias: Tensor | None, out: Tensor, accumulate: str
-) -> Callable[..., None] | None:
-    """A `Launch.repeater` for `linear_in_one_launch`, or one like it for a quantizer and a matmul.
-    None if the call takes more than that. It may write `out`."""
-    launch = linear_in_one_launch(x, scaling, weight, bias, out, accumulate)
-    if launch is not None:
-        return launch.repeater()
-    if scaling == UNSCALED or not has_aligned_rows(weight.data):
-        return None
-    gpu, (m, k) = _gpu(out), x.shape
-    a = empty_operand(m, k, scaling, x.device)
-    quantizer = launch_quantize(x, a, None, None, gpu)
-    if quantizer is None:
-        return None
-    plan = plan_matmul(m, out.shape[1], k, matmul.product_of(a, weight, accumulate), gpu)
-    product = None if isinstance(plan, HopperPlan) else matmul.run(a, weight, bias, out, plan, gpu)
-    if product is None:
-        return None
-    first, second = quantizer.repeater(), product.repeater()
-    # Rows are padded, so the scales that follow them are aligned too.
-    data_bytes, place = m * a.data.stride(0), x.device
-    copy_bytes = data_bytes + scale_of(a).nbytes
-
-    def repeat(device: int, x_address: int, *addresses: int) -> None:
-        copy = torch.empty(copy_bytes, dtype=torch.uint8, device=place)
-        data = copy.data_ptr()
-        first(device, x_address, data, data + data_bytes)
-        second(device, data, data + data_bytes, *addresses)
-
-    return repeat
+    plan = plan_few_rows(m, n, k, product, gpu, quantizes=True)
+    if plan is not None:
+        matmul.run(a, weight, bias, out, plan, gpu)
+    return plan is not None
 
 
 def async_matmul_nt(
@@ -175,24 +151,10 @@ def async_matmul_nt(
     multiply(wait_for_all(waits, out))
 
 
-def quantize_sparse(values: Tensor, out: SparseOperand) -> None:
-    if out.scaling.power_of_two:
-        quantize(values.flatten(0, 1), _stacked(out), None, None)
-    else:
-        blocks.quantize_blocks(values, out, scale_of(_stacked(out)), _gpu(values))
-
-
-def dequantize_sparse(operand: SparseOperand, out: Tensor) -> None:
-    if operand.scaling.power_of_two:
-        dequantize(_stacked(operand), out.flatten(0, 1))
-    else:
-        blocks.dequantize_blocks(operand, scale_of(_stacked(operand)), out, _gpu(out))
-
-
-def sparse_matmul_nt(
-    a: Operand, b: SparseOperand, bias: Tensor | None, out: Tensor, accumulate: str
+def _sparse_matmul_nt(
+    a: Operand, b: Operand, pattern: Pattern, bias: Tensor | None, out: Tensor, accumulate: str
 ) -> None:
-    gpu, pattern = _gpu(out), b.pattern
+    gpu = _gpu(out)
     plan = plan_sparse(out.shape[0], pattern.block, matmul.product_of(a, b, accumulate), gpu)
     expands = dense_is_faster(plan, out.shape[0], pattern.density)
     if expands and not b.scaling.power_of_two:
@@ -237,7 +199,7 @@ def _dense_matmul_nt(
         torch.addmm(bias.detach(), left, right, out=out)
 
 
-def _stacked(operand: SparseOperand) -> Operand:
+def _stacked(operand: Operand) -> Operand:
     """The blocks one below another, as a contiguous matrix."""
     data, scale, scaling, _ = operand
     if scale is not None and scaling.power_of_two:

@@ -4,6 +4,8 @@ In backward two neighbouring programs take the same tile, one for each gradient,
 finds its inputs in L2. One program for both would not fit its registers.
 """
 
+from collections.abc import Sequence
+
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -23,6 +25,9 @@ from lineal.kernels.tiles import (
     write_copies,
     zeroed_amax,
 )
+
+_WRITTEN_ELEMENTS = 1024
+"""One vector of 16 bytes for each thread of 4 warps."""
 
 
 def quantize_gated(
@@ -58,6 +63,17 @@ def quantize_gated(
     for copy, second, amax in zip(copies, up_copies, (row_amax, column_amax), strict=True):
         arguments += [*copy_arguments(copy), amax, *(second[:2] if second else (None, None))]
     _QUANTIZE(device, programs, options, *source, *arguments, NO_LIMIT, config)
+
+
+def write_gated(
+    gate: Tensor, up: Tensor, dh: Tensor | None, activation: str, outs: Sequence[Tensor], gpu: Gpu
+) -> None:
+    """The same results unquantized, for adapters, biases and `weight_only`."""
+    size, overlaps = gate.numel(), gpu.family == "hopper"
+    _WRITE(
+        *(gate.get_device(), -(-size // _WRITTEN_ELEMENTS), Options(4, 1, overlaps)),
+        *(gate, up, dh, outs[0], outs[-1], size, activation, _WRITTEN_ELEMENTS, overlaps),
+    )
 
 
 @gluon.jit
@@ -213,5 +229,34 @@ def _gated_kernel(
     write_copies(tile, origin, rows, columns, along, down, limit, C)
 
 
+@gluon.jit
+def _write_kernel(
+    gate,
+    up,
+    dh,
+    first,
+    second,
+    size,
+    ACTIVATION: gl.constexpr,
+    ELEMENTS: gl.constexpr,
+    OVERLAPS: gl.constexpr,
+):
+    DTYPE: gl.constexpr = gate.dtype.element_ty
+    follow_previous_kernel(OVERLAPS)
+    index = gl.arange(0, ELEMENTS, gl.BlockedLayout([8], [32], [4], [0]))
+    index = gl.program_id(0).to(gl.int64) * ELEMENTS + index
+    inside = index < size
+    x, factor = gl.load(gate + index, inside).to(gl.float32), gl.load(up + index, inside)
+    p, slope = _openness(x, ACTIVATION)
+    opened = (x * p).to(DTYPE)
+    if dh is None:
+        gl.store(first + index, opened * factor, inside)
+    else:
+        outer = gl.load(dh + index, inside)
+        gl.store(first + index, ((p + x * slope) * (factor * outer)).to(DTYPE), inside)
+        gl.store(second + index, opened * outer, inside)
+
+
+_WRITE = Kernel(_write_kernel)
 _AMAX = Kernel(_gated_amax_kernel)
 _QUANTIZE = Kernel(_gated_kernel)

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,12 +25,14 @@ class Gpu(NamedTuple):
         return self.family != "portable-no-fp8"
 
 
-_forced = os.environ.get("LINEAL_KERNELS") or None
+forced_family = os.environ.get("LINEAL_KERNELS") or None
 
 
 def gpu_of(device: torch.device) -> Gpu | None:
     """Describe a CUDA device; None if it can run no kernel."""
-    return _describe(torch.cuda.current_device() if device.index is None else device.index, _forced)
+    return _describe(
+        torch.cuda.current_device() if device.index is None else device.index, forced_family
+    )
 
 
 def families_for(device: torch.device) -> tuple[str, ...]:
@@ -42,19 +45,31 @@ def families_for(device: torch.device) -> tuple[str, ...]:
     return FAMILIES[1:] if capability >= (8, 9) else FAMILIES[2:] if capability[0] == 8 else ()
 
 
-def forced_family() -> str | None:
-    return _forced
+class _Thread(threading.local):
+    device = -1
+
+
+_thread = _Thread()
+
+
+def stream_of(device: int) -> int:
+    """The current stream of the current device, ready for a launch from this thread."""
+    if _thread.device != device:
+        # A new thread has no CUDA context yet, and TMA descriptors need one.
+        torch.cuda.set_device(device)
+        _thread.device = device
+    return torch._C._cuda_getCurrentRawStream(device)
 
 
 @contextmanager
 def force_family(family: str) -> Iterator[None]:
     """Use this family on every GPU and thread, as the variable LINEAL_KERNELS does."""
-    global _forced
-    before, _forced = _forced, family
+    global forced_family
+    before, forced_family = forced_family, family
     try:
         yield
     finally:
-        _forced = before
+        forced_family = before
 
 
 @functools.cache

@@ -1,8 +1,6 @@
 """Launching a kernel in a third of the host time that Triton's own call takes."""
 
 import functools
-import threading
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +10,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from lineal.core.formats import E4M3, E8M0
+from lineal.kernels.gpu import stream_of
+from lineal.kernels.tape import Tiled, thread
 
 _REMEMBERED_CALLS = 4096
 _GLUON_DTYPES = {
@@ -50,52 +50,6 @@ class _CompileTime:
         return self._text
 
 
-class Tiled:
-    """A matrix that the copy engine (TMA) moves in tiles. Its rows must be aligned.
-
-    The launcher reads the same attributes from Triton's descriptor, whose checks cost more
-    than the launch.
-    """
-
-    __slots__ = ("base", "block", "shape", "strides")
-    padding = "zero"
-    round_f32_to_tf32 = False
-
-    def __init__(self, matrix: Tensor, rows: int, columns: int) -> None:
-        self.base, self.block = matrix, (rows, columns)
-        self.shape, self.strides = matrix.shape, matrix.stride()
-
-    def descriptor(self) -> TensorDescriptor:
-        block = list(self.block)
-        layout = gl.NVMMASharedLayout.get_default_for(block, _GLUON_DTYPES[self.base.dtype])
-        return TensorDescriptor.from_tensor(self.base, block, layout)
-
-
-class Launch(NamedTuple):
-    """A launch that was made."""
-
-    binary: Any
-    programs: int
-    arguments: tuple[Any, ...]
-
-    def repeater(self) -> Callable[..., None]:
-        """A function that makes the launch again, from a device and an address for each tensor.
-
-        It checks nothing: its caller vouches for the same thread, device, layouts and alignment.
-        """
-        binary, programs, arguments = self
-        positions = [index for index, x in enumerate(arguments) if isinstance(x, Tensor)]
-        values = [None if isinstance(x, Tensor) else x for x in arguments]
-        run, handles = binary.run, (binary.function, binary.packed_metadata, None, None, None)
-
-        def repeat(device: int, *addresses: int) -> None:
-            for position, address in zip(positions, addresses, strict=True):
-                values[position] = address
-            run(programs, 1, 1, torch._C._cuda_getCurrentRawStream(device), *handles, *values)
-
-        return repeat
-
-
 class Kernel:
     """A Triton function and a memory of which binary served which call.
 
@@ -107,12 +61,12 @@ class Kernel:
         self.function = function
         self._binaries: dict[tuple[Any, ...], Any] = {}
 
-    def __call__(self, device: int, programs: int, options: Options, *arguments: Any) -> Launch:
+    def __call__(self, device: int, programs: int, options: Options, *arguments: Any) -> None:
         """Launch on the current stream of CUDA device `device`, with constants given in order."""
         if device != torch._C._cuda_getDevice():
             with torch.cuda.device(device):
                 return self(device, programs, options, *arguments)
-        traits: list[Any] = [device, threading.get_ident(), options]
+        traits: list[Any] = [device, options]
         values = list(arguments)
         for position, argument in enumerate(arguments):
             if type(argument) is int:
@@ -125,20 +79,16 @@ class Kernel:
             else:
                 traits.append(argument)
         key = tuple(traits)
-        binary = self._binaries.get(key)
+        binary, stream = self._binaries.get(key), stream_of(device)
         if binary is None:
             if len(self._binaries) >= _REMEMBERED_CALLS:
                 self._binaries.clear()
-            # A new thread has no CUDA context yet, and TMA descriptors need one.
-            torch.cuda.set_device(device)
             binary = self._binaries[key] = self.run(programs, options, arguments, warmup=False)
-            return Launch(binary, programs, arguments)
-        stream = torch._C._cuda_getCurrentRawStream(device)
-        binary.run(
-            *(programs, 1, 1, stream, binary.function, binary.packed_metadata, None, None, None),
-            *values,
-        )
-        return Launch(binary, programs, arguments)
+        else:
+            handles = binary.function, binary.packed_metadata, None, None, None
+            binary.run(programs, 1, 1, stream, *handles, *values)
+        if thread.recorder is not None:
+            thread.recorder.note_launch(binary, programs, arguments)
 
     def run(
         self, programs: int, options: Options, arguments: tuple[Any, ...], *, warmup: bool
@@ -155,7 +105,9 @@ def _for_triton(argument: Any) -> Any:
     if isinstance(argument, Constants):
         return _compile_time(argument)
     if isinstance(argument, Tiled):
-        return argument.descriptor()
+        block = list(argument.block)
+        layout = gl.NVMMASharedLayout.get_default_for(block, _GLUON_DTYPES[argument.base.dtype])
+        return TensorDescriptor.from_tensor(argument.base, block, layout)
     if isinstance(argument, Tensor) and argument.dtype in (E4M3, E8M0):
         return argument.view(torch.uint8)
     return argument

@@ -7,20 +7,18 @@ from torch import Tensor
 
 from lineal.core.formats import SCALINGS, UNSCALED, WHOLE, Scaling
 from lineal.core.operand import Operand, padded_length, plain, with_aligned_rows
-from lineal.core.pattern import SparseOperand
 from lineal.kernels import matmul_portable
 from lineal.kernels.dequantize import dequantize
 from lineal.kernels.few_rows import matmul as matmul_few_rows
 from lineal.kernels.gpu import Gpu
 from lineal.kernels.hopper import matmul as matmul_hopper
-from lineal.kernels.launch import Launch
 from lineal.kernels.plan import FewRowPlan, HopperPlan, MatmulPlan, Product
 from lineal.kernels.rebase import rebase
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def product_of(a: Operand, b: Operand | SparseOperand, accumulate: str) -> Product:
+def product_of(a: Operand, b: Operand, accumulate: str) -> Product:
     return Product(a.scaling, b.scaling, (a if a.scale is None else b).data.dtype, accumulate)
 
 
@@ -32,17 +30,14 @@ def run(
     plan: MatmulPlan,
     gpu: Gpu,
     **walk: Any,
-) -> Launch | None:
-    """`walk` holds the kernels' keyword arguments for a plan that is not simply dense.
-
-    A Hopper plan returns no launch: its descriptors hold addresses, so it cannot be repeated.
-    """
+) -> None:
+    """`walk` holds the kernels' keyword arguments for a plan that is not simply dense."""
     a, b = _aligned(a), _aligned(b)
     if isinstance(plan, FewRowPlan):
-        return matmul_few_rows.matmul_nt(a, b, bias, out, plan)
-    if not isinstance(plan, HopperPlan):
-        return matmul_portable.matmul_nt(a, b, bias, out, plan, gpu, **walk)
-    if plan.rebases:
+        matmul_few_rows.matmul_nt(a, b, bias, out, plan)
+    elif not isinstance(plan, HopperPlan):
+        matmul_portable.matmul_nt(a, b, bias, out, plan, gpu, **walk)
+    elif plan.rebases:
         _run_rebased(a, b, bias, out, plan, gpu)
     else:
         if plan.element != "fp8":
@@ -50,7 +45,6 @@ def run(
         if a.scaling.columns != WHOLE or b.scaling.columns != WHOLE:
             a, b = _with_scale(a), _with_scale(b)
         matmul_hopper.matmul_nt(a, b, bias, out, plan, gpu, **walk)
-    return None
 
 
 def _run_rebased(
@@ -76,7 +70,7 @@ def _run_rebased(
 
 def _widened(operand: Operand, dtype: torch.dtype, gpu: Gpu, gate: Tensor | None = None) -> Operand:
     """The same values with 16-bit elements. Only power-of-two scales fold in without rounding."""
-    data, scale, scaling = operand
+    data, scale, scaling, _ = operand
     if scale is None:
         return operand
     rows, columns = data.shape

@@ -17,7 +17,7 @@ from lineal.core.operand import Operand
 from lineal.core.pattern import Pattern
 from lineal.kernels.elements import decode, follow_previous_kernel, scale_value, tile_position
 from lineal.kernels.gpu import Gpu
-from lineal.kernels.launch import Constants, Kernel, Launch, Options
+from lineal.kernels.launch import Constants, Kernel, Options
 from lineal.kernels.patterns import PATTERN_SIZES, pattern_arguments, pattern_arrays
 from lineal.kernels.plan import PortablePlan
 
@@ -68,7 +68,7 @@ def matmul_nt(
     *,
     pattern: Pattern | None = None,
     transposed: tuple[bool, bool] = (False, False),
-) -> Launch:
+) -> None:
     """`out = a @ b.T + bias`; the arguments are those of the Hopper matmul."""
     k = a.data.shape[not transposed[0]]
     block = pattern.block if pattern else (plan.tile_n, plan.tile_k)
@@ -80,11 +80,12 @@ def matmul_nt(
     operands = (*_side(a), *_side(b), *pattern_arguments(pattern))
     if pattern and plan.walk == "sampled":
         tiles = pattern.kept * (block[0] // plan.tile_m) * (block[1] // plan.tile_n)
-        return _SAMPLED(device, tiles, options, *operands, out, *pattern.shape, k, config)
+        _SAMPLED(device, tiles, options, *operands, out, *pattern.shape, k, config)
+        return
     m, n = out.shape
     tiles = -(-m // plan.tile_m) * -(-n // block[0]) * (block[0] // plan.tile_n)
     bias_stride = 0 if bias is None else bias.stride(0)
-    return _MATMUL(device, tiles, options, *operands, bias, bias_stride, out, m, n, k, config)
+    _MATMUL(device, tiles, options, *operands, bias, bias_stride, out, m, n, k, config)
 
 
 @functools.cache
@@ -118,7 +119,7 @@ def _has_scale_words(operand: Operand) -> bool:
 
 
 def _side(operand: Operand) -> tuple[object, ...]:
-    data, scale, _ = operand
+    data, scale = operand[:2]
     return data, data.stride(0), scale, *((0, 0) if scale is None else scale.stride())
 
 

@@ -23,7 +23,7 @@ def quantize_normed(
     rowwise: Operand | None,
     gpu: Gpu,
 ) -> None:
-    """See `fused_reference.quantize_normed`. `x` and `out` are contiguous."""
+    """See `reference.quantize_normed`. `x` and `out` are contiguous."""
     rows, columns = x.shape
     scaling = rowwise.scaling if rowwise else SCALINGS["row"]
     plan = plan_rows(columns, scaling, gpu)

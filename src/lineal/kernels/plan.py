@@ -193,10 +193,11 @@ def plan_few_rows(
     return FewRowPlan(8 if m <= 8 else 16, tile_n, False, element, warps, 64 if is_light else 128)
 
 
-def one_launch_is_faster(m: int, scaling: Scaling) -> bool:
-    """Whether the GPU gains if the matmul quantizes its rows, though each program repeats that.
-    A row's scale takes a pass that costs more than the quantizer's launch. MXFP8 needs it too."""
-    return m <= 8 and scaling.name in ("tensor", "1x128")
+def one_launch_is_faster(m: int, scaling: Scaling, *, is_eager: bool) -> bool:
+    """Whether the matmul should quantize its rows, though each program repeats that. The host
+    always gains. On the GPU, a row's scale takes a pass that costs more than the quantizer's
+    launch. MXFP8 needs that pass too."""
+    return m <= FEW_ROWS if is_eager else m <= 8 and scaling.name in ("tensor", "1x128")
 
 
 @functools.lru_cache(maxsize=1024)

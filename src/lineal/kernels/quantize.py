@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from lineal.core.operand import Operand, present
 from lineal.kernels.elements import NO_LIMIT, decode, follow_previous_kernel
 from lineal.kernels.gpu import Gpu
-from lineal.kernels.launch import Kernel, Launch, Options
+from lineal.kernels.launch import Kernel, Options
 from lineal.kernels.plan import FEW_ROWS, plan_quantize
 from lineal.kernels.tiles import (
     SCALE_STRIDES,
@@ -30,8 +30,8 @@ def quantize(
     gpu: Gpu,
     given_scale: Tensor | None = None,
     x_scales: Tensor | None = None,
-) -> Launch | None:
-    """Fill the copies, and return the launch if one did all the work.
+) -> None:
+    """Fill the copies.
 
     Args:
         given_scale: stands in for the one that a tensor's amax would give.
@@ -55,8 +55,7 @@ def quantize(
         _AMAX(device, programs, options, *source, row_amax, column_amax, config)
     limit = NO_LIMIT if amax_limit is None else amax_limit
     copies = (*copy_arguments(rowwise), row_amax, *copy_arguments(columnwise), column_amax)
-    launch = _QUANTIZE(device, programs, options, *source, *copies, limit, config)
-    return None if plan.needs_amax_pass else launch
+    _QUANTIZE(device, programs, options, *source, *copies, limit, config)
 
 
 @gluon.jit

@@ -6,16 +6,17 @@ from typing import Any
 import torch
 from torch import nn
 
+from lineal.core.blocks import describe
 from lineal.core.formats import SCALINGS, UNSCALED
 from lineal.core.recipe import Recipe, activation_scaling, as_recipe, weight_scaling
 from lineal.core.table import format_table
 from lineal.kernels import describe_matmul, describe_sparse_matmul
-from lineal.model.conversion import NOTE, SPARSE_NOTE, bypassed_layers
+from lineal.model.conversion import bypassed_layers
 from lineal.model.fusion.description import describe_layers, describe_norms
-from lineal.nn import selection, sparse
-from lineal.nn.calibrated import CalibratedLayer
-from lineal.nn.frozen import FrozenLayer
-from lineal.nn.linear import QuantizedLayer, conv1d_base, require_module
+from lineal.nn import selection
+from lineal.nn.linear import QuantizedLayer, conv1d_base, held_by, is_frozen, require_module
+from lineal.nn.selection import NOTE, SPARSE_NOTE
+from lineal.nn.sparsity import pattern_of
 
 _BYPASSED = "its encoder may bypass it in eval mode; call lineal.convert on the whole model"
 
@@ -75,9 +76,7 @@ def explain(model: nn.Module, *, tokens: int = 4096) -> Explanation:
     bypassed = bypassed_layers(model)
     rows = []
     for name, module in model.named_modules():
-        if isinstance(module, QuantizedLayer) or (
-            module in layers and sparse.layer_pattern(module)
-        ):
+        if isinstance(module, QuantizedLayer) or (module in layers and pattern_of(module)):
             row = _converted(name, module, tokens)
             rows.append(replace(row, note=_BYPASSED) if module in bypassed else row)
         elif module in layers:
@@ -94,33 +93,31 @@ def explain(model: nn.Module, *, tokens: int = 4096) -> Explanation:
 
 def _shape(layer: nn.Module) -> tuple[int, ...]:
     if conv1d_base(type(layer)):
-        return tuple(reversed(layer.weight.shape))  # type: ignore[arg-type]
+        return layer.nf, layer.nx  # type: ignore[return-value]
     return layer.out_features, layer.in_features  # type: ignore[return-value]
 
 
 def _notes(layer: nn.Module) -> str:
     notes = [
-        None if isinstance(layer, FrozenLayer) else layer.__dict__.get(NOTE),
-        str(layer._input_rule) if isinstance(layer, CalibratedLayer) else None,
-        None if sparse.layer_pattern(layer) else layer.__dict__.get(SPARSE_NOTE),
+        None if is_frozen(layer) else layer.__dict__.get(NOTE),
+        str(vars(layer).get("_input_rule") or ""),
+        None if pattern_of(layer) else layer.__dict__.get(SPARSE_NOTE),
     ]
     return "; ".join(filter(None, notes))
 
 
 def _converted(name: str, layer: Any, tokens: int) -> Row:
     """A converted layer, or a plain one with a packed weight."""
-    weight: torch.Tensor
-    if isinstance(layer, sparse.SparseLayer) and not isinstance(layer, FrozenLayer):
-        recipe, weight = layer.recipe, layer.weight_blocks  # fully_shard may have cut them.
-    elif isinstance(layer, QuantizedLayer):
-        recipe, weight = layer.recipe, layer._matrix()
-    else:
-        recipe, weight = as_recipe("none"), layer.weight
-    pattern, exchange = sparse.layer_pattern(layer), None
-    whole = shape = tuple(weight.shape if pattern is None else pattern.shape)
-    if getattr(layer, "_is_parallel", False):
-        pattern, shape = layer._local_pattern(), layer._local_shape()
-        exchange = layer._exchange_note()
+    recipe = layer.recipe if isinstance(layer, QuantizedLayer) else as_recipe("none")
+    weight: Any = layer.weight if held_by(layer) is None else held_by(layer)
+    pattern, sharding, exchange = pattern_of(layer), vars(layer).get("_sharding"), None
+    whole = shape = _shape(layer)
+    if sharding is not None:
+        pattern, shape, exchange = (
+            sharding.pattern,
+            sharding.local_shape(),
+            sharding.describe(layer),
+        )
     if pattern is not None:
         scalings = activation_scaling(recipe, sparse=True), weight_scaling(recipe)
         kernel = describe_sparse_matmul(
@@ -130,7 +127,7 @@ def _converted(name: str, layer: Any, tokens: int) -> Row:
         kernel = "torch's own matmul"
     else:
         inputs = activation_scaling(recipe)
-        if isinstance(layer, CalibratedLayer) and not recipe.weight_only:
+        if layer._input_rule is not None and not recipe.weight_only:
             inputs = SCALINGS[layer._input_rule.scaling]
         kernel = describe_matmul(
             (tokens, *shape),
@@ -139,8 +136,8 @@ def _converted(name: str, layer: Any, tokens: int) -> Row:
             weight.dtype,
             weight.device,
         )
-    frozen = isinstance(layer, FrozenLayer)
-    blocks = None if pattern is None else sparse.describe(pattern)
+    frozen = is_frozen(layer)
+    blocks = None if pattern is None else describe(pattern)
     return Row(name, whole, recipe, frozen, kernel, _notes(layer), blocks, exchange)
 
 

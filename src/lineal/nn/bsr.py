@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lineal.core.blocks import pattern_on
 from lineal.core.formats import require_float_dtype
 from lineal.core.pattern import BLOCK_SIZES, Pattern
-from lineal.nn.blocks import pattern_on
 
 _KNOWN = WeakIdKeyDictionary()
 

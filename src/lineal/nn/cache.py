@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from lineal import ops, sparse_ops
-from lineal.core.formats import Scaling
-from lineal.core.operand import Copies, Operand, present
-from lineal.core.pattern import Pattern
+from lineal import ops
+from lineal.core.formats import UNSCALED, require_float_tensor
+from lineal.core.operand import Operand, present
+from lineal.nn.weight import Weight
 
 _FILLED: "weakref.WeakSet[WeightCache]" = weakref.WeakSet()
 
@@ -29,6 +29,7 @@ class WeightCache:
         self.columnwise: Operand | None = None
         self._source: Tensor | None = None
         self._stamp: tuple[Any, ...] = ()
+        self.shards: dict[int, Tensor] = {}
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """Copies and pickles of a layer start with an empty cache."""
@@ -51,45 +52,30 @@ class WeightCache:
             self.clear()
         return reuses
 
-    def copies(
-        self,
-        weight: Tensor,
-        scaling: Scaling,
-        columnwise: bool,
-        *,
-        transposed: bool = False,
-        pattern: Pattern | None = None,
-    ) -> tuple[Operand, Operand | None]:
-        """The copies of `weight`, or of its transpose, making those that are missing.
+    def watch(self, shard: Any) -> None:
+        """FSDP2 shows a call the gathered weight, which does not count its shard's writes."""
+        self.shards[shard.device_mesh.ndim] = shard
 
-        With a pattern, `weight` holds the kept blocks.
-        """
-        stamp = (scaling, *_state_of(weight))
-        if self._source is not weight or self._stamp != stamp:
+    def filled(self, weight: Weight, held: Tensor, columnwise: bool) -> Weight:
+        """`weight` with its copies, of which the missing ones are made. `held` is its Parameter."""
+        master, scaling = weight.master, weight.form.scaling
+        if master is None or scaling == UNSCALED:
+            return weight
+        versions = [None if x.is_inference() else x._version for x in (held, *self.shards.values())]
+        stamp = (scaling, versions, *_state_of(master))
+        if self._source is not held or self._stamp != stamp:
             self.clear()
-            self._source, self._stamp = weight, stamp
+            self._source, self._stamp = held, stamp
             _watch_optimizers()
             _FILLED.add(self)
-        lacks_rowwise = self.rowwise is None
-        lacks_columnwise = columnwise and self.columnwise is None
-        if lacks_rowwise or lacks_columnwise:
-            matrix = weight.T if transposed else weight
+        lacks = {"rowwise": self.rowwise is None, "columnwise": columnwise and not self.columnwise}
+        if any(lacks.values()):
+            require_float_tensor("weight", master)
             # Copies made for validation must be fit for the training step that follows.
             with torch.inference_mode(False):
-                made = _quantize(matrix, pattern, scaling, lacks_rowwise, lacks_columnwise)
+                made = ops.quantize(master, scaling, pattern=weight.pattern, **lacks)
             self.rowwise, self.columnwise = self.rowwise or made[0], self.columnwise or made[1]
-        return present(self.rowwise), self.columnwise if columnwise else None
-
-
-def _quantize(
-    weight: Tensor, pattern: Pattern | None, scaling: Scaling, rowwise: bool, columnwise: bool
-) -> Copies:
-    if pattern is None:
-        return ops.quantize(weight, scaling, rowwise=rowwise, columnwise=columnwise)
-    return (
-        sparse_ops.quantize_copy(weight, pattern, scaling) if rowwise else None,
-        sparse_ops.quantize_copy(weight, pattern, scaling, columnwise=True) if columnwise else None,
-    )
+        return weight.with_copies(present(self.rowwise), self.columnwise if columnwise else None)
 
 
 def _is_capturing(weight: Tensor) -> bool:

@@ -1,33 +1,72 @@
-"""`Linear`, and the mixin that turns any linear module into a quantized one in place."""
+"""The layer: `Linear`, and the mixin that gives any linear module the same parts in place."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from lineal import ops
-from lineal.core.formats import Scaling
-from lineal.core.recipe import Recipe, as_recipe, weight_scaling
-from lineal.nn import functional, state
+from lineal.core.blocks import describe, require_block_fits
+from lineal.core.pattern import Pattern
+from lineal.core.recipe import Recipe, as_recipe
+from lineal.core.versions import PICKLE_VERSION, CheckpointError, require_known_version
+from lineal.nn import functional, sparsity, state
 from lineal.nn.cache import WeightCache
-from lineal.nn.shared_input import shared_by
+from lineal.nn.shared_input import SharedInput, shared_by
+from lineal.nn.sparse_weight import is_packed, unpack
+from lineal.nn.sparsity import BLOCKS
+from lineal.nn.stored import StoredWeight, codes_in, keeping_codes
+from lineal.nn.weight import InputRule, Weight, weight_of
+
+
+class Sharding(Protocol):
+    """What `lineal.parallel` gives a layer of which this rank holds a part."""
+
+    @property
+    def mesh(self) -> Any: ...
+
+    def local(
+        self, layer: "QuantizedLayer", weight: Tensor, bias: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """This rank's parts of the layer's Parameters. A sparse weight is packed, as [N, K]."""
+
+    def local_shape(self) -> tuple[int, int]: ...
+
+    def describe(self, layer: "QuantizedLayer") -> str: ...
+
+    def mlp_obstacle(self, layers: Sequence["QuantizedLayer"]) -> str | None:
+        """Why this gate, up and down cannot run as one chain."""
+
+    def run(
+        self,
+        layers: Sequence["QuantizedLayer"],
+        x: Tensor,
+        weights: Sequence[Weight],
+        activation: str | None,
+        shared: SharedInput | None,
+    ) -> Tensor:
+        """`chain.run` for these layers, the first of which has this sharding."""
 
 
 class QuantizedLayer(nn.Module):
-    """Replaces the forward of the linear class that follows it in the bases."""
+    """Replaces the forward of the linear class that follows it in the bases.
+
+    It is frozen if its weight is a `StoredWeight`. Each other feature is a part, or None.
+    """
 
     weight: Tensor
     bias: Tensor | None
     _recipe: Recipe
     _weight_cache: WeightCache
+    _pattern: Pattern | None = None
+    """With one, the layer holds the kept blocks of its [N, K] weight, as `weight_blocks`."""
+    _input_rule: InputRule | None = None
+    _sharding: Sharding | None = None
     _plain_class: type[nn.Module] = nn.Linear
     _stores_transposed = False
     """Whether `weight` is [K, N], as in transformers' Conv1D."""
-    _is_parallel = False
-    """Whether this rank multiplies only by a part of `weight`, and exchanges the rest."""
 
     @property
     def recipe(self) -> Recipe:
@@ -39,69 +78,125 @@ class QuantizedLayer(nn.Module):
         self._recipe = self._checked_recipe(as_recipe(recipe))
 
     def _checked_recipe(self, recipe: Recipe) -> Recipe:
+        if is_frozen(self) and recipe.format != self._recipe.format:
+            raise ValueError(
+                f"a layer frozen as {self._recipe.format!r} cannot become {recipe.format!r}; "
+                "call lineal.unfreeze first, or convert the model from its original weights"
+            )
+        if (pattern := sparsity.pattern_of(self)) is not None:
+            require_block_fits(pattern.block, recipe)
         return recipe
-
-    def _matrix(self) -> Tensor:
-        """The weight as [N, K]."""
-        return self.weight.T if self._stores_transposed else self.weight
 
     def forward(self, input: Tensor, is_first_microbatch: bool | None = None) -> Tensor:
         """Apply the layer. `is_first_microbatch`: True refreshes the cached weight, False
         reuses it, and None caches nothing outside `reuse_weights`."""
-        require_microbatch_flag(is_first_microbatch)
-        weight = self.weight  # Read once: a parametrization computes it on every read.
-        matrix = weight.T if self._stores_transposed else weight
-        cached = None
-        if self._weight_cache.begin_call(weight, is_first_microbatch):
-            cached = functools.partial(self._cached_weight, weight, matrix)
-        shared = shared_by(self)
-        return functional.dense_linear(input, matrix, self.bias, self._recipe, cached, shared)
+        if is_first_microbatch is not None and not isinstance(is_first_microbatch, bool):
+            kind = type(is_first_microbatch).__name__
+            raise TypeError(f"is_first_microbatch is a {kind}; pass True, False or None")
+        weight, shared = self._weight(input, is_first_microbatch), shared_by(self, input)
+        if self._sharding is None:
+            return functional.apply(input, weight, shared)
+        return self._sharding.run((self,), input, (weight,), None, shared)
 
-    def _cached_weight(
-        self, weight: Tensor, matrix: Tensor, scaling: Scaling, columnwise: bool
-    ) -> functional.Weight:
-        copies = self._weight_cache.copies(
-            weight, scaling, columnwise, transposed=self._stores_transposed
-        )
-        return functional.Weight(*copies, matrix)
+    def _weight(self, x: Tensor | None, is_first_microbatch: bool | None = None) -> Weight:
+        """The layer's part in a call on `x`. None stands for an input that is yet to be made."""
+        # Module.__getattr__ would take a microsecond for each of them.
+        parameters, pattern, rule = self._parameters, self._pattern, self._input_rule
+        name = "weight" if pattern is None else BLOCKS
+        held: Any = parameters[name] if name in parameters else getattr(self, name)
+        tensor, bias = held, parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
+        transposed, input_scale = self._stores_transposed, None
+        if self._sharding is not None:
+            tensor, bias = self._sharding.local(self, tensor, bias)
+        if pattern is not None:
+            pattern = sparsity.pattern_for_call(self, tensor, pattern)
+        elif type(tensor) is not StoredWeight and is_packed(tensor):
+            tensor, pattern = unpack(tensor, "weight")
+        if rule is not None:
+            rule = None if self._recipe.weight_only else rule
+            input_scale = self._buffers.get("input_scale") if rule else None
+        weight = weight_of(tensor, bias, self._recipe, pattern, transposed, rule, input_scale)
+        if weight.master is None or not self._weight_cache.begin_call(tensor, is_first_microbatch):
+            return weight
+        needs_dx = torch.is_grad_enabled() and (x is None or getattr(x, "requires_grad", False))
+        return self._weight_cache.filled(weight, held, needs_dx)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight" and self._pattern is not None:
+            return sparsity.weight_of_blocks(self)
+        return super().__getattr__(name)
+
+    @property
+    def weight_mask(self) -> Tensor:
+        """A copy of a sparse layer's pattern: True for each kept block."""
+        return sparsity.entries_of(self)[sparsity.MASK]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" and self._pattern is not None:
+            raise AttributeError(
+                "a sparse layer's weight cannot be replaced; use load_state_dict, or assign it "
+                "before lineal.sparse.sparsify"
+            )
+        if name in ("weight", BLOCKS) and functional.is_sharded(value):
+            self._weight_cache.watch(value)
+        super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
-        return ", ".join(filter(None, [super().extra_repr(), f"recipe={self._recipe}"]))
+        pattern = sparsity.pattern_of(self)
+        notes = [super().extra_repr(), f"recipe={self._recipe}", "frozen" * is_frozen(self)]
+        notes += [describe(pattern) if pattern else "", str(self._input_rule or "")]
+        return ", ".join(filter(None, notes))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Codes, scales and the pattern follow the layer's device, and outlive its casts."""
         self._weight_cache.clear()
-        return super()._apply(fn, recurse)
+        name, held, input_scale = weight_name(self), held_by(self), self._buffers.get("input_scale")
+        with keeping_codes():
+            if isinstance(held, StoredWeight):
+                held = _converted(held, fn)
+                self._parameters[name] = None
+            try:
+                super()._apply(fn, recurse)
+            finally:
+                if isinstance(held, StoredWeight):
+                    self._parameters[name] = held
+        if input_scale is not None and self.input_scale.dtype != input_scale.dtype:
+            self.input_scale: Tensor = input_scale.to(self.input_scale.device)
+        if self._pattern is not None:
+            sparsity.set_pattern(self, self._pattern)
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        entries = {} if self._pattern is None else sparsity.entries_of(self)
+        entries = {prefix + key: entry for key, entry in entries.items()}
+        destination.update(entries)
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.update(entries)
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
     ) -> None:
         self._weight_cache.clear()
-        _, missing, _, errors = rest
         # As the last hook, this sees the keys as the user's own hooks have left them.
-        with self.register_load_state_dict_pre_hook(
-            lambda *_: self._load_weight(state_dict, prefix, metadata, missing)
-        ):
+        with self.register_load_state_dict_pre_hook(state.prepare):
             try:
                 super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
-            except state.CheckpointError as error:
-                errors.append(str(error))
+            except CheckpointError as error:
+                rest[-1].append(str(error))
 
-    def _load_weight(
-        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], missing: list[str]
-    ) -> None:
-        """Dequantize a stored FP8 weight, which torch would copy without its scale."""
-        if state.holds_quantized(state_dict, prefix):
-            shape, scaling = self._matrix().shape, weight_scaling(self._recipe)
-            stored = state.take_operand(state_dict, prefix, metadata, shape, scaling)
-            values = ops.dequantize(stored, torch.float32).to(self.weight.dtype)
-            state_dict[prefix + "weight"] = values.T if self._stores_transposed else values
+    def __getstate__(self) -> dict[str, Any]:
+        attributes = dict(super().__getstate__())
+        return attributes if self._pattern is None else sparsity.with_mask(attributes)
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        super().__setstate__(attributes)
+        if "_mask" in attributes:
+            sparsity.set_pattern(self, sparsity.unpickled_pattern(self.__dict__))
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """Classes made by `convert` have no importable name, so a pickle rebuilds them."""
-        mixin = type(self).__dict__.get("_mixin")
-        if mixin is None:
-            return super().__reduce_ex__(protocol)  # type: ignore[return-value]
-        return _new_layer, (mixin, self._plain_class, state.FORMAT_VERSION), self.__getstate__()
+        plain_class = type(self).__dict__.get("_plain_class", type(self))
+        return _new_instance, (plain_class, PICKLE_VERSION), self.__getstate__()
 
 
 class Linear(QuantizedLayer, nn.Linear):  # type: ignore[misc]
@@ -125,9 +220,27 @@ class Linear(QuantizedLayer, nn.Linear):  # type: ignore[misc]
         self._recipe, self._weight_cache = recipe, WeightCache()
 
 
-def require_microbatch_flag(flag: object) -> None:
-    if flag is not None and not isinstance(flag, bool):
-        raise TypeError(f"is_first_microbatch is a {type(flag).__name__}; pass True, False or None")
+def _converted(weight: StoredWeight, fn: Callable[[Tensor], Tensor]) -> Tensor:
+    """torch would swap the tensor, which it cannot do once a compiler has seen it."""
+    with torch.no_grad():
+        new = fn(weight)
+    if new.is_meta != weight.is_meta:
+        return nn.Parameter(new, weight.requires_grad)
+    weight.data = new
+    return weight
+
+
+def weight_name(layer: nn.Module) -> str:
+    return "weight" if getattr(layer, "_pattern", None) is None else BLOCKS
+
+
+def held_by(layer: nn.Module) -> nn.Parameter | None:
+    """The Parameter with a linear layer's weight or kept blocks. None if that is computed."""
+    return layer._parameters.get(weight_name(layer))
+
+
+def is_frozen(layer: nn.Module) -> bool:
+    return isinstance(layer, QuantizedLayer) and codes_in(held_by(layer)) is not None
 
 
 def conv1d_base(cls: type) -> type | None:
@@ -139,48 +252,44 @@ def conv1d_base(cls: type) -> type | None:
 
 
 @functools.cache
-def layer_class(mixin: type, plain_class: type) -> type[QuantizedLayer]:
-    """The subclass of `plain_class` that behaves as `mixin`; `isinstance` checks keep working."""
-    if mixin is QuantizedLayer and plain_class is nn.Linear:
+def layer_class(plain_class: type) -> type[QuantizedLayer]:
+    """The quantized subclass of `plain_class`, so that `isinstance` checks keep working."""
+    if issubclass(plain_class, QuantizedLayer):
+        return plain_class
+    if plain_class is nn.Linear:
         return Linear
-    bases: tuple[type, ...] = (plain_class,)
-    if issubclass(plain_class, nn.Linear) and not issubclass(plain_class, Linear):
-        bases = (Linear,) if plain_class is nn.Linear else (Linear, plain_class)
-    if issubclass(plain_class, Linear):
-        # A user's subclass comes first, so that its own forward still runs.
-        bases = (plain_class, mixin)
-    elif not issubclass(bases[0], mixin):
-        bases = (mixin, *bases)
-    prefix = "Quantized" if mixin is QuantizedLayer else mixin.__name__.removesuffix("Layer")
+    mixin = Linear if issubclass(plain_class, nn.Linear) else QuantizedLayer
     attributes = {
         "__module__": __name__,
-        "_mixin": mixin,
         "_plain_class": plain_class,
         "_stores_transposed": conv1d_base(plain_class) is not None,
     }
-    return type(prefix + plain_class.__name__, bases, attributes)
+    return type(f"Quantized{plain_class.__name__}", (mixin, plain_class), attributes)
 
 
-def _new_layer(mixin: type, plain_class: type, version: int) -> Any:
+def _new_instance(plain_class: type, version: int) -> Any:
     """Pickles name this function, so it keeps its name, module and arguments."""
-    state.require_known_version(version, "this pickled layer")
-    return object.__new__(layer_class(mixin, plain_class))
+    require_known_version(version, "this pickled layer", PICKLE_VERSION)
+    return object.__new__(layer_class(plain_class))
 
 
-def make_quantized(module: nn.Module, recipe: Recipe) -> None:
-    """Change the module's class in place, which keeps its hooks, Parameters and aliases."""
+def make_quantized(module: nn.Module, recipe: Recipe | None = None) -> QuantizedLayer:
+    """Change the module's class in place, which keeps its hooks, Parameters and aliases.
+
+    Without a recipe, a layer keeps its own or gets "none".
+    """
     if not isinstance(module, QuantizedLayer):
         plain_class: type = type(module)
-        module.__class__ = layer_class(QuantizedLayer, plain_class)
-        module.__dict__["_weight_cache"] = WeightCache()
-    module.__dict__["_recipe"] = recipe
-
-
-def change_class(layer: QuantizedLayer, mixin: type) -> None:
-    """Give a converted layer another mixin, on the class that it had before it was converted."""
-    made_by_convert = "_mixin" in type(layer).__dict__ or type(layer) is Linear
-    plain_class: type = layer._plain_class if made_by_convert else type(layer)
-    layer.__class__ = layer_class(mixin, plain_class)
+        module.__class__ = layer_class(plain_class)
+        module.__dict__.update(_weight_cache=WeightCache(), _recipe=as_recipe("none"))
+        if "_old_forward" in module.__dict__:
+            # A device map's hook keeps the method of the class that the layer had before.
+            module.__dict__["_old_forward"] = type(module).forward.__get__(module)
+    layer: Any = module
+    layer._recipe = recipe or layer._recipe
+    if functional.is_sharded(held_by(layer)):
+        layer._weight_cache.watch(held_by(layer))
+    return layer
 
 
 def require_module(model: object) -> None:
@@ -201,7 +310,7 @@ def reuse_weights(model: nn.Module) -> Iterator[None]:
     """Quantize each weight of `model` once for all the calls inside this scope.
 
     Optimizer steps, `load_state_dict`, `.to()` and in-place operations are noticed. A raw write,
-    such as one through `.data` or to FSDP2's shards, is not: make it outside the scope.
+    such as one through `.data`, is not: make it outside the scope.
     """
     caches = [layer._weight_cache for layer in quantized_layers(model, "reuse").values()]
     for cache in caches:

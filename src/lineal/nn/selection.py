@@ -1,16 +1,21 @@
 """Which modules of a model are linear layers, and which of them are left alone."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from lineal.nn.linear import QuantizedLayer, conv1d_base
+from lineal.nn.linear import QuantizedLayer, conv1d_base, held_by
 from lineal.nn.sparse_weight import is_packed
 
 Globs = str | Iterable[str]
+
+NOTE = "_lineal_note"
+"""The attribute in which a layer keeps why it was left as it is, for `explain`."""
+SPARSE_NOTE = "_lineal_sparse_note"
+"""The same for why `sparsify` left it dense."""
 
 _ROUTER_NAMES = ("gate", "router", "gating", "shared_expert_gate")
 _ADAPTER_NAMES = ("lora_A", "lora_B")
@@ -27,15 +32,12 @@ def linears(model: nn.Module) -> dict[nn.Module, list[str]]:
 
 def matching(layers: dict[nn.Module, list[str]], globs: Globs, argument: str) -> set[nn.Module]:
     """The layers whose name, or the name of a module above them, matches one of `globs`."""
-    patterns = (
-        list(globs) if isinstance(globs, Iterable) and not isinstance(globs, str) else [globs]
-    )
     paths = {
         layer: [path for name in names for path in _self_and_parents(name)]
         for layer, names in layers.items()
     }
     matched = set()
-    for pattern in patterns:
+    for pattern in as_list(globs):
         if not isinstance(pattern, str):
             raise TypeError(f"{argument} holds a {type(pattern).__name__}; pass globs of names")
         hits = {layer for layer in layers if any(fnmatchcase(p, pattern) for p in paths[layer])}
@@ -47,6 +49,19 @@ def matching(layers: dict[nn.Module, list[str]], globs: Globs, argument: str) ->
             )
         matched |= hits
     return matched
+
+
+def named(layers: dict[nn.Module, list[str]], globs: list[str]) -> set[nn.Module]:
+    """The layers whose own name matches one of these checked `globs`."""
+    return {
+        layer
+        for layer, names in layers.items()
+        if any(fnmatchcase(name, glob) for name in names for glob in globs)
+    }
+
+
+def as_list(globs: Globs) -> list[str]:
+    return list(globs) if isinstance(globs, Iterable) and not isinstance(globs, str) else [globs]
 
 
 def obstacles(model: nn.Module) -> dict[nn.Module, str]:
@@ -74,6 +89,18 @@ def sensitive(model: nn.Module) -> dict[nn.Module, str]:
         if head is not None:
             found |= dict.fromkeys(head.modules(), "the output head")
     return found
+
+
+def tied_elsewhere(model: nn.Module, layers: Collection[nn.Module]) -> dict[nn.Module, str]:
+    """Those of `layers` whose weight another module holds too, with its name there."""
+    holders = {
+        id(parameter): name
+        for module_name, module in model.named_modules()
+        if module not in layers
+        for name, parameter in module.named_parameters(module_name, recurse=False)
+    }
+    weights = {layer: id(held_by(layer)) for layer in layers}
+    return {layer: holders[weight] for layer, weight in weights.items() if weight in holders}
 
 
 def _output_head(module: nn.Module) -> nn.Module | None:

@@ -1,11 +1,18 @@
-"""A quantized linear whose weight is a DTensor, as torch's own parallel styles make it."""
+"""Weights that are DTensors, as torch's own parallel styles and FSDP2 make them."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+from torch.distributed.tensor import (
+    DTensor,
+    Partial,
+    Placement,
+    Replicate,
+    Shard,
+    distribute_tensor,
+)
 
 LocalLinear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
@@ -38,6 +45,17 @@ def linear(x: Tensor, weight: Any, bias: Tensor | None, multiply: LocalLinear) -
     shape = torch.Size((*x.shape[:-1], weight.shape[0]))
     stride = torch._prims_common.make_contiguous_strides_for(shape)
     return DTensor.from_local(y, mesh, y_at, shape=shape, stride=stride)
+
+
+def placed_like(ours: Tensor, theirs: Tensor) -> Tensor:
+    """`theirs` in a form that `ours` can copy. Gathering it is a collective."""
+    if isinstance(theirs, DTensor):
+        if isinstance(ours, DTensor) and ours.device_mesh == theirs.device_mesh:
+            return theirs
+        theirs = theirs.full_tensor()
+    if not isinstance(ours, DTensor) or ours.shape != theirs.shape:
+        return theirs
+    return distribute_tensor(theirs.detach(), ours.device_mesh, ours.placements, src_data_rank=None)
 
 
 def _rule(x: Placement, weight: Placement, last: int) -> tuple[Placement, ...]:

@@ -1,5 +1,6 @@
 """The quantized copies of a tensor that several layers read during one call of their parent."""
 
+import math
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -8,8 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from lineal import ops
-from lineal.core.formats import UNSCALED, Scaling
-from lineal.core.operand import Copies, Operand
+from lineal.core.formats import UNSCALED, Scaling, require_float_tensor
+from lineal.kernels import replay
+from lineal.kernels.plan import SHORT_TILE
+from lineal.kernels.tape import Tensors
 
 
 class SharedInput:
@@ -27,35 +30,41 @@ class SharedInput:
     def _forget(self) -> None:
         self._source: Tensor | None = None
         self._stamp: tuple[Any, ...] = ()
-        self._copies: Copies = (None, None)
+        self._copies: list[Tensor | None] = [None] * 4
 
-    def offer(self, x: Tensor, rowwise: Operand) -> None:
-        """Keep the copy that the maker of `x` wrote along with it."""
-        self._source, self._stamp = x, _stamp(x, rowwise.scaling)
-        self._copies = rowwise, None
+    def offer(self, x: Tensor, data: Tensor, scale: Tensor) -> None:
+        """Keep the rowwise copy that the maker of `x` wrote along with it."""
+        self._source, self._stamp = x, _stamp(x, self.scaling)
+        self._copies = [data, scale, None, None]
 
-    def take(
-        self, x: Tensor, rows: Tensor, scaling: Scaling, columnwise: bool, readers: int = 1
-    ) -> Copies | None:
-        """The copies of `x`, whose matrix is `rows`. None if the reader must make its own."""
+    def take(self, x: Tensor, scaling: Scaling, columnwise: bool, readers: int) -> Tensors | None:
+        """The data and scale of each copy of `x`. None if the reader must make its own."""
         # An inference tensor does not count its writes. A mode must see the same operators when
         # a checkpoint runs one reader again.
-        if scaling == UNSCALED or not ops.is_direct(x) or x.is_inference():
+        if scaling == UNSCALED or not ops.is_direct(x) or x.is_inference() or x.dim() == 0:
             return None
         stamp = _stamp(x, scaling)
-        by_row, by_column = (
-            self._copies if x is self._source and stamp == self._stamp else (None,) * 2
-        )
-        lacks_columnwise = columnwise and by_column is None
-        if by_row is None or lacks_columnwise:
-            made = ops.quantize_now(rows, scaling, by_row is None, lacks_columnwise)
-            by_row, by_column = by_row or made[0], by_column or made[1]
+        if x is not self._source or stamp != self._stamp:
+            self._forget()
+        copies = self._copies
+        lacks = copies[0] is None, columnwise and copies[2] is None
+        if any(lacks):
+            made = replay.run(_quantize, (scaling, *lacks), [x])
+            copies = [old if new is None else new for old, new in zip(copies, made, strict=True)]
         self._readers_left -= readers
         if self._readers_left > 0:
-            self._source, self._stamp, self._copies = x, stamp, (by_row, by_column)
+            self._source, self._stamp, self._copies = x, stamp, copies
         else:
             self._forget()
-        return by_row, by_column if columnwise else None
+        return copies if columnwise else [*copies[:2], None, None]
+
+
+def _quantize(wanted: tuple[Scaling, bool, bool], tensors: list[Tensor]) -> Tensors:
+    (scaling, rowwise, columnwise), (x,) = wanted, tensors
+    require_float_tensor("x", x)
+    matrix = x.detach().reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    copies = ops.quantize(matrix, scaling, rowwise=rowwise, columnwise=columnwise)
+    return [part for copy in copies for part in (copy or (None, None))[:2]]
 
 
 def _stamp(x: Tensor, scaling: Scaling) -> tuple[Any, ...]:
@@ -97,12 +106,23 @@ class _Open(threading.local):
 _open = _Open()
 
 
-def shared_by(module: nn.Module) -> SharedInput | None:
+def shared_by(module: nn.Module, x: Tensor) -> SharedInput | None:
     """What this layer or norm shares in the calls that are running, the outermost first."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or not _open.scopes or _is_eager_decoding(x):
         return None
     for scope in _open.scopes:
         shared = scope.find(module)
         if shared is not None:
             return shared
     return None
+
+
+def _is_eager_decoding(x: object) -> bool:
+    """Whether the host's time is all that counts. Sharing costs it more than a quantizer does."""
+    if not isinstance(x, Tensor) or x.is_nested or x.dim() == 0:
+        return True
+    return (
+        x.numel() <= SHORT_TILE * x.shape[-1]
+        and not (x.requires_grad and torch.is_grad_enabled())
+        and not (x.is_cuda and torch.cuda.is_current_stream_capturing())
+    )

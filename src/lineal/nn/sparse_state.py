@@ -2,7 +2,7 @@
 
 weight_header   int64: the format version, N and K
 weight_mask     bool [blocks down, blocks across]; unlike indices, it cannot point astray
-weight_blocks   [kept, rows, columns] in row-major order; E4M3 if the layer is frozen
+weight_blocks   [kept, rows, columns] in row-major order; E4M3 in the folder of a quantized model
 weight_scale    only beside E4M3 blocks
 """
 
@@ -12,23 +12,35 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lineal.core.blocks import pattern_on, require_block_fits
 from lineal.core.formats import E4M3, FLOAT_DTYPES, FORMATS, UNSCALED, Scaling
-from lineal.core.pattern import BLOCK_SIZES, Pattern, SparseOperand, empty_sparse_operand
-from lineal.nn.blocks import pattern_on
-from lineal.nn.state import CheckpointError, _describe, require_known_version
+from lineal.core.operand import Operand, empty_operand, plain
+from lineal.core.pattern import BLOCK_SIZES, Pattern
+from lineal.core.recipe import Recipe, weight_scaling
+from lineal.core.versions import CheckpointError, described, require_known_version
+from lineal.nn.sparsity import BLOCKS, HEADER, KEYS, MASK, SCALE
 
-HEADER, MASK, BLOCKS, SCALE = "weight_header", "weight_mask", "weight_blocks", "weight_scale"
-KEYS = (HEADER, MASK, BLOCKS, SCALE)
+
+def holds_sparse(state_dict: dict[str, Any], prefix: str) -> bool:
+    """This drops the empty vectors of `PatternKeys` that `set_model_state_dict` did not fill."""
+    for key in (prefix + HEADER, prefix + MASK, prefix + BLOCKS):
+        if getattr(state_dict.get(key), "shape", None) == (0,):
+            del state_dict[key]
+    return any(prefix + key in state_dict for key in (HEADER, MASK))
 
 
-def holds_sparse(state_dict: Mapping[str, Any], prefix: str) -> bool:
-    return any(prefix + key in state_dict for key in (HEADER, MASK, BLOCKS))
+def take_entries(state_dict: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """Remove a sparse weight from `state_dict`, and the dense one that it replaces."""
+    if not holds_sparse(state_dict, prefix) and prefix + BLOCKS not in state_dict:
+        return {}
+    state_dict.pop(prefix + "weight", None)
+    return {prefix + key: state_dict.pop(prefix + key, None) for key in KEYS}
 
 
 def read_operand(
-    state_dict: Mapping[str, Any], prefix: str, shape: tuple[int, ...], scaling: Scaling
-) -> SparseOperand:
-    """The stored weight, checked against the [N, K] and the scaling of the layer that takes it."""
+    state_dict: Mapping[str, Any], prefix: str, shape: tuple[int, ...], recipe: Recipe
+) -> Operand:
+    """The stored weight, checked against the [N, K] and the recipe of the layer that takes it."""
     header, mask, blocks, scale = (state_dict.get(prefix + key) for key in KEYS)
     if not isinstance(header, Tensor) or header.dtype != torch.int64 or header.dim() != 1:
         raise _fault(prefix + HEADER, header, "an int64 vector")
@@ -57,27 +69,31 @@ def read_operand(
             f"{prefix + MASK} keeps {pattern.kept} blocks but {prefix + BLOCKS} holds "
             f"{len(blocks)}; load both from one checkpoint"
         )
+    try:
+        require_block_fits(block, recipe)
+    except ValueError as error:
+        raise CheckpointError(f"{prefix + BLOCKS}: {error}") from error
+    scaling = weight_scaling(recipe)
     if blocks.dtype != E4M3:
         if scale is not None:
             raise _fault(prefix + BLOCKS, blocks, f"{E4M3} beside a scale")
-        return SparseOperand(blocks, None, UNSCALED, pattern)
+        return plain(blocks, pattern)
     if not _fits(scale, pattern, scaling):
         others = [repr(name) for name, f in FORMATS.items() if _fits(scale, pattern, f.weight)]
         cure = f"convert the model with {' or '.join(others)}" if others else "it fits no format"
         raise CheckpointError(
-            f"{prefix + SCALE} is {_describe(scale)}, which does not suit the recipe; {cure}"
+            f"{prefix + SCALE} is {described(scale)}, which does not suit the recipe; {cure}"
         )
-    return SparseOperand(blocks, scale, scaling, pattern)
+    return Operand(blocks, scale, scaling, pattern)
 
 
 def _fits(scale: object, pattern: Pattern, scaling: Scaling) -> bool:
-    meta = pattern._replace(index=pattern.index.to("meta"))
-    like = None if scaling == UNSCALED else empty_sparse_operand(meta, scaling).scale
-    return like is not None and _describe(scale) == _describe(like)
+    like = empty_operand(*pattern.shape, scaling, torch.device("meta"), pattern).scale
+    return scaling != UNSCALED and described(scale) == described(like)
 
 
 def _fault(key: str, value: object, needed: str) -> CheckpointError:
     return CheckpointError(
-        f"{key} is {_describe(value)}, but a sparse layer needs {needed}; load the whole "
+        f"{key} is {described(value)}, but a sparse layer needs {needed}; load the whole "
         "checkpoint, uncast"
     )

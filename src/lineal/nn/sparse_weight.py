@@ -1,23 +1,33 @@
 """`PackedWeight`: a matrix that stores only its kept blocks, as a tensor."""
 
+import copy
 import functools
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lineal import ops
+from lineal.core.blocks import (
+    checked_block,
+    covers,
+    mask_of,
+    pattern_on,
+    same_pattern,
+    to_blocks,
+    to_matrix,
+)
 from lineal.core.pattern import Pattern
-from lineal.core.sparse_reference import to_blocks, to_matrix
-from lineal.nn import bsr, state
-from lineal.nn.blocks import checked_block, covers, mask_of, pattern_on, same_pattern
-from lineal.nn.read_only import ReadOnlyWeight, written_by
+from lineal.core.recipe import as_recipe
+from lineal.core.versions import FORMAT_VERSION, CheckpointError, require_known_version
+from lineal.nn import bsr, chain
+from lineal.nn.read_only import as_leaf, is_same_view, lazy_view, written_by
+from lineal.nn.weight import weight_of
 
-FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
-"""The torch functions that have a sparse kernel, entered by the module that has it."""
 _HOOK_KEY = -1
 """torch numbers a tensor's hooks from 0."""
 
@@ -35,9 +45,10 @@ class PackedWeight(Tensor):
 
     @staticmethod
     def __new__(cls, blocks: Tensor, pattern: Pattern) -> "PackedWeight":
-        weight = Tensor._make_wrapper_subclass(
-            cls, pattern.shape, dtype=blocks.dtype, device=blocks.device
-        )
+        with torch.inference_mode(False):
+            weight = Tensor._make_wrapper_subclass(
+                cls, pattern.shape, dtype=blocks.dtype, device=blocks.device
+            )
         weight._blocks, weight._index = blocks, pattern.index.to(blocks.device)
         return weight
 
@@ -88,11 +99,11 @@ class PackedWeight(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         flags = self.requires_grad, isinstance(self, torch.nn.Parameter)
-        return _rebuild, (state.FORMAT_VERSION, self._blocks, self.mask, tuple(self.shape), *flags)
+        return _rebuild, (FORMAT_VERSION, self._blocks, self.mask, tuple(self.shape), *flags)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        copy = PackedWeight(self._blocks.clone(), self._pattern())
-        return _as_leaf(copy, self.requires_grad, isinstance(self, torch.nn.Parameter))
+        twin = PackedWeight(copy.deepcopy(self._blocks.detach()), self._pattern())
+        return as_leaf(twin, self.requires_grad, isinstance(self, torch.nn.Parameter))
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
         return ["_blocks", "_index"], None
@@ -109,8 +120,8 @@ class PackedWeight(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
-            if func in FUNCTIONS:
-                return FUNCTIONS[func](*args, **kwargs)
+            if func is F.linear:
+                return _linear(*args, **kwargs)
             if not torch.compiler.is_compiling():
                 _prepare(func, args, kwargs)
             return func(*args, **kwargs)
@@ -126,13 +137,13 @@ class PackedWeight(Tensor):
         # Down here a write counts no version, by which autograd and the weight cache notice it.
         written = [weight._blocks for weight in _written(func, args, kwargs)]
         if written and ops.is_direct(*written):
-            ops._mark_written(*written)
+            ops.mark_written(*written)
         if _acts_on_blocks(func, args, kwargs):
             return _on_blocks(func, args, kwargs)
+        if func.is_view and is_same_view(func, args, kwargs):
+            return PackedWeight(args[0]._blocks, args[0]._pattern())
         if func.is_view:
-            like = torch.empty(args[0].shape, dtype=args[0].dtype, device="meta")
-            source = _dense_reader(args[0])
-            return func(ReadOnlyWeight(like, args[0].device, source), *args[1:], **kwargs)
+            return lazy_view(func, args, kwargs, _dense_reader(args[0]))
         return _on_matrices(func, args, kwargs)
 
 
@@ -153,6 +164,14 @@ def wrap(blocks: Tensor, pattern: Pattern) -> PackedWeight:
     if torch.is_grad_enabled() and blocks.requires_grad:
         return _Wrap.apply(blocks, pattern)
     return PackedWeight(blocks.detach(), pattern)
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not isinstance(weight, PackedWeight):
+        return F.linear(input, weight, bias)
+    return chain.run(
+        input, [weight_of(weight.values(), bias, as_recipe("none"), weight._pattern())]
+    )
 
 
 class _Wrap(torch.autograd.Function):
@@ -285,22 +304,16 @@ def _is_ragged(pattern: Pattern) -> bool:
     return any(length % side for length, side in zip(pattern.shape, pattern.block, strict=True))
 
 
-def _as_leaf(weight: Tensor, requires_grad: bool, is_parameter: bool) -> Tensor:
-    if is_parameter:
-        return torch.nn.Parameter(weight, requires_grad)
-    return weight.requires_grad_(requires_grad)
-
-
 def _rebuild(
     version: int, blocks: Tensor, mask: Tensor, shape: tuple[int, int], *flags: bool
 ) -> Tensor:
     """Pickles name this function, so it keeps its name, module and arguments."""
-    state.require_known_version(version, "this pickled weight")
+    require_known_version(version, "this pickled weight")
     block = checked_block(tuple(blocks.shape[1:]), "the block of this pickled weight")
     pattern = pattern_on(blocks.device, mask.bool(), shape, block)
     if mask.shape != pattern.grid or pattern.kept != len(blocks):
-        raise state.CheckpointError("this pickled weight is damaged: its mask and blocks disagree")
-    return _as_leaf(PackedWeight(blocks, pattern), *flags)
+        raise CheckpointError("this pickled weight is damaged: its mask and blocks disagree")
+    return as_leaf(PackedWeight(blocks, pattern), *flags)
 
 
 torch.serialization.add_safe_globals([_rebuild])

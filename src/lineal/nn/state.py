@@ -1,57 +1,174 @@
-"""How a quantized weight stands in a `state_dict`: E4M3 `weight` [N, K] and `weight_scale`."""
+"""Loading a layer: bring its weight, in whichever form a `state_dict` has it, to the layer's own.
 
+Besides tensors with values, frozen ones among them, it reads codes as files hold them: an E4M3
+`weight` [N, K] with its `weight_scale`. torch then copies what is left under the Parameter's key.
+"""
+
+import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from lineal.core.formats import E4M3, E8M0, FORMATS, UNSCALED, Scaling
-from lineal.core.operand import Operand, scale_of
+from lineal import ops
+from lineal.core.blocks import covers, to_blocks, to_matrix
+from lineal.core.formats import E4M3, E8M0, FLOAT_DTYPES, FORMATS, UNSCALED, Scaling
+from lineal.core.operand import Operand, plain
+from lineal.core.recipe import weight_scaling
+from lineal.core.versions import CheckpointError, described, require_known_version
+from lineal.nn import sparse_state, sparsity
+from lineal.nn.functional import is_sharded
+from lineal.nn.sparse_weight import is_packed, unpack
+from lineal.nn.sparsity import BLOCKS
+from lineal.nn.stored import StoredWeight, codes_in, frozen, keeping_codes, stored
 
-FORMAT_VERSION = 1
-_VERSION_KEY = "lineal_version"
+
+def prepare(layer: Any, state_dict: dict[str, Any], prefix: str, metadata: Any, *_: Any) -> None:
+    """A hook for `load_state_dict`."""
+    assigns = metadata.get("assign_to_params_buffers")
+    name = "weight" if layer._pattern is None else BLOCKS
+    key, ours = prefix + name, layer._parameters.get(name)
+    if ours is None:
+        return
+    brings_codes = _holds_codes(state_dict, prefix)
+    if layer._pattern is not None:
+        _prepare_blocks(layer, state_dict, prefix, ours.is_meta and not assigns)
+    elif brings_codes:
+        shape = ours.shape[:: -1 if layer._stores_transposed else 1]
+        operand = _take_codes(state_dict, prefix, metadata, shape, weight_scaling(layer.recipe))
+        state_dict[key] = stored(operand, ours.dtype, layer._stores_transposed)
+    if "input_scale" in layer._buffers:
+        _prepare_input_scale(layer, state_dict, prefix + "input_scale", brings_codes)
+    match_placements(layer, state_dict, prefix)
+    theirs = state_dict.get(key)
+    if not isinstance(theirs, Tensor) or theirs.shape != ours.shape:
+        return
+    if codes_in(ours) is None:
+        if isinstance(theirs, StoredWeight):
+            state_dict[key] = theirs.dequantize(ours.dtype)
+    elif assigns:
+        with keeping_codes(), torch.no_grad():
+            room = torch.empty_like(ours, device=theirs.device)
+        if (
+            layer._pattern is not None
+            and (codes := codes_in(room)) is not None
+            and codes._index is not None
+        ):
+            codes._index.copy_(layer._pattern.index)
+        state_dict[key] = room.copy_(theirs.detach())
+    else:
+        _require_memory(key, ours.is_meta and not theirs.is_meta)
 
 
-class CheckpointError(ValueError):
-    """A stored weight that cannot be loaded as it is."""
+def match_placements(module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A hook by which a frozen model and its trainer need not be sharded alike. It gathers one
+    module's tensors at a time, so all the trainer's ranks must load together."""
+    for name, ours in module.named_parameters(recurse=False):
+        theirs = state_dict.get(prefix + name)
+        if isinstance(theirs, Tensor) and (is_sharded(ours) or is_sharded(theirs)):
+            from lineal.nn import sharded
+
+            state_dict[prefix + name] = sharded.placed_like(ours, theirs)
 
 
-def require_known_version(version: int, what: str) -> None:
-    if version > FORMAT_VERSION:
+def checked_input_scale(key: str, scale: object) -> Tensor:
+    """`scale` as fp32 of shape [1]."""
+    if not isinstance(scale, Tensor) or scale.numel() != 1 or not scale.is_floating_point():
         raise CheckpointError(
-            f"{what} has format version {version}, but this lineal reads up to "
-            f"{FORMAT_VERSION}; upgrade lineal"
+            f"{key} is {described(scale)}, but it must be one floating-point number"
+        )
+    scale = scale.detach().float().reshape(1)
+    if not scale.is_meta and not torch.finfo(torch.float32).tiny <= scale.item() < math.inf:
+        raise CheckpointError(
+            f"{key} is {scale.item()}, but a scale is positive and finite; calibrate it again"
+        )
+    return scale
+
+
+def _prepare_input_scale(layer: Any, state_dict: dict[str, Any], key: str, is_due: bool) -> None:
+    """High-precision weights come without an `input_scale`, and leave it as it is."""
+    if key in state_dict:
+        state_dict[key] = checked_input_scale(key, state_dict[key])
+    elif not is_due:
+        state_dict[key] = layer.input_scale
+
+
+def _prepare_blocks(layer: Any, state_dict: dict[str, Any], prefix: str, is_lost: bool) -> None:
+    """The layer takes on the stored pattern."""
+    ours, key = layer._parameters[BLOCKS], prefix + BLOCKS
+    entries = sparse_state.take_entries(state_dict, prefix)
+    if entries:
+        operand = sparse_state.read_operand(entries, prefix, layer._pattern.shape, layer.recipe)
+    elif prefix + "weight" in state_dict:
+        operand = _kept_blocks(layer, prefix + "weight", state_dict.pop(prefix + "weight"))
+    else:
+        return
+    pattern: Any = operand.pattern
+    is_frozen = codes_in(ours) is not None
+    _require_memory(key, is_frozen and is_lost)
+    if operand.data.shape != ours.shape:
+        if is_sharded(ours):
+            raise CheckpointError(
+                f"{key} has shape {tuple(operand.data.shape)} but the sharded layer has "
+                f"{tuple(ours.shape)}; load the checkpoint before fully_shard"
+            )
+        sparsity.refill(ours, zero_blocks(ours, pattern))
+    sparsity.set_pattern(layer, pattern)
+    state_dict[key] = operand.data if operand.scale is None else stored(operand, ours.dtype)
+
+
+def zero_blocks(like: Tensor, pattern: Any) -> Tensor:
+    """Kept blocks of this pattern, which are frozen if `like` is."""
+    zeros = torch.zeros((pattern.kept, *pattern.block), dtype=like.dtype, device=like.device)
+    if not isinstance(like, StoredWeight):
+        return zeros
+    pattern = pattern._replace(index=pattern.index.to(like.device))
+    return frozen(ops.quantize_one(zeros, like._scaling, pattern=pattern), like.dtype)
+
+
+def _kept_blocks(layer: Any, key: str, values: Any) -> Operand:
+    pattern = layer._pattern
+    shape = pattern.shape[:: -1 if layer._stores_transposed else 1]
+    if getattr(values, "dtype", None) not in FLOAT_DTYPES or values.shape != shape:
+        raise CheckpointError(
+            f"{key} is {described(values)}, but the layer needs unquantized floats of shape {shape}"
+        )
+    values = values.full_tensor() if is_sharded(values) else values
+    values = to_matrix(*unpack(values, key)) if is_packed(values) else values
+    matrix = values.detach().T if layer._stores_transposed else values.detach()
+    pattern = pattern._replace(index=pattern.index.to(matrix.device))
+    if not covers(pattern, matrix):
+        raise CheckpointError(
+            f"{key} is not zero in the blocks that this sparse layer lacks; load it before "
+            "lineal.sparse.sparsify"
+        )
+    return plain(to_blocks(matrix, pattern), pattern)
+
+
+def _require_memory(key: str, is_lost: bool) -> None:
+    if is_lost:
+        raise CheckpointError(
+            f"{key} would be lost in a layer on the meta device; pass assign=True, or call "
+            "to_empty first"
         )
 
 
-def put_operand(state_dict: Any, prefix: str, weight: Operand) -> None:
-    state_dict[prefix + "weight"] = weight.data.contiguous()
-    state_dict[prefix + "weight_scale"] = scale_of(weight)
-    metadata = getattr(state_dict, "_metadata", {}).get(prefix[:-1])
-    if metadata is not None:
-        metadata[_VERSION_KEY] = FORMAT_VERSION
-
-
-def holds_quantized(state_dict: dict[str, Any], prefix: str) -> bool:
+def _holds_codes(state_dict: dict[str, Any], prefix: str) -> bool:
     weight = state_dict.get(prefix + "weight")
     is_narrow = isinstance(weight, Tensor) and weight.itemsize == 1
     return is_narrow or prefix + "weight_scale" in state_dict
 
 
-def take_operand(
-    state_dict: dict[str, Any],
-    prefix: str,
-    metadata: dict[str, Any],
-    shape: torch.Size,
-    scaling: Scaling,
+def _take_codes(
+    state_dict: dict[str, Any], prefix: str, metadata: Any, shape: torch.Size, scaling: Scaling
 ) -> Operand:
     """Remove a quantized weight from `state_dict`, checked against the layer that takes it."""
     data_key, scale_key = prefix + "weight", prefix + "weight_scale"
     data, scale = state_dict.pop(data_key, None), state_dict.pop(scale_key, None)
-    require_known_version(metadata.get(_VERSION_KEY, FORMAT_VERSION), data_key)
+    require_known_version(metadata.get("lineal_version", 1), data_key)
     if not isinstance(data, Tensor) or data.dtype != E4M3 or data.shape != shape:
         raise CheckpointError(
-            f"{data_key} is {_describe(data)}, but a quantized weight of this layer is "
+            f"{data_key} is {described(data)}, but a quantized weight of this layer is "
             f"{E4M3} of shape {tuple(shape)}"
         )
     if not isinstance(scale, Tensor):
@@ -69,7 +186,7 @@ def take_operand(
         cure = f"convert the model with {' or '.join(others)}" if others else "it fits no format"
         needed = f"{scaling.scale_dtype} of shape {scaling.scale_shape(*shape)}"
         raise CheckpointError(
-            f"{scale_key} is {_describe(scale)}, but the layer's recipe needs "
+            f"{scale_key} is {described(scale)}, but the layer's recipe needs "
             f"{'no scale' if scaling == UNSCALED else needed}; {cure}"
         )
     return Operand(data, scale, scaling)
@@ -78,9 +195,3 @@ def take_operand(
 def _fits(scale: Tensor, shape: torch.Size, scaling: Scaling) -> bool:
     expected = (scaling.scale_shape(*shape), scaling.scale_dtype)
     return scaling != UNSCALED and (scale.shape, scale.dtype) == expected
-
-
-def _describe(value: object) -> str:
-    if isinstance(value, Tensor):
-        return f"{value.dtype} of shape {tuple(value.shape)}"
-    return "missing" if value is None else f"a {type(value).__name__}"

@@ -39,6 +39,12 @@ def join(x: Tensor, dim: int, length: int, group: ProcessGroup) -> Tensor:
     return _Crossing.apply(x, gather, take)
 
 
+def reordered(matrix: Tensor, forward: Step, backward: Step) -> Tensor:
+    """The same rows in the order that `forward` gives, which `backward` undoes."""
+    # A view that a Function returns could not be changed in place.
+    return _Crossing.apply(matrix, lambda x: forward(x).detach(), backward)
+
+
 def _sum(x: Tensor, group: ProcessGroup) -> Tensor:
     return collectives.wait(collectives.all_reduce(x, "sum", group))
 

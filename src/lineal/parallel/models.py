@@ -15,9 +15,9 @@ from lineal.nn import selection
 from lineal.nn.linear import require_module
 from lineal.parallel import failures, parts
 from lineal.parallel.choice import transport_for
-from lineal.parallel.layer import ParallelLayer, device_of
 from lineal.parallel.replicas import LocalView, distributed
 from lineal.parallel.sequence import Stretch, blocks_around
+from lineal.parallel.sharding import device_of
 from lineal.parallel.sharing import is_attention, share_inputs
 from lineal.parallel.styles import (
     ColumnParallel,
@@ -93,7 +93,7 @@ def parallelize(
     model.register_forward_hook(partial(failures.name_cure, sequence_parallel), always_call=True)
     for name, role in sharded.items():
         if role == "row" and (layer := model.get_submodule(name)) not in inside:
-            layer.register_forward_pre_hook(partial(parts.require_summed, name), with_kwargs=True)
+            vars(layer)["_sharding"] = vars(layer)["_sharding"]._replace(name=name)
     for stack in stacks:
         Stretch(mesh, sequence_dim).enclose(stack[0], stack[-1])
     return share_inputs(model)
@@ -226,7 +226,7 @@ def _replicate(model: nn.Module, mesh: DeviceMesh, sums_gradients: dict[nn.Modul
     replicas: dict[nn.Parameter, nn.Parameter] = {}
     for label, module in model.named_modules():
         parameters = dict(module.named_parameters(recurse=False, remove_duplicate=False))
-        if parameters and not isinstance(module, ParallelLayer):
+        if parameters and "_sharding" not in vars(module):
             for name, parameter in parameters.items():
                 if parameter not in replicas:
                     replicas[parameter] = distributed(parameter, mesh, Replicate())

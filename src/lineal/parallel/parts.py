@@ -58,10 +58,9 @@ def come_from_a_part(nodes: list[Any]) -> bool:
 
 
 @eager
-def require_summed(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """A hook of the row layer `name`: its input's gradient must reach only marked tensors."""
-    x = args[0] if args else kwargs.get("input")
-    nodes: list[Any] = [x.grad_fn] if isinstance(x, Tensor) and x.grad_fn is not None else []
+def require_summed(name: str, x: Tensor) -> None:
+    """The gradient of the input of the row layer `name` must reach only marked tensors."""
+    nodes: list[Any] = [] if x.grad_fn is None else [x.grad_fn]
     seen = set(nodes)
     while nodes:
         node = nodes.pop()

@@ -5,7 +5,7 @@ it multiplies the local chunk last, while the others leave.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -16,7 +16,6 @@ from lineal.core.operand import Operand
 from lineal.parallel import signalled
 from lineal.parallel.message import Layout
 from lineal.parallel.transport import Transport
-from lineal.parallel.weights import Factor, multiply_into, shape_of
 
 
 def gather(transport: Transport, matrix: Tensor, rows: Sequence[int], layout: Layout) -> Tensor:
@@ -31,22 +30,22 @@ def gather_and_multiply(
     matrix: Tensor,
     rows: Sequence[int],
     layout: Layout,
-    weight: Factor,
+    weight: Operand,
     bias: Tensor | None,
     accumulate: str,
 ) -> tuple[Tensor, Tensor]:
     """What `gather` gives, and its product with `weight.T`."""
     message, chunks = _outgoing(transport, matrix, rows, layout)
-    out = matrix.new_empty((len(message), shape_of(weight)[0]), dtype=layout.dtype)
+    out = matrix.new_empty((len(message), weight.shape[0]), dtype=layout.dtype)
     is_one_kernel = (
-        isinstance(weight, Operand)
+        weight.pattern is None
         and bias is None
         and len(set(rows)) == 1
         and ops.is_direct(matrix, weight.data)
         and feeds_kernel(transport, layout, weight.scaling, accumulate)
     )
     with transport.gather(chunks) as (wait, signals):
-        if is_one_kernel and signals is not None and isinstance(weight, Operand):
+        if is_one_kernel and signals is not None:
             whole, pivot = layout.operand(message), transport.rank
             signalled.multiply(whole, weight, out, signals, pivot, transport.timeout, accumulate)
         else:
@@ -69,7 +68,7 @@ def feeds_kernel(transport: Transport, layout: Layout, weight: Scaling, accumula
 
 def multiply_and_scatter(
     transport: Transport,
-    products: Sequence[tuple[Operand, Factor]],
+    products: Sequence[tuple[Operand, Operand]],
     rows: Sequence[int],
     dtype: torch.dtype,
     result: torch.dtype,
@@ -79,8 +78,7 @@ def multiply_and_scatter(
 
     Terms travel in `dtype`, and are added in rank order whoever arrived first.
     """
-    signalled.raise_if_expired(transport.device)
-    columns, starts = shape_of(products[0][1])[0], [0, *itertools.accumulate(rows)]
+    columns, starts = products[0][1].shape[0], [0, *itertools.accumulate(rows)]
 
     def partial(owner: int) -> Tensor:
         span, terms = slice(starts[owner], starts[owner + 1]), []
@@ -89,11 +87,34 @@ def multiply_and_scatter(
             multiply_into(signalled.rows_of(a, span), b, None, terms[-1], accumulate)
         return terms[0] if len(terms) == 1 else ops.sum_in_order(terms, dtype)
 
+    return scatter(transport, partial, rows, columns, dtype, result)
+
+
+def scatter(
+    transport: Transport,
+    partial: Callable[[int], Tensor],
+    rows: Sequence[int],
+    columns: int,
+    dtype: torch.dtype,
+    result: torch.dtype,
+) -> Tensor:
+    """The sum of the terms that the ranks' `partial` gives for this rank."""
+    signalled.raise_if_expired(transport.device)
     with transport.scatter(rows, columns, dtype) as (send, receive):
         for destination in transport.peers:
             send(destination, partial(destination))
         partials = {transport.rank: partial(transport.rank)} | receive()
         return ops.sum_in_order([partials[rank] for rank in range(transport.size)], result)
+
+
+def multiply_into(
+    a: Operand, b: Operand, bias: Tensor | None, out: Tensor, accumulate: str
+) -> None:
+    is_plain = bias is None and b.pattern is None and a.data.dtype == b.data.dtype == out.dtype
+    if is_plain and ops.is_direct(out):
+        torch.mm(a.data, b.data.T, out=out)
+    else:
+        ops.matmul_nt_into(a, b, bias, out, accumulate)
 
 
 def _outgoing(

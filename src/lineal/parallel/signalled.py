@@ -9,8 +9,8 @@ from torch import Tensor
 from lineal import kernels, ops
 from lineal.core.formats import ACCUMULATIONS, require_choice
 from lineal.core.operand import Operand
+from lineal.ops.tensors import QuantizedTensor, check_product, check_product_out, rowwise_operand
 from lineal.parallel.eager import eager
-from lineal.tensors import QuantizedTensor, check_product, check_product_out, rowwise_operand
 
 _POLL_SECONDS = 1e-4
 _expired: dict[torch.device, Tensor] = {}
@@ -52,9 +52,9 @@ def async_matmul_nt(
     raise_if_expired(device)
 
     inputs = (left.data, left.scale, right.data, right.scale, signals)
-    if out is not None and out.is_contiguous() and not ops._overlaps(out, inputs):
+    if out is not None and out.is_contiguous() and not ops.overlaps(out, inputs):
         multiply(left, right, out, signals, pivot, timeout, accumulate)
-        ops._mark_written(out)
+        ops.mark_written(out)
         return out
     product = torch.empty(shape, dtype=a.dtype if out is None else out.dtype, device=device)
     multiply(left, right, product, signals, pivot, timeout, accumulate)
@@ -113,7 +113,7 @@ def multiply(
 
 def rows_of(operand: Operand, rows: slice) -> Operand:
     """Some rows of an operand. It is a view, unless a block of scales spans several rows."""
-    data, scale, scaling = operand
+    data, scale, scaling, _ = operand
     if scale is not None and scaling.rows > 1:
         scale, scaling = scale.repeat_interleave(scaling.rows, 0), scaling._replace(rows=1)
         scale = scale[: len(data)]

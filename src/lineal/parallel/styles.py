@@ -1,6 +1,6 @@
 """`ColumnParallel` and `RowParallel`, for torch's `parallelize_module`."""
 
-from typing import Literal, cast
+from typing import Literal
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -8,16 +8,13 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ParallelStyle
 
 from lineal.core.formats import require_choice
-from lineal.core.recipe import Recipe
 from lineal.nn import selection
-from lineal.nn.frozen import FrozenLayer
-from lineal.nn.linear import QuantizedLayer, change_class, conv1d_base, make_quantized
-from lineal.nn.sparse import SparseLayer
+from lineal.nn.linear import conv1d_base, held_by, make_quantized
 from lineal.nn.sparse_weight import is_packed
 from lineal.parallel import sparsity
 from lineal.parallel.choice import TRANSPORTS, transport_for
-from lineal.parallel.layer import ParallelLayer, Sharding, device_of
 from lineal.parallel.replicas import distributed
+from lineal.parallel.sharding import Sharding, device_of
 from lineal.parallel.sharing import COLUMN_MARK
 
 
@@ -44,13 +41,12 @@ class Style(ParallelStyle):
         require_shardable("the module", module, is_column, device_mesh.size())
         if self._sequence_dim is not None:
             transport_for(device_mesh.get_group(), device, self._transport)
-        blocks = None
-        if isinstance(module, SparseLayer):
+        layer, pattern = make_quantized(module), None
+        if layer._pattern is not None:
             axis = 0 if is_column else 1
-            blocks = sparsity.cut(module, axis, device_mesh, device, self.src_data_rank)
+            pattern = sparsity.cut(module, axis, device_mesh, device, self.src_data_rank)
             sparsity.unpack_in_place(module)
-        layer = _as_parallel(module)
-        rows, columns = layer._matrix().shape
+        rows, columns = layer.weight.shape[:: -1 if layer._stores_transposed else 1]
         placement = Shard(0 if is_column != layer._stores_transposed else 1)
         layer.weight = distributed(layer.weight, device_mesh, placement, self.src_data_rank)
         if layer.bias is not None:
@@ -64,7 +60,7 @@ class Style(ParallelStyle):
             sequence_dim=self._sequence_dim,
             whole_features=self._whole_features,
             transport=self._transport,
-            sparsity=blocks,
+            pattern=pattern,
         )
         return layer
 
@@ -120,23 +116,13 @@ def require_shardable(name: str, module: nn.Module, is_column: bool, ranks: int)
     if not isinstance(module, nn.Linear) and not conv1d_base(type(module)):
         raise TypeError(f"{name} is a {type(module).__name__}; only linear layers can be sharded")
     obstacle = selection.obstacles(module).get(module)
-    if isinstance(module, FrozenLayer):
-        obstacle = "it is frozen; parallelize the model that it came from, and use reuse_weights"
-    elif any(isinstance(parameter, DTensor) for parameter in module.parameters()):
+    if any(isinstance(parameter, DTensor) for parameter in module.parameters()):
         obstacle = "it is sharded already; parallelize once, and before fully_shard"
-    elif isinstance(module, SparseLayer):
+    elif vars(module).get("_pattern") is not None:
         obstacle = sparsity.cut_obstacle(module, 0 if is_column else 1, ranks)
     elif is_packed(module.weight):
         obstacle = "its weight is a sparse tensor; call lineal.sparse.sparsify on the model first"
-    elif "weight" not in module._parameters:
+    elif held_by(module) is None:
         obstacle = "its weight is computed from other tensors"
     if obstacle is not None:
         raise ValueError(f"{name} cannot be sharded: {obstacle}")
-
-
-def _as_parallel(module: nn.Module) -> ParallelLayer:
-    """Change the class in place, as `convert` does."""
-    if not isinstance(module, QuantizedLayer):
-        make_quantized(module, Recipe("none"))
-    change_class(cast(QuantizedLayer, module), ParallelLayer)
-    return cast(ParallelLayer, module)

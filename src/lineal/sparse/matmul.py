@@ -8,9 +8,10 @@ from torch import Tensor
 from lineal.core.formats import require_float_tensor
 from lineal.core.pattern import Pattern
 from lineal.core.recipe import as_recipe
+from lineal.nn import chain
 from lineal.nn.bsr import patterns
-from lineal.nn.functional import sparse_linear
 from lineal.nn.sparse_weight import is_packed, unpack
+from lineal.nn.weight import weight_of
 
 
 def bsr_dense_mm(bsr: Tensor, dense: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -36,7 +37,7 @@ def bsr_dense_mm(bsr: Tensor, dense: Tensor, *, out: Tensor | None = None) -> Te
 
 
 def _product(blocks: Tensor, pattern: Pattern, dense: Tensor) -> Tensor:
-    return sparse_linear(dense.mT, blocks, pattern, None, as_recipe("none")).mT
+    return chain.run(dense.mT, [weight_of(blocks, None, as_recipe("none"), pattern)]).mT
 
 
 def _batched_product(bsr: Tensor, dense: Tensor, batch: torch.Size) -> Tensor:

@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
+from lineal.core.blocks import Block, checked_block, nonzero_blocks, pattern_on, to_blocks
 from lineal.core.formats import require_float_tensor
 from lineal.core.pattern import BLOCK_SIZES
-from lineal.core.sparse_reference import to_blocks
 from lineal.nn import bsr
-from lineal.nn.blocks import Block, checked_block, nonzero_blocks, pattern_on
 from lineal.nn.sparse_weight import PackedWeight, is_packed, unpack, wrap
 
 DEFAULT_BLOCK = 64

@@ -10,11 +10,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lineal.core.sparse_reference import block_grid, to_blocks
+from lineal.core.blocks import Block, block_grid, checked_block, pattern_on, to_blocks
 from lineal.nn import selection
-from lineal.nn.blocks import Block, checked_block, pattern_on
 from lineal.nn.linear import conv1d_base, require_module
-from lineal.nn.sparse import layer_pattern
+from lineal.nn.sparsity import pattern_of
 from lineal.sparse.sparsification import matrix_of, pack_layers, require_packable, unpackable
 
 STATE_VERSION = 1
@@ -301,7 +300,7 @@ def _targets(
         name = layers[layer][0] or "the layer"
         if layer in left and include is None:
             continue
-        if layer in left or layer_pattern(layer) is not None:
+        if layer in left or pattern_of(layer) is not None:
             reason = left.get(layer, "it is packed already")
             raise ValueError(f"{name} cannot be pruned: {reason}; name it in skip=")
         require_packable(layer, name, block)

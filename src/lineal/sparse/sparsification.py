@@ -8,16 +8,26 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from lineal.core.blocks import (
+    Block,
+    checked_block,
+    nonzero_blocks,
+    pattern_on,
+    require_block_fits,
+    sparse_operand,
+    to_blocks,
+)
 from lineal.core.formats import require_float_tensor
 from lineal.core.pattern import Pattern
-from lineal.core.sparse_reference import to_blocks
-from lineal.model.conversion import NOTE, SPARSE_NOTE, Model, hook_bypassed_layers
-from lineal.nn import selection
-from lineal.nn.blocks import Block, checked_block, nonzero_blocks, pattern_on, require_block_fits
-from lineal.nn.frozen import FrozenLayer
-from lineal.nn.linear import QuantizedLayer, conv1d_base, require_module
-from lineal.nn.sparse import SparseLayer, adopt_packed, follow_checkpoint, make_sparse, refill
+from lineal.core.recipe import as_recipe
+from lineal.core.versions import CheckpointError
+from lineal.model.conversion import Model, adopt_packed, hook_bypassed_layers
+from lineal.nn import selection, sparse_state, state
+from lineal.nn.linear import QuantizedLayer, conv1d_base, make_quantized, require_module
+from lineal.nn.selection import NOTE, SPARSE_NOTE
 from lineal.nn.sparse_weight import is_packed, unpack
+from lineal.nn.sparsity import BLOCKS, HEADER, MASK, PatternKeys, make_sparse, refill
+from lineal.nn.stored import StoredWeight, frozen
 
 
 def sparsify(model: Model, block: Block = 64, *, skip: selection.Globs = ()) -> Model:
@@ -37,7 +47,7 @@ def sparsify(model: Model, block: Block = 64, *, skip: selection.Globs = ()) -> 
         warnings.warn("sparsify found no linear layer in the model", stacklevel=2)
     left = dict.fromkeys(selection.matching(layers, skip, "skip"), "it matches skip=")
     left |= unpackable(model, [layer for layer in layers if layer not in left])
-    chosen = [layer for layer in layers if layer not in left and not isinstance(layer, SparseLayer)]
+    chosen = [layer for layer in layers if layer not in left and not _is_sparse(layer)]
 
     masks, packed = {}, []
     for layer in chosen:
@@ -55,14 +65,47 @@ def sparsify(model: Model, block: Block = 64, *, skip: selection.Globs = ()) -> 
     adopt_packed(packed)
     pack_layers(model, masks, sides)
     for layer in layers:
-        if isinstance(layer, SparseLayer):
+        if _is_sparse(layer):
             continue
         reason = left.get(layer, f"it has no zero block of {sides[0]}x{sides[1]}")
         layer.__dict__[SPARSE_NOTE] = f"not packed: {reason}"
         hooks = [getattr(hook, "hook", None) for hook in layer._load_state_dict_pre_hooks.values()]
         if layer not in left and follow_checkpoint not in hooks:
             layer.register_load_state_dict_pre_hook(follow_checkpoint)
+            PatternKeys((HEADER, MASK, BLOCKS), matrix_of(layer).device, None).attach(layer)
     return model
+
+
+def follow_checkpoint(
+    layer: Any, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
+) -> None:
+    """A hook by which a dense layer turns sparse when it is loaded with a sparse weight.
+
+    Pickles name it, so it keeps its name and module.
+    """
+    if not sparse_state.holds_sparse(state_dict, prefix) or _is_sparse(layer):
+        return
+    converted, weight = isinstance(layer, QuantizedLayer), layer.get_parameter("weight")
+    recipe = layer.recipe if converted else as_recipe("none")
+    try:
+        if type(weight) not in (nn.Parameter, StoredWeight):
+            raise CheckpointError(
+                f"{prefix + BLOCKS} would change the shape of a {type(weight).__name__}; load "
+                "the checkpoint before sharding"
+            )
+        pattern: Any = sparse_state.read_operand(
+            state_dict, prefix, matrix_of(layer).shape, recipe
+        )[3]
+    except CheckpointError as error:
+        rest[-1].append(str(error))
+        return
+    make_sparse(make_quantized(layer), refill(weight, state.zero_blocks(weight, pattern)), pattern)
+    if not converted:  # A converted layer's own, last hook is still to come.
+        state.prepare(layer, state_dict, prefix, metadata)
+
+
+def _is_sparse(layer: nn.Module) -> bool:
+    return vars(layer).get("_pattern") is not None
 
 
 def unpackable(model: nn.Module, candidates: list[nn.Module]) -> dict[nn.Module, str]:
@@ -82,15 +125,13 @@ def unpackable(model: nn.Module, candidates: list[nn.Module]) -> dict[nn.Module,
 
 
 def require_packable(layer: nn.Module, name: str, block: tuple[int, int]) -> None:
-    if isinstance(layer, FrozenLayer):
-        raise ValueError(f"{name} is frozen; make it sparse before lineal.freeze")
     weight = layer._parameters.get("weight")
     if weight is None:
         raise ValueError(
             f"the weight of {name} is computed from other tensors; remove its parametrization "
             "or pruning hook first"
         )
-    if type(weight) is not nn.Parameter:
+    if type(weight) not in (nn.Parameter, StoredWeight):
         raise TypeError(
             f"the weight of {name} is a {type(weight).__name__}, not a plain Parameter; make the "
             "layer sparse before sharding or wrapping its weight"
@@ -114,10 +155,10 @@ def pack_layers(model: nn.Module, masks: dict[nn.Module, Tensor], block: tuple[i
             pattern = pattern_on(weight.device, mask, matrix_of(layer).shape, block)
             patterns[id(weight)], gradient = pattern, weight.grad
             with torch.inference_mode(False):
-                refill(weight, to_blocks(matrix_of(layer), pattern))
+                refill(weight, _kept_blocks(layer, weight, pattern))
                 if gradient is not None:
                     weight.grad = to_blocks(matrix_of(layer, gradient), pattern)
-        make_sparse(layer, weight, patterns[id(weight)])
+        make_sparse(make_quantized(layer), weight, patterns[id(weight)])
         layer.__dict__.pop(NOTE, None)
     hook_bypassed_layers(model)
     for module in model.modules():
@@ -125,6 +166,12 @@ def pack_layers(model: nn.Module, masks: dict[nn.Module, Tensor], block: tuple[i
             m in masks for m in module.modules()
         ):
             module.register_forward_pre_hook(_refuse_stale_wrapper)
+
+
+def _kept_blocks(layer: nn.Module, weight: Tensor, pattern: Pattern) -> Tensor:
+    if isinstance(weight, StoredWeight):
+        return frozen(sparse_operand(weight.operand, pattern), weight.dtype)
+    return to_blocks(matrix_of(layer), pattern)
 
 
 def _require_recipe_fits(layer: nn.Module, block: tuple[int, int]) -> None:

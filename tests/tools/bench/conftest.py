@@ -20,6 +20,7 @@ from lineal.tools.bench import (
     shapes,
     sparse,
     startup,
+    step,
     timing,
 )
 from lineal.tools.bench.contest import Bench
@@ -27,6 +28,11 @@ from lineal.tools.bench.suites import SUITES
 
 SIZES = mlp.Sizes(width=128, hidden=256, tokens=128, few_tokens=4)
 LLAMA = llama.Sizes(128, 256, 2, 1, layers=2, sequences=2, length=16, cached_tokens=8, batches=(2,))
+MODELS = [
+    step.Shape("Qwen", "qwen2", 80, 128, 256, 2, 1, layers=1, sequences=2, length=16),
+    step.Shape("Llama", "llama", 80, 128, 256, 2, 1, layers=1, sequences=1, length=16),
+]
+STEP = step.Sizes(2, 128, 16, MODELS, sparse.Sizes(128, 4, 256, [0.75]))
 TINY = {
     "shapes": partial(shapes.measure, shapes=[(3, 128, 256), (130, 144, 128)]),
     "decode": partial(decode.measure, layers=[(128, 256)]),
@@ -42,6 +48,7 @@ TINY = {
     "parallel": partial(parallel.measure, sizes=async_matmul.Sizes(16, 128, 256), ranks=2),
     "sparse": partial(sparse.measure, sizes=sparse.Sizes(128, 4, 256, [0.75], [0.0])),
     "lora": partial(lora.measure, sizes=lora.Sizes(128, 256, 2, 2, 2, 16, 4)),
+    "step": partial(step.measure, sizes=STEP),
 }
 
 

@@ -4,6 +4,7 @@ import os
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
+from threading import current_thread
 from unittest.mock import Mock
 
 import pytest
@@ -104,6 +105,14 @@ def test_no_suite_inherits_a_process_that_another_has_ruined(
     errors = capsys.readouterr().err
     assert "in raise_ruined" in errors and "KeyError: 'the cause'" in errors
     assert errors.endswith("these suites failed: matmul, block\n")
+
+
+def test_no_suite_inherits_a_process_that_was_profiled(pretend_gpu, suites, monkeypatch):
+    workers = []
+    for name in suites:
+        replace_suite(monkeypatch, suites, name, lambda _: workers.append(current_thread()) or [])
+    assert main(["bench", "mlp", "step", "lora", "--check-only"]) == 0
+    assert workers[0] is workers[1] is not workers[2]
 
 
 def test_check_only_shows_no_figure_and_still_fails_on_a_wrong_result(

@@ -16,7 +16,7 @@ from support import assert_same_bits, every_format
 from tiny_model import byte_tokenizer
 
 import lineal
-from lineal.checkpoint import streaming
+from lineal.tools import streaming
 from lineal.tools.cli.main import main
 
 

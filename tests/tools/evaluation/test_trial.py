@@ -4,10 +4,10 @@ import json
 
 import pytest
 import torch
+from lineal.nn.frozen import FrozenLayer
 from tiny_model import VOCABULARY, save_tiny_model, tiny_model
 
 import lineal
-from lineal.nn.frozen import FrozenLayer
 from lineal.tools.evaluation import layer_sizes, speed
 from lineal.tools.evaluation.rendering import as_json, as_text
 from lineal.tools.evaluation.report import evaluate

@@ -20,7 +20,7 @@ from lineal.kernels.few_rows.pieces import (
     unpack,
 )
 from lineal.kernels.few_rows.quantizer import quantize, row_scales
-from lineal.kernels.launch import Constants, Kernel, Launch, Options
+from lineal.kernels.launch import Constants, Kernel, Options
 from lineal.kernels.plan import FewRowPlan
 
 
@@ -41,7 +41,7 @@ class _Config(Constants):
     rebases: bool
 
 
-def matmul_nt(a: Operand, b: Operand, bias: Tensor | None, out: Tensor, plan: FewRowPlan) -> Launch:
+def matmul_nt(a: Operand, b: Operand, bias: Tensor | None, out: Tensor, plan: FewRowPlan) -> None:
     """`out = a @ b.T + bias`, for aligned rows whose length is a multiple of 16.
 
     An `a` that has a scaling but no scales yet is quantized on the way, to the same bits.
@@ -49,7 +49,7 @@ def matmul_nt(a: Operand, b: Operand, bias: Tensor | None, out: Tensor, plan: Fe
     m, n = out.shape
     config = _config(plan, a.scaling, b.scaling, a.scale is None and a.scaling != UNSCALED)
     tiles = -(-m // plan.tile_m) * -(-n // plan.tile_n)
-    return _MATMUL(
+    _MATMUL(
         *(out.get_device(), tiles, Options(plan.warps, 1, True, plan.registers)),
         *(*_side(a), *_side(b), bias, 0 if bias is None else bias.stride(0), out),
         *(m, n, a.data.shape[1], config),
@@ -66,7 +66,7 @@ def _config(plan: FewRowPlan, a: Scaling, b: Scaling, quantizes: bool) -> _Confi
 
 
 def _side(operand: Operand) -> tuple[object, ...]:
-    data, scale, scaling = operand
+    data, scale, scaling, _ = operand
     stride, step = (0, 0) if scale is None else scale.stride()
     return data, data.stride(0) * data.itemsize, scale, stride, step if scaling.columns else 0
 

@@ -11,10 +11,11 @@ from lineal.kernels.gpu import Gpu
 from lineal.kernels.hopper.kernel import matmul_kernel
 from lineal.kernels.hopper.shared import Config
 from lineal.kernels.hopper.walk import order_of
-from lineal.kernels.launch import Kernel, Options, Tiled
+from lineal.kernels.launch import Kernel, Options
 from lineal.kernels.patterns import pattern_arguments
 from lineal.kernels.plan import HopperPlan
 from lineal.kernels.signals import NO_ARRIVALS, Arrivals
+from lineal.kernels.tape import Tiled
 
 _MATMUL = Kernel(matmul_kernel)
 _LINE = 128
@@ -112,7 +113,7 @@ def _tiled(data: Tensor, rows: int, depth: int, transposed: bool) -> Tiled:
 
 def _scales(operand: Operand) -> tuple[Tensor | None, int, int, int]:
     """The fields of a `Vector`, with strides of 0 where the scales do not vary."""
-    _, scale, scaling = operand
+    _, scale, scaling, _ = operand
     if scale is None:
         return None, 0, 0, 0
     row_stride, step = scale.stride()

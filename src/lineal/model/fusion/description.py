@@ -2,13 +2,11 @@
 
 from torch import nn
 
-from lineal.core.recipe import activation_scaling
-from lineal.model.fusion.groups import Group, child
+from lineal.model.fusion.groups import Group, child, scaling_of, taker_obstacle
 from lineal.model.fusion.modules import NOTE, FusedModule
 from lineal.model.fusion.units import is_linear, looks_like_norm
-from lineal.nn.fused_checks import layer_obstacle
-from lineal.nn.fused_mlp import GatedMlp
-from lineal.nn.fused_norm import Norm
+from lineal.nn.mlp import GatedMlp
+from lineal.nn.norm import Norm
 
 
 def describe_layers(model: nn.Module) -> dict[nn.Module, str]:
@@ -21,7 +19,7 @@ def describe_layers(model: nn.Module) -> dict[nn.Module, str]:
         if isinstance(unit, GatedMlp) and reason is None:
             for role in ("gate", "up", "down"):
                 layer = child(module, (getattr(unit, role),))
-                units[layer] = f"{role} of a fused {unit.activation} MLP"
+                units[_base(layer)] = f"{role} of a fused {unit.activation} MLP"
             continue
         if reason is not None:
             units |= dict.fromkeys(
@@ -30,6 +28,7 @@ def describe_layers(model: nn.Module) -> dict[nn.Module, str]:
         is_active = isinstance(module, FusedModule) and module._is_as_traced()
         for group in module._fusion.groups if is_active else ():  # type: ignore[union-attr]
             for layer, (shares, note) in _group_notes(module, group).items():
+                layer = _base(layer)
                 # The outermost group that shares is the one in use.
                 if layer not in sharing and (shares or layer not in inputs):
                     inputs[layer] = note
@@ -49,6 +48,10 @@ def describe_norms(model: nn.Module) -> dict[str, str | None]:
         for name, (module, unit, reason) in units.items()
         if isinstance(unit, Norm) or (reason is not None and looks_like_norm(module))
     }
+
+
+def _base(layer: nn.Module) -> nn.Module:
+    return getattr(layer, "base_layer", layer)
 
 
 def _unit(module: nn.Module) -> tuple[GatedMlp | Norm | None, str | None]:
@@ -76,11 +79,11 @@ def _group_notes(parent: nn.Module, group: Group) -> dict[nn.Module, tuple[bool,
         return dict.fromkeys(layers, (False, f"input not shared: {reason}"))
     takers = group.takers(parent)
     notes = {
-        layer: (False, f"input not shared: it {layer_obstacle(layer) or 'has another format'}")
+        layer: (False, f"input not shared: it {taker_obstacle(layer) or 'has another format'}")
         for layer in layers
         if layer not in takers
     }
-    if takers and group.norm is not None and activation_scaling(takers[0]._recipe).rows == 1:
+    if takers and group.norm is not None and scaling_of(takers[0]).rows == 1:
         unit, reason = _unit(child(parent, group.norm))
         if unit is not None and reason is None:
             return notes | dict.fromkeys(

@@ -5,10 +5,18 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from lineal.core.formats import UNSCALED, Scaling
 from lineal.core.recipe import activation_scaling
 from lineal.model.fusion.tracing import Path, Ref, Step, Trace
-from lineal.model.fusion.units import is_linear, looks_like_norm
-from lineal.nn.fused_checks import has_global_hooks, intercepts_input, is_hooked, layer_obstacle
+from lineal.model.fusion.units import holds_linear, looks_like_norm
+from lineal.nn.hooks import (
+    base_of,
+    has_global_hooks,
+    intercepts_input,
+    is_hooked,
+    layer_obstacle,
+    own_forward,
+)
 from lineal.nn.shared_input import SharedInput
 
 _METADATA = ("shape", "dtype", "device", "ndim", "is_cuda", "requires_grad")
@@ -44,16 +52,34 @@ class Group(NamedTuple):
     def takers(self, parent: nn.Module) -> list[Any]:
         """The readers that quantize alike, as the first of them to take a quantized input does."""
         layers = [child(parent, path) for path in self.readers]
-        able = [layer for layer in layers if layer_obstacle(layer) is None]
-        scalings = [activation_scaling(layer._recipe) for layer in able]
+        able = [layer for layer in layers if taker_obstacle(layer) is None]
+        scalings = [scaling_of(layer) for layer in able]
         return [layer for layer, kind in zip(able, scalings, strict=True) if kind == scalings[0]]
 
 
+def scaling_of(layer: nn.Module) -> Scaling:
+    base = base_of(layer)
+    return activation_scaling(base._recipe, sparse=base._pattern is not None)
+
+
+def taker_obstacle(layer: nn.Module) -> str | None:
+    """Why this module cannot be handed an input that is quantized already."""
+    if (reason := layer_obstacle(layer)) is not None:
+        return reason
+    base = base_of(layer)
+    if scaling_of(layer) is UNSCALED:
+        return "does not quantize its input"
+    if base._input_rule is not None:
+        return "has its own rule for its input"
+    if base._sharding is not None and base._sharding.sequence_dim is not None:
+        return "gathers its input, once for all its readers"
+    return None
+
+
 def _only_reads(layer: nn.Module) -> bool:
-    """Whether this layer's forward is torch's or lineal's, and so leaves its input as it is."""
-    forward = type(layer).forward
-    return is_linear(layer) and (
-        forward is nn.Linear.forward or forward.__module__.startswith("lineal.")
+    """Whether its forward is torch's, peft's or lineal's, and so leaves its input as it is."""
+    return not own_forward(layer) or (
+        hasattr(layer, "lora_A") and not own_forward(layer.get_submodule("base_layer"))
     )
 
 
@@ -64,7 +90,7 @@ def members(parent: nn.Module, groups: tuple[Group, ...]) -> dict[nn.Module, Sha
         takers = [] if group.obstacle(parent) else group.takers(parent)
         if takers:
             norms = [] if group.norm is None else [child(parent, group.norm)]
-            shared = SharedInput(len(takers), activation_scaling(takers[0]._recipe))
+            shared = SharedInput(len(takers), scaling_of(takers[0]))
             found |= dict.fromkeys(takers + norms, shared)
     return found
 
@@ -85,9 +111,9 @@ def find_groups(module: nn.Module) -> tuple[Group, ...]:
     children = list(module.children())
     near = [*children, *(grandchild for each in children for grandchild in each.children())]
     has_norm = any(looks_like_norm(each) for each in children)
-    if sum(map(is_linear, children)) < 2 and not (has_norm and any(map(is_linear, near))):
+    if sum(map(holds_linear, children)) < 2 and not (has_norm and any(map(holds_linear, near))):
         return ()
-    trace = Trace(module, lambda each: is_linear(each) or looks_like_norm(each))
+    trace = Trace(module, lambda each: holds_linear(each) or looks_like_norm(each))
     return tuple(
         group
         for group in _runs(module, trace)
@@ -103,7 +129,7 @@ def _runs(module: nn.Module, trace: Trace) -> Iterator[Group]:
         is_call = step.operation == "call" and len(step.arguments) == 2
         path, x = step.arguments if is_call else ((), None)
         callee = _registered(module, path) if is_call else None
-        if is_linear(callee) and isinstance(x, Ref):
+        if holds_linear(callee) and isinstance(x, Ref):
             readers, norm = runs.get(x, Group((), None))
             runs[x] = Group((*readers, path), norm)
             continue

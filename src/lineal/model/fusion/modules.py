@@ -5,15 +5,14 @@ import warnings
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils import parametrize
 
+from lineal.core.versions import FORMAT_VERSION, require_known_version
 from lineal.model.fusion.groups import Group, find_groups, members
 from lineal.model.fusion.tracing import PLAIN_FORWARD, plain_forward
 from lineal.model.fusion.units import Verified, verify
-from lineal.nn import state
-from lineal.nn.fused_checks import is_ordinary
-from lineal.nn.fused_mlp import GatedMlp
+from lineal.nn.hooks import is_ordinary
 from lineal.nn.linear import quantized_layers
 from lineal.nn.shared_input import Scope
 
@@ -84,7 +83,7 @@ class FusedModule(nn.Module):
         if "_plain_class" not in type(self).__dict__:
             return super().__reduce_ex__(protocol)  # type: ignore[return-value]
         attributes = {key: item for key, item in self.__getstate__().items() if key != "_fusion"}
-        return _new_module, (self._plain_class, state.FORMAT_VERSION), attributes
+        return _new_module, (self._plain_class, FORMAT_VERSION), attributes
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         """No proof is stored: the class's code may be another by the time a pickle is loaded."""
@@ -107,8 +106,9 @@ def _class_for(plain_class: Any, traced: Any) -> type[FusedModule]:
         if own_forward is not traced:
             return own_forward(self, *args, **kwargs)
         if verified is not None and len(args) + len(kwargs) == 1:
-            x = args[0] if args else kwargs.get(verified.argument)
-            y = _run(self, verified, x) if is_ordinary(x) else None
+            x: Any = args[0] if args else kwargs.get(verified.argument)
+            is_proven = is_ordinary(x) and verified.change(self) is None
+            y = verified.unit.run(self, x) if is_proven else None
             if y is not None:
                 return y
         if not groups or torch.compiler.is_compiling():
@@ -121,14 +121,7 @@ def _class_for(plain_class: Any, traced: Any) -> type[FusedModule]:
     return type(plain_class.__name__, (FusedModule, plain_class), attributes)
 
 
-def _run(module: nn.Module, verified: Verified, x: Any) -> Tensor | None:
-    unit = verified.unit
-    if isinstance(unit, GatedMlp) and unit.leaves_to_children(module, x):
-        return None
-    return unit.run(module, x) if verified.change(module) is None else None
-
-
 def _new_module(plain_class: type, version: int) -> Any:
     """Pickles name this function, so it keeps its name, module and arguments."""
-    state.require_known_version(version, "this pickled module")
+    require_known_version(version, "this pickled module")
     return object.__new__(_fused_class(plain_class))

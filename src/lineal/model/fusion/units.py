@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lineal import fused_ops
-from lineal.core import fused_reference
+from lineal import ops
+from lineal.core import reference
 from lineal.core.formats import FLOAT_DTYPES
 from lineal.model.fusion.tracing import (
     Fact,
@@ -21,10 +21,10 @@ from lineal.model.fusion.tracing import (
     is_constant,
     plain_forward,
 )
-from lineal.nn.fused_checks import is_hooked
-from lineal.nn.fused_mlp import GatedMlp
-from lineal.nn.fused_norm import Norm
+from lineal.nn.hooks import is_hooked
 from lineal.nn.linear import conv1d_base
+from lineal.nn.mlp import GatedMlp
+from lineal.nn.norm import Norm
 
 Unit = GatedMlp | Norm
 _Candidates = Iterator[tuple[Unit, Callable[[], object]]]
@@ -67,7 +67,7 @@ def _is_same(found: Any, value: object) -> bool:
 
 def looks_like_mlp(module: nn.Module) -> bool:
     layers = [child for child in module.children() if _has_state(child)]
-    return len(layers) == 3 and all(_holds_linear(layer) for layer in layers)
+    return len(layers) == 3 and all(holds_linear(layer) for layer in layers)
 
 
 def looks_like_norm(module: nn.Module) -> bool:
@@ -81,8 +81,8 @@ def verify(module: nn.Module) -> Verified | str | None:
         kind, candidates = "gated MLP", _mlps
     elif looks_like_norm(module) and not isinstance(module, nn.Linear):
         kind, candidates = "RMSNorm", _norms
-        if next(module.parameters()).shape[0] > fused_ops.WIDEST_NORM:
-            return f"it is wider than {fused_ops.WIDEST_NORM}"
+        if next(module.parameters()).shape[0] > ops.WIDEST_NORM:
+            return f"it is wider than {ops.WIDEST_NORM}"
     else:
         return None
     try:
@@ -124,22 +124,22 @@ def _has_state(module: nn.Module) -> bool:
     return next(itertools.chain(module.parameters(), module.buffers()), None) is not None
 
 
-def _holds_linear(module: nn.Module) -> bool:
+def holds_linear(module: nn.Module | None) -> bool:
     """Whether this is a linear layer or the wrapper of one, which may yet be taken off."""
-    return is_linear(module) or is_linear(module._modules.get("base_layer"))
+    return is_linear(module) or is_linear(getattr(module, "base_layer", None))
 
 
 def _mlps(trace: Trace) -> _Candidates:
     def formula(unit: GatedMlp) -> Tensor:
         x = trace.inputs[0]
         gate, up = trace.record("call", ((unit.gate,), x)), trace.record("call", ((unit.up,), x))
-        hidden = fused_reference.activate(gate, unit.activation) * up
+        (hidden,) = reference.gated(gate, up, None, unit.activation)
         return trace.record("call", ((unit.down,), hidden))
 
     called = [arguments[0][0] for arguments in trace.arguments_of("call")]
     if len(set(called)) == len(called) == 3:
         for gate, up in itertools.permutations(called[:2]):
-            for activation in fused_reference.ACTIVATIONS:
+            for activation in reference.ACTIVATIONS:
                 unit = GatedMlp(gate, up, called[2], activation)
                 yield unit, partial(formula, unit)
 

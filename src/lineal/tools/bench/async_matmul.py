@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lineal.core.formats import FORMATS
+from lineal.ops.tensors import QuantizedTensor, matmul_nt
 from lineal.parallel import async_matmul_nt
 from lineal.parallel.message import Layout
-from lineal.tensors import QuantizedTensor, matmul_nt
 from lineal.tools.bench import async_model, peers
 from lineal.tools.bench.checks import (
     Check,

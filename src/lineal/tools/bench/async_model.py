@@ -16,7 +16,7 @@ from lineal.core.formats import FORMATS, UNSCALED, Scaling
 from lineal.core.operand import Operand, plain
 from lineal.parallel import signalled
 from lineal.parallel.message import Layout
-from lineal.parallel.weights import multiply_into
+from lineal.parallel.schedule import multiply_into
 from lineal.tools.bench.checks import (
     Check,
     bits_check,

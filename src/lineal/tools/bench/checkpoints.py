@@ -29,7 +29,7 @@ from lineal.tools.bench.checks import WrongResult
 _IMPORTS = (
     "transformers.models.llama.modeling_llama",
     "lineal.checkpoint.loading",
-    "lineal.checkpoint.streaming",
+    "lineal.tools.streaming",
     "lineal.tools.cli.main",
 )
 _HEADER = ("work", "layers", "read, MiB", "largest shard", "peak", "peak / shard", "peak / read")

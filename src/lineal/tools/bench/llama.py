@@ -41,7 +41,7 @@ SIZES = Sizes()
 
 def decoder(sizes: Sizes, device: torch.device) -> Any:
     """transformers' Llama in bf16, with random weights and no head."""
-    transformers = _transformers()
+    transformers = import_transformers()
     config = transformers.LlamaConfig(
         vocab_size=4,
         hidden_size=sizes.width,
@@ -84,7 +84,7 @@ def prefill(model: nn.Module, x: Tensor, *, cache: bool) -> list[Tensor]:
 
 def filled_cache(bench: Bench, model: Any, sizes: Sizes, batch: int) -> Any:
     """A static cache of random keys and values, with room for one more token."""
-    cache = _transformers().StaticCache(model.config, max_cache_len=sizes.cached_tokens)
+    cache = import_transformers().StaticCache(model.config, max_cache_len=sizes.cached_tokens)
     shape = (batch, sizes.key_value_heads, sizes.cached_tokens - 1, sizes.width // sizes.heads)
     for index in range(sizes.layers):
         cache.update(bench.normal(*shape), bench.normal(*shape), index)
@@ -124,7 +124,7 @@ def _trained(model: nn.Module) -> dict[str, Tensor]:
     return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
 
-def _transformers() -> Any:
+def import_transformers() -> Any:
     try:
         return importlib.import_module("transformers")
     except ModuleNotFoundError as error:

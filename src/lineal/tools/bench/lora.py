@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lineal.model.conversion import convert, freeze
+from lineal.model.conversion import convert
 from lineal.model.explanation import explain
+from lineal.model.freezing import freeze
 from lineal.model.fusion.modules import fuse
 from lineal.tools.bench import llama
 from lineal.tools.bench.checks import SEGMENT, Check, require_all
@@ -103,10 +104,7 @@ def _with_adapters(sizes: Sizes, device: torch.device) -> Any:
 
 def _contenders(model: Any) -> dict[str, nn.Module]:
     integration = importlib.import_module("lineal.integrations.peft")
-    adapted = deepcopy(model)
-    for layer in adapted.modules():
-        if hasattr(layer, "base_layer"):
-            layer.__class__ = integration.FrozenLora
+    adapted = integration.adapt(deepcopy(model))
     frozen = freeze(convert(deepcopy(model), "fp8"))
     fused = fuse(integration.adapt(deepcopy(frozen)))
     if any(explain(fused).norms.values()):

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from lineal.core.formats import FORMATS
 from lineal.core.operand import Operand, scale_of
-from lineal.tensors import QuantizedTensor, matmul_nt
+from lineal.ops.tensors import QuantizedTensor, matmul_nt
 from lineal.tools.bench import peers
 from lineal.tools.bench.checks import product_check, reference_copy, reference_values
 from lineal.tools.bench.contest import CONTROL, Bench, Case, Contender

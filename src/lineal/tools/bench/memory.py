@@ -6,7 +6,8 @@ from copy import deepcopy
 import torch
 from torch import Tensor, nn
 
-from lineal.model.conversion import convert, freeze
+from lineal.model.conversion import convert
+from lineal.model.freezing import freeze
 from lineal.tools.bench.checks import segment_check
 from lineal.tools.bench.contest import Bench, Case, Entry
 from lineal.tools.bench.mlp import MEASURED_FORMATS, SIZES, Sizes

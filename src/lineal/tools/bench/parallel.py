@@ -16,8 +16,8 @@ from torch._C._distributed_c10d import FileStore
 from torch.multiprocessing.spawn import spawn
 
 from lineal.collectives.groups import resolve_group
+from lineal.ops.tensors import quantize
 from lineal.parallel import all_gather_linear, linear_reduce_scatter
-from lineal.tensors import quantize
 from lineal.tools.bench.async_matmul import SIZES, Sizes
 from lineal.tools.bench.checks import SEGMENT, Check, WrongResult, segment_check
 from lineal.tools.bench.contest import Bench, Case, Contender

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lineal.core.formats import FORMATS
 from lineal.core.operand import scale_of
-from lineal.tensors import quantize
+from lineal.ops.tensors import quantize
 from lineal.tools.bench import peers
 from lineal.tools.bench.checks import bits_check, reference_copy, require_all
 from lineal.tools.bench.contest import CONTROL, Bench, Case, Contender, Entry

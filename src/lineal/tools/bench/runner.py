@@ -36,10 +36,13 @@ class Runner:
             progress(f"starting a new process, since the last one is unusable: {error}")
             self._replace_worker()
         try:
-            return self._worker.submit(_measure, suite, self._timed).result()
+            cases = self._worker.submit(_measure, suite, self._timed).result()
         except Exception:
             self._replace_worker()
             raise
+        if SUITES[suite].profiles:
+            self._replace_worker()
+        return cases
 
     def _replace_worker(self) -> None:
         self._worker.shutdown()

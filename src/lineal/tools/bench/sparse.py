@@ -11,15 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lineal import ops, sparse_ops
-from lineal.core import sparse_reference
+from lineal import ops
+from lineal.core.blocks import pattern_on, sparse_operand, to_blocks
 from lineal.core.formats import FORMATS, UNSCALED
 from lineal.core.operand import Operand, scale_of
 from lineal.core.pattern import Pattern
 from lineal.kernels import describe_sparse_matmul
 from lineal.kernels.gpu import gpu_of
 from lineal.kernels.plan import Product, dense_is_faster, plan_sampled
-from lineal.nn.blocks import pattern_on
 from lineal.sparse import pack, sparsify
 from lineal.tools.bench.checks import (
     product_check,
@@ -81,12 +80,7 @@ def measure(bench: Bench, sizes: Sizes = SIZES) -> list[Case]:
     dense_eager, dense_captured = _training(DENSE, x, dy, dense, None)
     dense_decoding, dense_bytes = _bf16(bench, DENSE, few, dense), _bytes(x, dense, None)
 
-    def contest(work: str, rows: Tensor, sparsity: float, entrants: list[_Entrant]) -> SparseCase:
-        name = f"{work}, {sparsity:.0%} zero blocks"
-        entries = bench.contest(name, [entrant.contender for entrant in entrants])["entries"]
-        chose_dense = [entrant.contender.name for entrant in entrants if entrant.dense_kernel]
-        return _case(name, entries, work, [len(rows), width, width], sparsity, chose_dense)
-
+    contest = partial(_contest, bench)
     cases: list[Case] = []
     for sparsity in sorted({*sizes.sparsities, *sizes.more_sparsities}):
         weights = {side: _pruned(dense, side, sparsity) for side in BF16_BLOCKS}
@@ -111,6 +105,19 @@ def measure(bench: Bench, sizes: Sizes = SIZES) -> list[Case]:
             held = {DENSE: dense_bytes[part], name: size}
             entries = {key: Entry(status="ok", bytes=value) for key, value in held.items()}
             cases.append(_case(part, entries, MEMORY, [len(x), width, width], sparsity, []))
+    return cases
+
+
+def measure_eager_training(bench: Bench, sizes: Sizes) -> list[Case]:
+    """The eager forward and backward of `measure`, alone."""
+    dense = bench.normal(sizes.features, sizes.features)
+    x, dy = (bench.normal(sizes.tokens, sizes.features) for _ in range(2))
+    dense_eager, _ = _training(DENSE, x, dy, dense, None)
+    cases: list[Case] = []
+    for sparsity in sizes.sparsities:
+        weight = _pruned(dense, LARGE_BLOCK, sparsity)
+        eager, _ = _training(ours("bf16", LARGE_BLOCK), x, dy, *weight)
+        cases.append(_contest(bench, TRAINING, x, sparsity, [dense_eager, eager]))
     return cases
 
 
@@ -155,10 +162,10 @@ def tables(cases: Sequence[Case]) -> list[Table]:
     return [
         _speed_table("Sparse forward, FP8 operands already quantized", forward),
         Table(
-            _title("Sparse forward against PyTorch's BSR and dense FP8", forward),
+            title_with_shape("Sparse forward against PyTorch's BSR and dense FP8", forward),
             ["zero blocks", *_columns(forward)],
             [
-                [f"{name} vs {rival}", *(_speed_cell(case, name, rival) for case in forward)]
+                [f"{name} vs {rival}", *(speed_cell(case, name, rival) for case in forward)]
                 for name, rival in rivals
             ],
         ),
@@ -167,6 +174,15 @@ def tables(cases: Sequence[Case]) -> list[Table]:
         _speed_table("Sparse forward in a CUDA graph", cases_of(cases, DECODING)),
         _memory_table(cases_of(cases, MEMORY)),
     ]
+
+
+def _contest(
+    bench: Bench, work: str, x: Tensor, sparsity: float, entrants: list[_Entrant]
+) -> SparseCase:
+    name, (tokens, width) = f"{work}, {sparsity:.0%} zero blocks", x.shape
+    entries = bench.contest(name, [entrant.contender for entrant in entrants])["entries"]
+    chose_dense = [entrant.contender.name for entrant in entrants if entrant.dense_kernel]
+    return _case(name, entries, work, [tokens, width, width], sparsity, chose_dense)
 
 
 def _case(
@@ -216,8 +232,8 @@ def _fp8(bench: Bench, name: str, x: Tensor, matrix: Tensor, pattern: Pattern | 
         left, right = (Operand(q.data.clone(), scale_of(q).clone(), q.scaling) for q in (a, b))
         if pattern is None:
             return lambda: [ops.matmul_nt(left, right, None, BF16, "precise")]
-        blocks = sparse_reference.sparse_operand(right, pattern)
-        return lambda: [sparse_ops.matmul_nt(left, blocks, None, BF16, "precise")]
+        blocks = sparse_operand(right, pattern)
+        return lambda: [ops.matmul_nt(left, blocks, None, BF16, "precise")]
 
     prepare = _copies(bench, call, a.data, b.data, pattern)
     contender = Contender(name, prepare, product_check(a, b), ours=True)
@@ -261,7 +277,7 @@ def _training(
 
     y, dx, dw = step(_layer(matrix, None))
     if pattern is not None:
-        dw = sparse_reference.to_blocks(dw, pattern).flatten(1)
+        dw = to_blocks(dw, pattern).flatten(1)
     check = segment_check({"the output": y, "the gradient of x": dx, "the weight gradient": dw})
     calls = [partial(step, _layer(matrix, pattern))]
     densely = pattern is not None and _trains_densely(x, pattern)
@@ -304,13 +320,13 @@ def _speed_table(title: str, cases: Sequence[SparseCase]) -> Table:
         [f"{DENSE}, µs", *(time_cell(case["entries"][DENSE]) for case in cases), ""],
         [f"{DENSE} ({CONTROL})", *(ratio_cell(control_ratio(case)) for case in cases), ""],
         *(
-            [name, *(_speed_cell(case, name, DENSE) for case in cases), _even_cell(cases, name)]
+            [name, *(speed_cell(case, name, DENSE) for case in cases), _even_cell(cases, name)]
             for name in names
             if name not in (DENSE, CONTROL)
         ),
     ]
     header = ["zero blocks", *_columns(cases), "break-even"]
-    return Table(_title(f"{title}, as a multiple of {DENSE}", cases), header, rows)
+    return Table(title_with_shape(f"{title}, as a multiple of {DENSE}", cases), header, rows)
 
 
 def _memory_table(cases: Sequence[SparseCase]) -> Table:
@@ -325,7 +341,7 @@ def _memory_table(cases: Sequence[SparseCase]) -> Table:
     )
 
 
-def _title(title: str, cases: Sequence[SparseCase]) -> str:
+def title_with_shape(title: str, cases: Sequence[SparseCase]) -> str:
     note = " (* a dense kernel ran)" if any(case["dense_kernel"] for case in cases) else ""
     return f"{title}; M, N, K = {', '.join(map(str, cases[0]['shape']))}{note}"
 
@@ -334,7 +350,7 @@ def _columns(cases: Sequence[SparseCase]) -> list[str]:
     return [f"{case['sparsity']:.0%}" for case in cases]
 
 
-def _speed_cell(case: SparseCase, name: str, rival: str) -> str:
+def speed_cell(case: SparseCase, name: str, rival: str) -> str:
     return ratio_cell(speedup(case, name, [rival])) + "*" * (name in case["dense_kernel"])
 
 

@@ -17,6 +17,7 @@ from lineal.tools.bench import (
     shapes,
     sparse,
     startup,
+    step,
 )
 from lineal.tools.bench.contest import Bench, Case
 from lineal.tools.bench.tables import Table
@@ -26,6 +27,8 @@ class Suite(NamedTuple):
     measure: Callable[[Bench], list[Case]]
     tables: Callable[[Sequence[Case]], list[Table]]
     by_default: bool = True
+    profiles: bool = False
+    """The profiler stays attached to its process, where it would slow later suites' launches."""
 
 
 SUITES = {
@@ -43,4 +46,5 @@ SUITES = {
     "parallel": Suite(parallel.measure, parallel.tables, by_default=False),
     "sparse": Suite(sparse.measure, sparse.tables),
     "lora": Suite(lora.measure, lora.tables),
+    "step": Suite(step.measure, step.tables, profiles=True),
 }

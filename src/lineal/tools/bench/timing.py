@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch._C._autograd import DeviceType
 
 from lineal.tools.bench.checks import Check, as_bits
 
@@ -53,6 +54,28 @@ def host_timer(calls: Sequence[Call], check: Check, graph: bool) -> Sampler:
             call()
         return (time.perf_counter() - start) * 1e6 / HOST_CALLS
 
+    return sample
+
+
+def working_timer(calls: Sequence[Call], check: Check, graph: bool) -> Sampler:
+    """The time of an eager call's kernels and copies, without the gaps between them."""
+
+    def sample() -> float:
+        torch.cuda.synchronize()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            _one_pass(calls)
+            torch.cuda.synchronize()
+        # The raw events, because `profile.events()` takes longer to build than a step to run.
+        nanoseconds: int = sum(
+            event.duration_ns()
+            for event in profile.profiler.kineto_results.events()
+            if event.device_type() == DeviceType.CUDA and not event.is_user_annotation()
+        )
+        if not nanoseconds:
+            raise RuntimeError("the profiler saw no kernel on the GPU")
+        return nanoseconds / 1e3 / len(calls)
+
+    sample()  # A profiler that does not work fails here, where a contest records it.
     return sample
 
 

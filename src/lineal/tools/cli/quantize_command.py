@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
     require_choice("recipe", arguments.recipe, _RECIPES)
     recipe = Recipe(arguments.recipe, weight_only=arguments.weight_only)
     with quiet_transformers():
-        from lineal.checkpoint.streaming import quantize_folder
+        from lineal.tools.streaming import quantize_folder
 
         with warnings.catch_warnings(record=True) as caught:
             model = quantize_folder(

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from lineal.core.formats import UNSCALED
 from lineal.core.recipe import as_recipe, weight_scaling
-from lineal.model.conversion import convert, freeze
+from lineal.model.conversion import convert
 from lineal.model.explanation import explain
-from lineal.nn.frozen import FrozenLayer
+from lineal.model.freezing import freeze
+from lineal.nn.stored import codes_in
 from lineal.tools.evaluation import speed
 from lineal.tools.evaluation.accuracy import Accuracy, measure_accuracy
 from lineal.tools.evaluation.layer_sizes import LayerShape, estimate_shapes, measure_shapes
@@ -69,14 +70,12 @@ def try_recipe(
 
 def weight_bytes(model: nn.Module) -> int:
     """The Parameters, and the bytes and scales of frozen layers. Shared ones count once."""
-    frozen = {
-        buffer
-        for layer in model.modules()
-        if isinstance(layer, FrozenLayer)
-        for buffer in layer.buffers()
-    }
-    unquantized = sum(parameter.numel() for parameter in model.parameters())
-    return unquantized * _BASELINE_ITEMSIZE + sum(buffer.nbytes for buffer in frozen)
+    return sum(
+        weight.numel() * _BASELINE_ITEMSIZE
+        if (codes := codes_in(weight)) is None
+        else codes._data.nbytes + codes._scale.nbytes
+        for weight in model.parameters()
+    )
 
 
 def _sharing_tensors(model: nn.Module) -> nn.Module:

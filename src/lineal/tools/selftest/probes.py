@@ -7,10 +7,11 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from lineal.core import fused_reference, reference, sparse_reference
+from lineal.core import reference
+from lineal.core.blocks import dense_operand, to_blocks
 from lineal.core.formats import SCALINGS, UNSCALED, Scaling
 from lineal.core.operand import Operand, empty_operand, plain, scale_of, with_aligned_rows
-from lineal.core.pattern import Pattern, SparseOperand, empty_sparse_operand, pattern_of
+from lineal.core.pattern import Pattern, pattern_of
 from lineal.tools.bench.checks import (
     ACCUMULATION_ERROR,
     as_bits,
@@ -89,17 +90,19 @@ class QuantizeBlocksProbe:
 
     def launch(self, backend: ModuleType, device: torch.device) -> Verify:
         pattern, dtype = _pattern((300, 400), self.block, 0.6, device), torch.bfloat16
-        blocks = sparse_reference.to_blocks(_random(*pattern.shape, dtype, device), pattern)
-        got, expected = (empty_sparse_operand(pattern, SCALINGS[self.scaling]) for _ in range(2))
+        blocks = to_blocks(_random(*pattern.shape, dtype, device), pattern)
+        got, expected = (
+            empty_operand(*pattern.shape, SCALINGS[self.scaling], device, pattern) for _ in range(2)
+        )
         values = _poisoned(blocks.shape, dtype, device)
         _poison(got)
-        backend.quantize_sparse(blocks, got)
-        backend.dequantize_sparse(got, values)
+        backend.quantize(blocks, got, None, None)
+        backend.dequantize(got, values)
 
         def verify() -> None:
-            sparse_reference.quantize_sparse(blocks, expected)
+            reference.quantize(blocks, expected, None, None)
             exact = torch.empty_like(values)
-            sparse_reference.dequantize_sparse(expected, exact)
+            reference.dequantize(expected, exact)
             bits_check({"the data": expected.data, "the values": exact})([got.data, values])
 
         return verify
@@ -152,25 +155,25 @@ class MatmulProbe:
             )
         elif self.walk == "sparse":
             blocks = self._sparse(right)
-            backend.sparse_matmul_nt(a, blocks, bias, out, self.accumulate)
-            b = sparse_reference.dense_operand(blocks)
+            backend.matmul_nt(a, blocks, bias, out, self.accumulate)
+            b = dense_operand(blocks)
         else:
             pattern = _pattern((m, n), self.block, self.density, device)
             out = _poisoned((pattern.kept, *self.block), self.dtype, device)
             backend.sampled_matmul_nt(a, b, pattern, out, self.accumulate)
         return lambda: _verify_product(out, a, b, bias, pattern)
 
-    def _sparse(self, matrix: Tensor) -> SparseOperand:
+    def _sparse(self, matrix: Tensor) -> Operand:
         pattern = _pattern((len(matrix), matrix.shape[1]), self.block, self.density, matrix.device)
         if self.transposed:
             pattern = _pattern(pattern.T.shape, pattern.T.block, self.density, matrix.device).T
-            blocks = sparse_reference.to_blocks(matrix.T, pattern.T).mT
+            blocks = to_blocks(matrix.T, pattern.T).mT
         else:
-            blocks = sparse_reference.to_blocks(matrix, pattern)
+            blocks = to_blocks(matrix, pattern)
         if SCALINGS[self.b] == UNSCALED:
-            return SparseOperand(blocks, None, UNSCALED, pattern)
-        operand = empty_sparse_operand(pattern, SCALINGS[self.b])
-        sparse_reference.quantize_sparse(blocks, operand)
+            return plain(blocks, pattern)
+        operand = empty_operand(*pattern.shape, SCALINGS[self.b], matrix.device, pattern)
+        reference.quantize(blocks, operand, None, None)
         return operand
 
 
@@ -195,23 +198,19 @@ class OneLaunchProbe:
         a, b = _operand(x, self.a), _operand(weight, self.b)
         got, expected = (_poisoned((len(x), len(weight)), torch.float32, device) for _ in range(2))
         backend.matmul_nt(a, b, None, expected, "precise")
-        launch = backend.linear_in_one_launch(x, a.scaling, b, None, got, "precise")
-        if launch is None:
+        if not backend.linear_in_one_launch(x, a.scaling, b, None, got, "precise"):
             return lambda: _verify_product(expected, a, b, None, None)
 
         def verify() -> None:
-            again = _poisoned(got.shape, got.dtype, device)
-            addresses = [tensor.data_ptr() for tensor in (x, b.data, scale_of(b), again)]
-            launch.repeater()(got.get_device(), *addresses)
             _verify_product(expected, a, b, None, None)
-            bits_check({"the product": expected, "its repeat": expected})([got, again])
+            bits_check({"the product": expected})([got])
 
         return verify
 
 
 @dataclass(frozen=True)
 class GatedProbe:
-    """Quantize a gated activation, or its two gradients."""
+    """Quantize a gated activation, or its two gradients; and write them unquantized."""
 
     scaling: str
     activation: str = "silu"
@@ -234,15 +233,16 @@ class GatedProbe:
             )
             for _ in range(1 + self.gradients)
         ]
-        if self.gradients:
-            backend.quantize_gated_gradients(dh, gate, up, self.activation, *copies)
-            results = list(fused_reference.gated_gradients(dh, gate, up, self.activation))
-        else:
-            backend.quantize_gated(gate, up, self.activation, *copies)
-            results = [fused_reference.activate(gate, self.activation) * up]
+        source = gate, up, dh if self.gradients else None, self.activation
+        written = [_poisoned(gate.shape, gate.dtype, device) for _ in copies]
+        backend.quantize_gated(*source, copies)
+        backend.write_gated(*source, written)
 
         def verify() -> None:
-            for (rowwise, columnwise), result in zip(copies, results, strict=True):
+            results = reference.gated(*source)
+            for (rowwise, columnwise), values, result in zip(copies, written, results, strict=True):
+                bound = result.abs() * 2.0**-6 + result.abs().amax() * 2.0**-17
+                require_all((values - result).abs() <= bound, "unquantized values are off")
                 _verify_rounded(rowwise, result)
                 if columnwise is not None:
                     _verify_rounded(columnwise, result.T)
@@ -272,7 +272,7 @@ class NormProbe:
         backend.quantize_normed(*source, *got, copy)
 
         def verify() -> None:
-            fused_reference.quantize_normed(*source, *expected, None)
+            reference.quantize_normed(*source, *expected, None)
             for ours, theirs, error in zip(got, expected, (2.0**-6, 2.0**-20), strict=True):
                 require_all((ours - theirs).abs() <= theirs.abs() * error, "values are off")
             if copy is not None:
@@ -340,7 +340,7 @@ def _verify_product(
     if bias is not None:
         exact += bias
     if pattern is not None:
-        exact, bound = (sparse_reference.to_blocks(x, pattern) for x in (exact, bound))
+        exact, bound = (to_blocks(x, pattern) for x in (exact, bound))
     bound += (exact.abs() + bound) * torch.finfo(got.dtype).eps / 2
     require_all((got - exact).abs() <= bound, "elements are outside their bound against float64")
 
@@ -381,7 +381,7 @@ def _poisoned_copy(rows: int, columns: int, scaling: Scaling, device: torch.devi
     return copy
 
 
-def _poison(operand: Operand | SparseOperand) -> None:
+def _poison(operand: Operand) -> None:
     """Fresh memory may hold the right answer of an earlier probe. Set bits are NaN in any float."""
-    for part in (operand.data, scale_of(Operand(*operand[:3]))):
+    for part in (operand.data, scale_of(operand)):
         as_bits(part).zero_().bitwise_not_()

@@ -19,7 +19,7 @@ from lineal.core.formats import (
     require_float_tensor,
     scaling_of,
 )
-from lineal.core.operand import Operand, plain
+from lineal.core.operand import Operand, empty_operand, plain
 
 
 @dataclass(eq=False, repr=False)
@@ -227,7 +227,7 @@ def _shaped(copy: Operand | None, shape: torch.Size) -> Operand | None:
 
 def _as_matrix(copy: Operand, shape: torch.Size, name: str) -> Operand:
     """Undo `_shaped`. Users can replace a copy's tensors, and kernels trust them, so check."""
-    data, scale, scaling = copy
+    data, scale, scaling, _ = copy
     if scaling != UNSCALED:
         _require_part(f"{name}'s data", data, tuple(shape), E4M3)
         _require_part(f"{name}'s scale", scale, _scale_shape(scaling, shape), scaling.scale_dtype)
@@ -274,6 +274,12 @@ def _check_out(out: QuantizedTensor, x: Tensor, format: str, scaling: Scaling) -
         _require_device("out", out.device, "x", x.device)
 
 
+def _empty_like(x: Tensor, scaling: Scaling) -> Operand:
+    if scaling == UNSCALED:
+        return plain(x.new_empty(x.shape))
+    return empty_operand(x.shape[0], x.shape[1], scaling, x.device)
+
+
 def _refill(
     out: QuantizedTensor,
     matrix: Tensor,
@@ -286,13 +292,11 @@ def _refill(
     first = second = None
     if rowwise:
         kept = out.rowwise
-        first = (
-            ops.empty_like(matrix, scaling) if kept is None else _as_matrix(kept, out.shape, "out")
-        )
+        first = _empty_like(matrix, scaling) if kept is None else _as_matrix(kept, out.shape, "out")
     if columnwise:
         kept = out.columnwise
         second = (
-            ops.empty_like(matrix.T, scaling)
+            _empty_like(matrix.T, scaling)
             if kept is None
             else _as_matrix(kept, torch.Size((columns, rows)), "out's columnwise copy")
         )

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from lineal import fused_ops, ops
-from lineal.core.operand import Operand, empty_operand
-from lineal.nn import functional
-from lineal.nn.fused_checks import is_eager_decoding, is_ordinary
+from lineal import ops
+from lineal.core.formats import UNSCALED, Scaling
+from lineal.kernels import replay
+from lineal.kernels.tape import Tensors
+from lineal.nn.chain import autocast_dtype
+from lineal.nn.hooks import is_ordinary
 from lineal.nn.shared_input import shared_by
 
 
@@ -31,19 +33,20 @@ class Norm(NamedTuple):
         weight = self._weight(module)
         if weight is None or not self._takes(x, weight):
             return None
-        needs_autograd = functional._needs_autograd(x, weight)
-        shared = rowwise = None
-        if (needs_autograd or not is_eager_decoding(x)) and ops.is_direct(x, weight):
-            shared = shared_by(module)
-        if shared is not None and shared.scaling.rows == 1:
-            columns = x.shape[-1]
-            rowwise = empty_operand(x.numel() // columns, columns, shared.scaling, x.device)
-        if needs_autograd:
-            out = _RmsNorm.apply(x, weight, self.eps, self.form, rowwise)
+        shared, scaling = shared_by(module, x), UNSCALED
+        if shared is not None and shared.scaling.rows == 1 and ops.is_direct(x, weight):
+            scaling = shared.scaling
+        work = self.eps, self.form, scaling
+        if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
+            out, *copy = _RmsNorm.apply(x, weight, work)
+        elif scaling is not UNSCALED and torch.is_inference_mode_enabled():
+            # Only an ordinary tensor counts its writes, which is how a copy is known to be fresh.
+            with torch.inference_mode(False):
+                out, _, *copy = replay.run(_normed, work, [x, weight])
         else:
-            out, _ = fused_ops.rms_norm(x, weight, self.eps, self.form, rowwise)
-        if shared is not None and rowwise is not None:
-            shared.offer(out, rowwise)
+            out, _, *copy = replay.run(_normed, work, [x, weight])
+        if shared is not None and copy:
+            shared.offer(out, *copy)
         return out
 
     def _weight(self, module: nn.Module) -> Tensor | None:
@@ -57,7 +60,7 @@ class Norm(NamedTuple):
         return (
             is_ordinary(weight)
             and weight.shape == x.shape[-1:]
-            and weight.shape[0] <= fused_ops.WIDEST_NORM
+            and weight.shape[0] <= ops.WIDEST_NORM
             and weight.dtype == x.dtype
             and weight.device == x.device
             and x.is_contiguous()
@@ -69,23 +72,30 @@ class Norm(NamedTuple):
     def _may_be_widened(self, x: Tensor) -> bool:
         """Whether autocast makes torch's own norm return fp32 depends on its version."""
         is_torch_s = self.form == "round-last" and x.dtype != torch.float32
-        return is_torch_s and functional._autocast_dtype(x) is not None
+        return is_torch_s and autocast_dtype(x) is not None
+
+
+def _normed(work: tuple[float, str, Scaling], tensors: list[Tensor]) -> Tensors:
+    return ops.rms_norm(tensors[0], tensors[1], *work)
 
 
 class _RmsNorm(torch.autograd.Function):
     """Saves its input and one number a row, where the step-by-step norm saves fp32 copies."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, eps: float, form: str, rowwise: Operand | None
-    ) -> Tensor:
-        out, inverse_rms = fused_ops.rms_norm(x, weight, eps, form, rowwise)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, work: tuple[float, str, Scaling]) -> Any:
+        out, inverse_rms, *copy = replay.run(_normed, work, [x, weight])
         ctx.save_for_backward(x, weight, inverse_rms)
-        ctx.form, ctx.eps = form, eps
-        return out
+        ctx.eps, ctx.form, _ = work
+        if copy:
+            ctx.mark_non_differentiable(*copy)
+            ctx.set_materialize_grads(False)
+        return out, *copy
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dy: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+        if dy is None:
+            return None, None, None
         x, weight, inverse_rms = ctx.saved_tensors
         needs_dx, needs_dw = ctx.needs_input_grad[:2]
         columns = x.shape[-1]
@@ -109,7 +119,7 @@ class _RmsNorm(torch.autograd.Function):
         return (
             dx.view(x.shape).to(x.dtype) if needs_dx else None,
             dw.to(weight.dtype) if needs_dw else None,
-            *(None, None, None),
+            None,
         )
 
 

@@ -21,10 +21,10 @@ from lineal.checkpoint.stored import is_finite, scale_to_store
 from lineal.core.formats import E4M3, WHOLE, Scaling
 from lineal.core.operand import scale_of
 from lineal.core.recipe import Recipe, weight_scaling
+from lineal.core.versions import CheckpointError
 from lineal.model.conversion import convert
 from lineal.nn.linear import QuantizedLayer
 from lineal.nn.selection import Globs
-from lineal.nn.state import CheckpointError
 
 _STRIP_ELEMENTS = 2**17
 """The CPU's quantizer makes several fp32 copies of what it gets, so it gets a strip at a time."""
@@ -49,7 +49,7 @@ def quantize_folder(
     if architecture.quantization_settings(source):
         raise CheckpointError(f"{name} is already quantized; pass the model that it was made from")
     model = architecture.skeleton(source, trust_remote_code)
-    layers = export.named_layers(convert(model, recipe, skip=skip, include=include), QuantizedLayer)
+    layers = export.named_layers(convert(model, recipe, skip=skip, include=include))
     if not layers:
         raise ValueError("no linear layer is left to quantize; skip fewer of them")
     with source.weights() as weights, staged(folder, force) as stage:

@@ -1,0 +1,61 @@
+"""Cutting quantized matrices and joining them again, without changing a value."""
+
+from collections.abc import Sequence
+
+import torch
+
+from lineal.core import reference
+from lineal.core.blocks import dense_operand, to_blocks
+from lineal.core.formats import E4M3, SCALINGS, WHOLE, Scaling
+from lineal.core.operand import Operand, scale_of
+
+
+def extent(scaling: Scaling, axis: int) -> int:
+    return scaling.columns if axis else scaling.rows
+
+
+def refined(scaling: Scaling, axis: int) -> Scaling:
+    """With a scale of its own for each index along `axis`. Kernels read only the named ones."""
+    rows, columns = (scaling.rows, 1) if axis else (1, scaling.columns)
+    finer = Scaling(f"{rows}x{columns}", rows, columns, scaling.rule)
+    return next((known for known in SCALINGS.values() if known[1:] == finer[1:]), finer)
+
+
+def owns_scales(operand: Operand, axis: int, start: int, stop: int) -> bool:
+    """Whether this range shares no scale with the rest of the matrix."""
+    side, length = extent(operand.scaling, axis), operand.shape[axis]
+    return all(edge in (0, length) or (side and edge % side == 0) for edge in (start, stop))
+
+
+def cut(operand: Operand, axis: int, start: int, stop: int) -> Operand:
+    """A view of a dense operand, but for its scales if the range begins inside their blocks."""
+    scale, scaling = scale_of(operand), operand.scaling
+    side, data = extent(scaling, axis), operand.data.narrow(axis, start, stop - start)
+    if side == WHOLE:
+        return Operand(data, scale, scaling)
+    if start % side and stop > (start // side + 1) * side:
+        index = torch.arange(start, stop, device=scale.device) // side
+        bits = scale.view(torch.uint8 if scaling.power_of_two else torch.int32)
+        return Operand(
+            data, bits.index_select(axis, index).view(scale.dtype), refined(scaling, axis)
+        )
+    return Operand(data, scale.narrow(axis, start // side, -(-(stop - start) // side)), scaling)
+
+
+def join(pieces: Sequence[Operand], axis: int, scaling: Scaling) -> Operand:
+    """One dense operand. Where a block of `scaling` gets several scales, it is rounded again."""
+    pieces = [dense_operand(piece) for piece in pieces]
+    data = torch.cat([piece.data.view(torch.uint8) for piece in pieces], axis).view(E4M3)
+    scales = [reference.scale_per_element(piece).expand(piece.shape) for piece in pieces]
+    return reference.recode(data, torch.cat(scales, axis), scaling)
+
+
+def stacked(operand: Operand) -> Operand:
+    """A sparse operand's blocks one below another, with scales that need no pattern."""
+    data, scale, scaling, pattern = operand
+    if pattern is not None and not scaling.power_of_two:
+        scales = reference.scale_per_element(dense_operand(operand)).expand(pattern.shape)
+        scale, scaling = to_blocks(scales, pattern)[..., :1].contiguous(), SCALINGS["row"]
+    return Operand(
+        data.flatten(0, -2), scale_of(operand._replace(scale=scale)).flatten(0, -2), scaling
+    )

@@ -1,0 +1,97 @@
+"""A layer between its master weight and its stored one."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lineal import ops
+from lineal.core.formats import require_float_tensor
+from lineal.core.operand import Operand
+from lineal.core.recipe import weight_scaling
+from lineal.nn import sparsity, state
+from lineal.nn.functional import is_sharded
+from lineal.nn.linear import QuantizedLayer, held_by, weight_name
+from lineal.nn.sparse_weight import PackedWeight
+from lineal.nn.stored import StoredWeight, frozen
+from lineal.nn.weight import InputRule
+
+
+def require_changeable(name: str, layer: QuantizedLayer, action: str) -> None:
+    """Raise unless the layer's Parameter can be replaced by one of the other kind."""
+    weight = held_by(layer)
+    if weight is None:
+        raise ValueError(
+            f"the weight of {name} is computed from other tensors; remove its parametrization "
+            f"or pruning hook before {action}"
+        )
+    own_mesh = layer._sharding and layer._sharding.mesh
+    for tensor in (weight, *layer._weight_cache.shards.values()):
+        is_ours = is_sharded(tensor) and tensor.device_mesh == own_mesh  # type: ignore[attr-defined]
+        if not is_ours and type(tensor) not in (nn.Parameter, PackedWeight, StoredWeight):
+            raise TypeError(
+                f"the weight of {name} is a {type(tensor).__name__}, which fully_shard or another "
+                f"wrapper manages; call {action} before that"
+            )
+    require_float_tensor(f"the weight of {name}", weight)
+
+
+def quantized(layer: QuantizedLayer, master: Tensor) -> Operand:
+    """The rowwise copy of a layer's plain matrix or kept blocks."""
+    pattern, scaling = sparsity.pattern_of(layer), weight_scaling(layer.recipe)
+    if pattern is not None:
+        pattern = pattern._replace(index=pattern.index.to(master.device))
+    elif layer._stores_transposed:
+        master = master.T
+    return ops.quantize_one(master.detach(), scaling, pattern=pattern)
+
+
+def frozen_weight(layer: QuantizedLayer) -> nn.Parameter:
+    def freeze(master: Tensor) -> Tensor:
+        transposed = layer._stores_transposed and master.dim() == 2
+        return frozen(quantized(layer, master), master.dtype, transposed).detach()
+
+    return _mapped(held_by(layer), freeze, requires_grad=False)
+
+
+def thawed_weight(layer: QuantizedLayer) -> nn.Parameter:
+    return _mapped(held_by(layer), StoredWeight.dequantize, requires_grad=True)
+
+
+def set_weight(layer: QuantizedLayer, weight: nn.Parameter) -> None:
+    layer._weight_cache.clear()
+    setattr(layer, weight_name(layer), weight)
+
+
+def calibrate(layer: QuantizedLayer, rule: InputRule | None, input_scale: Tensor | None) -> None:
+    """Set or remove the rule for a frozen layer's inputs."""
+    layer._input_rule = rule
+    layer._buffers.pop("input_scale", None)
+    if input_scale is not None:
+        with torch.inference_mode(False):
+            layer.register_buffer("input_scale", input_scale.to(layer.weight.device, copy=True))
+
+
+def take_sharded_states(model: nn.Module) -> None:
+    """Let every module of a frozen model load from a trainer that is sharded in any way."""
+    for module in model.modules():
+        hooks = [getattr(hook, "hook", None) for hook in module._load_state_dict_pre_hooks.values()]
+        is_covered = isinstance(module, QuantizedLayer) or state.match_placements in hooks
+        if module._parameters and not is_covered:
+            module.register_load_state_dict_pre_hook(state.match_placements)
+
+
+def _mapped(weight: Any, change: Any, requires_grad: bool) -> nn.Parameter:
+    """A new Parameter with `change` applied to what a rank's shard and a packed tensor hold."""
+
+    def inside(tensor: Any) -> Tensor:
+        if is_sharded(tensor):
+            layout = {"shape": tensor.shape, "stride": tensor.stride()}
+            local = inside(tensor._local_tensor)
+            return type(tensor).from_local(local, tensor.device_mesh, tensor.placements, **layout)
+        if isinstance(tensor, PackedWeight):
+            return PackedWeight(change(tensor._blocks), tensor._pattern())
+        return change(tensor)
+
+    with torch.inference_mode(False), torch.no_grad():
+        return nn.Parameter(inside(weight), requires_grad)

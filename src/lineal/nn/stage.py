@@ -1,0 +1,231 @@
+"""A stage is weights that read one input, with their biases and adapters, and a route.
+
+y = x @ W.T, dx = dy @ W and dW = dy.T @ x, each as a product of suitable copies. Backward keeps
+x as its columnwise copy alone, unless something needs its values.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lineal import ops
+from lineal.core.blocks import require_block_fits
+from lineal.core.formats import UNSCALED, Scaling, require_float_tensor
+from lineal.core.operand import Operand, plain, present
+from lineal.core.recipe import activation_scaling
+from lineal.nn.source import Source
+from lineal.nn.weight import Adapter, Weight
+from lineal.ops.tensors import check_product
+
+
+class Wanted(NamedTuple):
+    """The dtype of each gradient that a weight must get, or None."""
+
+    master: torch.dtype | None
+    bias: torch.dtype | None
+    lora_a: torch.dtype | None
+    lora_b: torch.dtype | None
+
+
+class Products(NamedTuple):
+    """What a route gives in backward."""
+
+    dx: Tensor | None
+    dy_columns: list[Operand]
+    """With `x_columns`, the factors of each weight's gradient, if any is wanted."""
+    x_columns: Operand | None
+    tokens: int
+
+
+class Route:
+    """How a stage's input reaches its weights. This one stays on one device, and tensor
+    parallelism has two that exchange with other ranks on the way."""
+
+    def forward(self, stage: "Stage", x: Source) -> tuple[list[Tensor], Operand | None]:
+        """Each weight's output, and what `backward` needs of x if it quantizes dW's factors."""
+        dtype, accumulate, first = stage.dtype, stage.accumulate, stage.weights[0]
+        is_usual = [weight.form.rule is None for weight in stage.weights]
+        if is_usual == [True] and x.is_written and x.known is None and not stage.quantizes_dw:
+            (matrix,) = x.values()
+            matrix = matrix.to(dtype) if stage.scaling == UNSCALED else matrix
+            rowwise = first.rowwise(dtype)
+            return [ops.linear(matrix, stage.scaling, rowwise, first.bias, dtype, accumulate)], None
+        ((rows, columns),) = stage.copies(x, any(is_usual))
+        outputs = []
+        for weight in stage.weights:
+            rule = weight.form.rule
+            own = present(rows) if rule is None else x.calibrated(rule, weight.input_scale)
+            outputs.append(
+                ops.matmul_nt(own, weight.rowwise(dtype), weight.bias, dtype, accumulate)
+            )
+        return outputs, columns
+
+    def backward(
+        self, stage: "Stage", dy: Source, x: Source, kept: Operand | None, tokens: int
+    ) -> Products:
+        copies, dx = stage.copies(dy, stage.dx is not None), None
+        for weight, (rows, _) in zip(stage.weights, copies, strict=True):
+            if stage.dx is not None:
+                dtype = stage.dtype if weight.form.scaling == UNSCALED else stage.dx
+                turned = weight.columnwise(stage.dtype)
+                term = ops.matmul_nt(present(rows), turned, None, dtype, stage.accumulate)
+                dx = term if dx is None else dx.add_(term)
+        if stage.quantizes_dw:
+            return Products(dx, [present(columns) for _, columns in copies], kept, tokens)
+        if stage.needs_dw:
+            return Products(dx, stage.turned(dy), stage.turned(x)[0], tokens)
+        return Products(dx, [], None, tokens)
+
+    def carry(self, low: Tensor) -> Tensor:
+        """Take an adapter's narrow result from the rows of the input to those of the output."""
+        return low
+
+    def carry_back(self, dlow: Tensor) -> Tensor:
+        return dlow
+
+    def bias_gradient(self, dy: Tensor, dtype: torch.dtype) -> Tensor:
+        return dy.sum(0, dtype=torch.promote_types(dy.dtype, dtype))
+
+    def for_backward(self) -> "Route":
+        """What autograd holds between the passes."""
+        return self
+
+
+LOCAL = Route()
+
+
+def input_scaling(weights: list[Weight]) -> Scaling:
+    is_sparse = any(weight.kept is not None for weight in weights)
+    return activation_scaling(weights[0].form.recipe, sparse=is_sparse)
+
+
+def check_weight(x: Tensor, weight: Weight, casts: bool) -> None:
+    """`x` has the input's width, dtype and device. `casts` says whether autocast is on."""
+    form, master = weight.form, weight.master
+    if master is not None:
+        require_float_tensor("weight", master)
+    held: Any = master if weight.data is None else weight.data
+    check_product(x, held, weight.bias, names=("x", "weight"), right_shape=torch.Size(form.shape))
+    if master is not None and master.dtype != x.dtype and not casts:
+        raise TypeError(
+            f"x is {x.dtype} but weight is {master.dtype}; cast one of them, or use torch.autocast"
+        )
+    if form.block is not None:
+        require_block_fits(form.block, form.recipe)
+
+
+class Stage:
+    """Its weights have one recipe. `dx` is the dtype of the input's gradient, if that is wanted."""
+
+    def __init__(
+        self,
+        weights: list[Weight],
+        wanted: list[Wanted],
+        dx: torch.dtype | None,
+        dtype: torch.dtype,
+        route: Route,
+        flat: bool,
+    ) -> None:
+        self.weights, self.wanted, self.dx, self.dtype = weights, wanted, dx, dtype
+        self.route, self.flat = route, flat
+        recipe, self.scaling = weights[0].form.recipe, input_scaling(weights)
+        self.accumulate = recipe.accumulate
+        self.needs_dw = any(each.master is not None for each in wanted)
+        self.quantizes_dw = (
+            self.needs_dw and recipe.quantize_weight_grad and self.scaling != UNSCALED
+        )
+        self.needs_values = (self.needs_dw and not self.quantizes_dw) or any(
+            each.lora_a is not None for each in wanted
+        )
+        """Whether backward reads the unquantized input."""
+
+    def copies(self, source: Source, rowwise: bool) -> list[tuple[Operand | None, Operand | None]]:
+        return source.copies(self.scaling, rowwise, self.quantizes_dw, self.dtype, self.flat)
+
+    def turned(self, source: Source) -> list[Operand]:
+        """The factors of an unquantized weight gradient."""
+        return [plain(matrix.to(self.dtype).T) for matrix in source.values()]
+
+    def forward(self, x: Source) -> tuple[list[Tensor], list[Tensor | None]]:
+        """The outputs. Then, for `backward`, two tensors and two more for each weight."""
+        if any(w.form.adapter is not None or w.form.rule is not None for w in self.weights):
+            x.values()
+        outputs, kept = self.route.forward(self, x)
+        saved: list[Any] = [None, None] if kept is None else [kept.data, kept.scale]
+        for index, weight in enumerate(self.weights):
+            low = mask = None
+            if weight.form.adapter is not None:
+                low, mask = self._narrowed(x, weight.form.adapter, weight.lora_a)
+                outputs[index] = _add_product(outputs[index], low, weight.lora_b.T)  # type: ignore[union-attr]
+            saved += [low, mask]
+        return outputs, saved
+
+    def backward(
+        self, dy: Source, x: Source, saved: list[Tensor | None], tokens: int
+    ) -> tuple[Tensor | None, list[Tensor | None]]:
+        """The input's gradient, and the four of each weight."""
+        is_adapted = any(weight.form.adapter is not None for weight in self.weights)
+        if is_adapted or self.needs_values or any(each.bias is not None for each in self.wanted):
+            dy.values()
+        kept = None if saved[0] is None else Operand(saved[0], saved[1], self.scaling)
+        dx, dy_columns, x_columns, tokens = self.route.backward(self, dy, x, kept, tokens)
+        gradients: list[Tensor | None] = []
+        for index, (weight, wanted) in enumerate(zip(self.weights, self.wanted, strict=True)):
+            dw = db = da = dup = None
+            if wanted.master is not None:
+                dw = ops.weight_gradient(
+                    *(dy_columns[index], present(x_columns), [*weight.form.shape, tokens]),
+                    *(weight.pattern, wanted.master, self.accumulate),
+                )
+            if wanted.bias is not None:
+                db = self.route.bias_gradient(dy.values()[index], wanted.bias)
+            if weight.form.adapter is not None:
+                low, mask = saved[2 + 2 * index : 4 + 2 * index]
+                dx, da, dup = self._adapter_gradients(index, dy.values()[index], x, low, mask, dx)
+            gradients += [dw, db, da, dup]
+        return dx, gradients
+
+    def _narrowed(
+        self, x: Source, adapter: Adapter, a: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The update at its low rank, where it is cheapest to scale; and dropout's mask."""
+        matrix, mask = x.values()[0].to(adapter.dtype), None
+        if adapter.dropout:
+            matrix, mask = torch.native_dropout(matrix, adapter.dropout, True)
+        return self.route.carry(matrix @ a.to(adapter.dtype).T * adapter.scaling), mask  # type: ignore[union-attr]
+
+    def _adapter_gradients(
+        self,
+        index: int,
+        dy: Tensor,
+        x: Source,
+        low: Any,
+        mask: Tensor | None,
+        dx: Tensor | None,
+    ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        weight, wanted = self.weights[index], self.wanted[index]
+        scaling, dropout, dtype = weight.form.adapter  # type: ignore[misc]
+        a, b = (half.to(dtype) for half in (weight.lora_a, weight.lora_b))  # type: ignore[union-attr]
+
+        def dropped(matrix: Tensor) -> Tensor:
+            if mask is None:
+                return matrix
+            return torch.ops.aten.native_dropout_backward(matrix, mask, 1 / ((1 - dropout) or 1))
+
+        dy = dy.to(dtype)
+        dlow = self.route.carry_back(dy @ b) * scaling
+        if self.dx is not None and dx is not None and mask is None:
+            dx = _add_product(dx, dlow, a)
+        elif self.dx is not None:
+            dx = dropped(dlow @ a) if dx is None else dx.add_(dropped(dlow @ a))
+        da = None if wanted.lora_a is None else dlow.T @ dropped(x.values()[0].to(dtype))
+        return dx, da, None if wanted.lora_b is None else dy.T @ low
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """`total + left @ right`, in the matmul that makes the product where the dtypes allow."""
+    right = right.to(left.dtype)
+    if not ops.is_direct(total):  # Selective checkpointing may have kept `total`.
+        return (total + left @ right).to(total.dtype)
+    return total.addmm_(left, right) if total.dtype == left.dtype else total.add_(left @ right)

@@ -1,0 +1,40 @@
+"""Each operation on matrices, with no gradient. Arguments are checked by the callers."""
+
+from lineal.kernels.replay import is_direct
+from lineal.ops.into import mark_written, matmul_nt_into, overlaps, quantize_into
+from lineal.ops.operations import (
+    WIDEST_NORM,
+    dequantize,
+    linear,
+    matmul_nt,
+    quantize,
+    quantize_gated,
+    quantize_one,
+    quantize_static,
+    rms_norm,
+    sum_in_order,
+    transpose,
+    weight_gradient,
+    write_gated,
+)
+
+__all__ = [
+    "WIDEST_NORM",
+    "dequantize",
+    "is_direct",
+    "linear",
+    "mark_written",
+    "matmul_nt",
+    "matmul_nt_into",
+    "overlaps",
+    "quantize",
+    "quantize_gated",
+    "quantize_into",
+    "quantize_one",
+    "quantize_static",
+    "rms_norm",
+    "sum_in_order",
+    "transpose",
+    "weight_gradient",
+    "write_gated",
+]

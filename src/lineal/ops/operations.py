@@ -1,0 +1,309 @@
+"""The operations that make new tensors, for dense and sparse operands alike."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lineal.core import reference
+from lineal.core.formats import E4M3, SCALINGS, UNSCALED, Scaling
+from lineal.core.operand import (
+    Copies,
+    Operand,
+    empty_matrix,
+    empty_operand,
+    has_aligned_rows,
+    padded_length,
+    plain,
+    present,
+    scale_of,
+)
+from lineal.core.pattern import Pattern
+from lineal.kernels.plan import one_launch_is_faster
+from lineal.kernels.replay import is_direct, is_recording
+from lineal.ops.dispatch import backend_for, operator
+
+WIDEST_NORM = 16384
+"""The norm's kernel holds a whole row in registers."""
+
+
+def quantize(
+    x: Tensor,
+    scaling: Scaling,
+    *,
+    rowwise: bool = True,
+    columnwise: bool = False,
+    amax_limit: float | None = None,
+    pattern: Pattern | None = None,
+    flat: bool = False,
+) -> Copies:
+    """The copies of the matrix `x`, or of the kept blocks `x`.
+
+    A `flat` columnwise copy is two vectors, which only `weight_gradient` reads. Shown padded
+    rows, and one scale for so many tokens, the compiler would make a graph for each answer to
+    "is there padding?" and "is there just one block?".
+    """
+    if scaling == UNSCALED:
+        turned = None if pattern is None else pattern.T
+        return plain(x, pattern) if rowwise else None, plain(x.mT, turned) if columnwise else None
+    if not (rowwise or columnwise):
+        return None, None
+    made = _quantize(x, scaling, rowwise, columnwise, amax_limit, pattern, flat)
+    return _copies(made, scaling, rowwise, columnwise, pattern)
+
+
+def quantize_one(
+    x: Tensor, scaling: Scaling, *, columnwise: bool = False, pattern: Pattern | None = None
+) -> Operand:
+    """The rowwise copy alone, or the columnwise copy alone."""
+    copies = quantize(x, scaling, rowwise=not columnwise, columnwise=columnwise, pattern=pattern)
+    return present(copies[1] if columnwise else copies[0])
+
+
+def quantize_static(x: Tensor, scale: Tensor) -> Operand:
+    """Quantize with one given fp32 scale, saturating. NaN and infinity give NaN bytes."""
+    scale = scale.reshape(1, 1)
+    return Operand(_quantize_static(x, scale), scale, SCALINGS["tensor"])
+
+
+def quantize_gated(
+    gate: Tensor,
+    up: Tensor,
+    dh: Tensor | None,
+    activation: str,
+    scaling: Scaling,
+    rowwise: bool,
+    columnwise: bool,
+    flat: bool,
+) -> list[Copies]:
+    """The copies of each matrix that `write_gated` would give."""
+    made = _quantize_gated(gate, up, dh, activation, scaling, rowwise, columnwise, flat)
+    parts = [made] if dh is None else [made[: len(made) // 2], made[len(made) // 2 :]]
+    return [_copies(part, scaling, rowwise, columnwise, None) for part in parts]
+
+
+@operator()
+def write_gated(gate: Tensor, up: Tensor, dh: Tensor | None, activation: str) -> list[Tensor]:
+    """`activation(gate) * up`; or, given that product's gradient `dh`, those of `gate` and `up`."""
+    outs = [gate.new_empty(gate.shape) for _ in range(1 if dh is None else 2)]
+    backend_for(gate).write_gated(*_contiguous(gate, up, dh), activation, outs)
+    return outs
+
+
+@operator()
+def rms_norm(x: Tensor, weight: Tensor, eps: float, form: str, scaling: Scaling) -> list[Tensor]:
+    """The norm of `x` over its last dimension, and each row's inverse RMS. Then, unless
+    `scaling` is none, the data and the scale of the norm's rowwise copy."""
+    rows, columns = x.numel() // x.shape[-1], x.shape[-1]
+    out, inverse_rms = x.new_empty(x.shape), x.new_empty(rows, dtype=torch.float32)
+    copy = None if scaling == UNSCALED else empty_operand(rows, columns, scaling, x.device)
+    matrix, result = x.contiguous().view(rows, columns), out.view(rows, columns)
+    backend_for(x).quantize_normed(
+        matrix, weight.contiguous(), eps, form, result, inverse_rms, copy
+    )
+    return [out, inverse_rms, *_tensors((copy, None), False)]
+
+
+def dequantize(operand: Operand, dtype: torch.dtype) -> Tensor:
+    """The values of the matrix, or of its kept blocks."""
+    return operand.data.to(dtype) if operand.scale is None else _dequantize(operand, dtype)
+
+
+def transpose(operand: Operand) -> Operand:
+    """The columnwise copy of a matrix of which only the rowwise copy is left."""
+    data, scale, scaling, pattern = operand
+    if scale is None or pattern is not None or not is_direct(data, scale):
+        values = data if scale is None else dequantize(operand, torch.bfloat16)
+        return quantize_one(values, scaling, columnwise=True, pattern=pattern)
+    out = empty_operand(data.shape[1], data.shape[0], scaling, data.device)
+    backend_for(data).transpose(operand, out)
+    return out
+
+
+def matmul_nt(
+    a: Operand, b: Operand, bias: Tensor | None, dtype: torch.dtype, accumulate: str
+) -> Tensor:
+    """`a @ b.T + bias` in a new contiguous matrix. Only `b` may be sparse."""
+    if a.scale is None and b.scale is None:
+        if b.pattern is None:
+            return _unquantized_matmul_nt(a.data, b.data, bias, dtype)
+        b = plain(b.data.to(a.data.dtype), b.pattern)
+    return _matmul_nt(a, b, bias, dtype, accumulate)
+
+
+def linear(
+    x: Tensor,
+    scaling: Scaling,
+    weight: Operand,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    accumulate: str,
+) -> Tensor:
+    """`matmul_nt` of the quantized x, in one launch where that is faster."""
+    if (
+        is_direct(x, weight.data, bias)
+        and scaling != UNSCALED
+        and weight.pattern is None
+        and one_launch_is_faster(len(x), scaling, is_eager=is_recording())
+        and (backend := backend_for(x, weight.data)) is not reference
+        and has_aligned_rows(x)
+    ):
+        out = x.new_empty((len(x), len(weight.data)), dtype=dtype)
+        if backend.linear_in_one_launch(x, scaling, weight, bias, out, accumulate):
+            return out
+    return matmul_nt(quantize_one(x, scaling), weight, bias, dtype, accumulate)
+
+
+def weight_gradient(
+    dy: Operand,
+    x: Operand,
+    sizes: list[int],
+    pattern: Pattern | None,
+    dtype: torch.dtype,
+    accumulate: str,
+) -> Tensor:
+    """The product of two columnwise copies, or its kept blocks. `sizes` are N, K and the tokens."""
+    if dy.scale is None and x.scale is None:
+        dtype = dy.data.dtype  # Autograd casts the result, as it does under autocast.
+        if pattern is None:
+            return _unquantized_matmul_nt(dy.data, x.data, None, dtype)
+    return _weight_gradient(dy, x, sizes, pattern, dtype, accumulate)
+
+
+def sum_in_order(terms: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    """A new tensor: the terms added in fp32 from first to last, and rounded once."""
+    out = terms[0].new_empty(terms[0].shape, dtype=dtype)
+    backend = backend_for(out) if is_direct(*terms) else reference
+    backend.sum_in_order([term.contiguous() for term in terms], out)
+    return out
+
+
+@operator()
+def _quantize(
+    x: Tensor,
+    scaling: Scaling,
+    rowwise: bool,
+    columnwise: bool,
+    amax_limit: float | None,
+    pattern: Pattern | None,
+    flat: bool,
+) -> list[Tensor]:
+    copies = _empty_copies(x, scaling, rowwise, columnwise, pattern)
+    backend_for(x).quantize(x, *copies, amax_limit)
+    return _tensors(copies, flat)
+
+
+@operator()
+def _quantize_static(x: Tensor, scale: Tensor) -> Tensor:
+    data = empty_matrix(x.shape[0], x.shape[1], E4M3, x.device)
+    backend_for(x).quantize_static(x, scale, data)
+    return data
+
+
+@operator()
+def _quantize_gated(
+    gate: Tensor,
+    up: Tensor,
+    dh: Tensor | None,
+    activation: str,
+    scaling: Scaling,
+    rowwise: bool,
+    columnwise: bool,
+    flat: bool,
+) -> list[Tensor]:
+    count = 1 if dh is None else 2
+    outs = [_empty_copies(gate, scaling, rowwise, columnwise, None) for _ in range(count)]
+    backend_for(gate).quantize_gated(*_contiguous(gate, up, dh), activation, outs)
+    return [tensor for copies in outs for tensor in _tensors(copies, flat)]
+
+
+@operator()
+def _dequantize(operand: Operand, dtype: torch.dtype) -> Tensor:
+    out = operand.data.new_empty(operand.data.shape, dtype=dtype)
+    backend_for(out).dequantize(operand, out)
+    return out
+
+
+@operator(flops=lambda a, b, *_: 2 * a.data.shape[0] * b.data.numel())
+def _matmul_nt(
+    a: Operand, b: Operand, bias: Tensor | None, dtype: torch.dtype, accumulate: str
+) -> Tensor:
+    out = a.data.new_empty((a.data.shape[0], b.shape[0]), dtype=dtype)
+    backend_for(out, b.data).matmul_nt(a, b, bias, out, accumulate)
+    return out
+
+
+@operator(flops=lambda dy, x, sizes, kept, *_: 2 * sizes[2] * math.prod(_stored(sizes, kept)))
+def _weight_gradient(
+    dy: Operand,
+    x: Operand,
+    sizes: list[int],
+    pattern: Pattern | None,
+    dtype: torch.dtype,
+    accumulate: str,
+) -> Tensor:
+    out = dy.data.new_empty(_stored(sizes, pattern), dtype=dtype)
+    backend = backend_for(out, dy.data)
+    if dy.data.dim() == 1 and is_direct(out):
+        dy, x = _unflattened(dy, sizes[0], sizes[2]), _unflattened(x, sizes[1], sizes[2])
+    if pattern is None:
+        backend.matmul_nt(dy, x, None, out, accumulate)
+    else:
+        backend.sampled_matmul_nt(dy, x, pattern, out, accumulate)
+    return out
+
+
+def _stored(sizes: list[int], pattern: Pattern | None) -> tuple[int, ...]:
+    return (sizes[0], sizes[1]) if pattern is None else (pattern.kept, *pattern.block)
+
+
+def _unquantized_matmul_nt(a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    same = a.dtype == b.dtype == dtype and (bias is None or bias.dtype == dtype)
+    common = dtype if same else torch.float32
+    with torch.no_grad(), torch.autocast(a.device.type, enabled=False):
+        addend = None if bias is None else bias.to(common)
+        return torch.nn.functional.linear(a.to(common), b.to(common), addend).to(dtype)
+
+
+def _contiguous(*tensors: Tensor | None) -> list[Tensor | None]:
+    """A saved-tensor hook may hand back any layout."""
+    return [None if x is None else x.contiguous() for x in tensors]
+
+
+def _empty_copies(
+    x: Tensor, scaling: Scaling, rowwise: bool, columnwise: bool, pattern: Pattern | None
+) -> Copies:
+    (rows, columns), turned = (x.shape, None) if pattern is None else (pattern.shape, pattern.T)
+    return (
+        empty_operand(rows, columns, scaling, x.device, pattern) if rowwise else None,
+        empty_operand(columns, rows, scaling, x.device, turned) if columnwise else None,
+    )
+
+
+def _tensors(copies: Copies, flat: bool) -> list[Tensor]:
+    tensors = [x for copy in copies if copy is not None for x in (copy.data, scale_of(copy))]
+    if flat and copies[1] is not None:
+        (rows, columns), scaling = copies[1].shape, copies[1].scaling
+        lengths = rows * padded_length(columns), math.prod(scaling.scale_shape(rows, columns))
+        tensors[-2:] = [
+            x.as_strided((n,), (1,)) for x, n in zip(tensors[-2:], lengths, strict=True)
+        ]
+    return tensors
+
+
+def _unflattened(operand: Operand, rows: int, columns: int) -> Operand:
+    like = empty_operand(rows, columns, operand.scaling, torch.device("meta"))
+    pairs = (operand.data, like.data), (scale_of(operand), scale_of(like))
+    data, scale = (x.as_strided(model.shape, model.stride()) for x, model in pairs)
+    return Operand(data, scale, operand.scaling)
+
+
+def _copies(
+    made: list[Tensor], scaling: Scaling, rowwise: bool, columnwise: bool, pattern: Pattern | None
+) -> Copies:
+    turned = None if pattern is None else pattern.T
+    return (
+        Operand(made[0], made[1], scaling, pattern) if rowwise else None,
+        Operand(made[-2], made[-1], scaling, turned) if columnwise else None,
+    )

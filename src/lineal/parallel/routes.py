@@ -1,0 +1,208 @@
+"""The two routes that exchange while they multiply. Each is the other's backward.
+
+Their matrices hold each rank's rows together, in rank order.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lineal import ops
+from lineal.core.formats import UNSCALED, Scaling
+from lineal.core.operand import Operand, present
+from lineal.nn.source import Source
+from lineal.nn.stage import Products, Route, Stage
+from lineal.parallel import schedule
+from lineal.parallel.message import Layout
+from lineal.parallel.shards import Shards
+from lineal.parallel.transport import Transport
+
+
+class _Exchange(Route):
+    def __init__(self, transport: Transport, shards: Shards) -> None:
+        self.transport, self.shards = transport, shards
+
+    def _gathered(self, matrix: Tensor, layout: Layout) -> Operand:
+        return layout.operand(schedule.gather(self.transport, matrix, self.shards.rows, layout))
+
+    def _whole(self, matrix: Tensor) -> Tensor:
+        """All ranks' rows, unquantized."""
+        return self._gathered(matrix, Layout(matrix.shape[1], UNSCALED, matrix.dtype)).data
+
+    def _summed(self, matrix: Tensor) -> Tensor:
+        """This rank's rows of the sum over the ranks."""
+        parts = matrix.split(self.shards.rows)
+        sizes = self.shards.rows, matrix.shape[1], matrix.dtype, matrix.dtype
+        return schedule.scatter(self.transport, lambda owner: parts[owner], *sizes)
+
+
+class Gather(_Exchange):
+    """Every rank's input goes to every rank, once for all the stages that take this route.
+
+    In backward each of them only leaves its factors here. The node that they all lead to, which
+    `link` makes, multiplies them chunk by chunk in a single reduce-scatter.
+    """
+
+    def __init__(self, transport: Transport, shards: Shards) -> None:
+        super().__init__(transport, shards)
+        self._received: dict[Layout, Operand] = {}
+        self._behind = _GatherInBackward(transport, shards)
+
+    def link(self, x: Tensor) -> Tensor:
+        """The shard `x` as the matrix to give to each stage."""
+        return _Link.apply(x.flatten(0, -2), self._behind)
+
+    def forward(self, stage: Stage, x: Source) -> tuple[list[Tensor], Operand | None]:
+        (matrix,), outputs = x.values(), []
+        if any(weight.form.rule is not None for weight in stage.weights):
+            # Each weight has its own rule for its input, so no one message would do.
+            return super().forward(stage, Source([self._whole(matrix)]))
+        layout, accumulate = Layout(matrix.shape[1], stage.scaling, stage.dtype), stage.accumulate
+        for weight in stage.weights:
+            factor = weight.rowwise(stage.dtype)
+            if layout not in self._received:
+                message, y = schedule.gather_and_multiply(
+                    self.transport,
+                    matrix,
+                    self.shards.rows,
+                    layout,
+                    factor,
+                    weight.bias,
+                    accumulate,
+                )
+                self._received[layout] = layout.operand(message)
+            else:
+                y = ops.matmul_nt(
+                    self._received[layout], factor, weight.bias, stage.dtype, accumulate
+                )
+            outputs.append(y)
+        return outputs, self._received[layout] if stage.quantizes_dw else None
+
+    def carry(self, low: Tensor) -> Tensor:
+        return self._whole(low)
+
+    def for_backward(self) -> Route:
+        return self._behind
+
+
+class _GatherInBackward(_Exchange):
+    """Between passes it holds no tensor."""
+
+    def __init__(self, transport: Transport, shards: Shards) -> None:
+        super().__init__(transport, shards)
+        self._products: list[tuple[Operand, Operand]] = []
+        self._x_columns: dict[Scaling, Operand] = {}
+        self._pass = -1
+
+    def backward(
+        self, stage: Stage, dy: Source, x: Source, kept: Operand | None, tokens: int
+    ) -> Products:
+        # A pass that asked only for a weight's gradient leaves products that nothing summed.
+        if self._pass != (current := torch._C._current_graph_task_id()):
+            self._pass, self._products, self._x_columns = current, [], {}
+        self._how = stage.dtype, stage.dx, stage.accumulate
+        copies, tokens = stage.copies(dy, stage.dx is not None), sum(self.shards.rows)
+        for weight, (rows, _) in zip(stage.weights, copies, strict=True):
+            if stage.dx is not None:
+                self._products.append((present(rows), weight.columnwise(stage.dtype)))
+        if not stage.needs_dw:
+            return Products(None, [], None, tokens)
+        x_columns = self._x_columns.get(stage.scaling) or self._columns(stage, x, kept)
+        if stage.dx is not None:  # Only then will the scatter come and release it.
+            self._x_columns[stage.scaling] = x_columns
+        columns = [present(copy) for _, copy in copies] if stage.quantizes_dw else stage.turned(dy)
+        return Products(None, columns, x_columns, tokens)
+
+    def _columns(self, stage: Stage, x: Source, kept: Operand | None) -> Operand:
+        if kept is None:
+            return ops.transpose(
+                Operand(self._whole(x.values()[0].to(stage.dtype)), None, UNSCALED)
+            )
+        if any(weight.form.rule is not None for weight in stage.weights):
+            return kept
+        return ops.transpose(
+            kept._replace(scaling=Layout(0, kept.scaling, stage.dtype).received_scaling)
+        )
+
+    def scatter(self) -> Tensor | None:
+        products, self._products, self._x_columns = self._products, [], {}
+        if not products:
+            return None
+        dtype, result, accumulate = self._how
+        return schedule.multiply_and_scatter(
+            self.transport, products, self.shards.rows, dtype, result or dtype, accumulate
+        )
+
+    def carry_back(self, dlow: Tensor) -> Tensor:
+        return self._summed(dlow)
+
+
+class _Link(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, matrix: Tensor, route: _GatherInBackward) -> Tensor:
+        ctx.route = route
+        ctx.set_materialize_grads(False)
+        return matrix.view_as(matrix)
+
+    @staticmethod
+    def backward(ctx: Any, from_adapters: Tensor | None) -> tuple[Tensor | None, None]:
+        dx = ctx.route.scatter()
+        if dx is None or from_adapters is None:
+            return from_adapters if dx is None else dx, None
+        return dx.add_(from_adapters), None
+
+
+class Scatter(_Exchange):
+    """The ranks' outputs are summed, and each rank gets its rows. The bias is added once."""
+
+    def __init__(self, transport: Transport, shards: Shards, divisor: int = 1) -> None:
+        super().__init__(transport, shards)
+        self._divisor = divisor
+
+    def forward(self, stage: Stage, x: Source) -> tuple[list[Tensor], Operand | None]:
+        (weight,), dtype = stage.weights, stage.dtype
+        rule, bias = weight.form.rule, weight.bias
+        ((rows, columns),) = stage.copies(x, rule is None)
+        rows = present(rows) if rule is None else x.calibrated(rule, weight.input_scale)
+        result = dtype if bias is None and self._divisor == 1 else torch.float32
+        products = [(rows, weight.rowwise(dtype))]
+        y = schedule.multiply_and_scatter(
+            self.transport, products, self.shards.rows, dtype, result, stage.accumulate
+        )
+        if self._divisor != 1:
+            y /= self._divisor
+        return [(y if bias is None else y.add_(bias)).to(dtype)], columns
+
+    def backward(
+        self, stage: Stage, dy: Source, x: Source, kept: Operand | None, tokens: int
+    ) -> Products:
+        (local,), rows = dy.values(), self.shards.rows
+        local = local if self._divisor == 1 else local / self._divisor
+        layout = Layout(local.shape[1], stage.scaling, stage.dtype)
+        dx = received = None
+        if stage.dx is not None:
+            turned = stage.weights[0].columnwise(stage.dtype)
+            message, dx = schedule.gather_and_multiply(
+                self.transport, local, rows, layout, turned, None, stage.accumulate
+            )
+            received = layout.operand(message)
+        if not stage.needs_dw:
+            return Products(dx, [], None, sum(rows))
+        if not stage.quantizes_dw and stage.scaling != UNSCALED:
+            # The weight's gradient wants unquantized values, which the message does not have.
+            layout, received = layout._replace(scaling=UNSCALED), None
+        dy_columns = ops.transpose(received or self._gathered(local, layout))
+        return Products(dx, [dy_columns], kept or stage.turned(x)[0], sum(rows))
+
+    def carry(self, low: Tensor) -> Tensor:
+        return self._summed(low)
+
+    def carry_back(self, dlow: Tensor) -> Tensor:
+        return self._whole(dlow)
+
+    def bias_gradient(self, dy: Tensor, dtype: torch.dtype) -> Tensor:
+        own = dy.sum(0, dtype=torch.float32)
+        layout = Layout(len(own), UNSCALED, own.dtype)
+        message = schedule.gather(self.transport, own[None], [1] * self.transport.size, layout)
+        return ops.sum_in_order(layout.operand(message).data.unbind(), torch.float32)

@@ -1,0 +1,159 @@
+"""The part of a layer that says how it is cut, and takes its calls across the ranks."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from lineal.core.formats import require_float_tensor
+from lineal.core.pattern import Pattern
+from lineal.core.recipe import activation_scaling, weight_scaling
+from lineal.nn import chain
+from lineal.nn import functional as one_rank
+from lineal.nn.linear import QuantizedLayer
+from lineal.nn.shared_input import SharedInput
+from lineal.nn.stage import input_scaling
+from lineal.nn.weight import Weight
+from lineal.parallel import borders, functional, parts, schedule, sharing
+from lineal.parallel.choice import chosen_transport
+from lineal.parallel.eager import eager
+from lineal.parallel.message import Layout
+from lineal.parallel.replicas import local
+from lineal.parallel.shards import chunk_sizes
+from lineal.parallel.sparsity import packed
+
+
+class Sharding(NamedTuple):
+    """The layer takes and returns plain tensors. Copies of a model share this."""
+
+    kind: Literal["column", "row"]
+    mesh: DeviceMesh
+    shape: tuple[int, int]
+    """Of the whole weight, as [N, K]."""
+    sequence_dim: int | None
+    whole_features: bool
+    """A column layer gathers its output, or a row layer splits its input."""
+    transport: str
+    pattern: Pattern | None = None
+    """That of this rank's part, if the layer is sparse."""
+    name: str | None = None
+    """Set by `parallelize`, which then has a row layer's input checked."""
+
+    def __deepcopy__(self, memo: object) -> "Sharding":
+        return self
+
+    def local(
+        self, layer: QuantizedLayer, weight: Tensor, bias: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        if isinstance(weight, DTensor) and weight.device_mesh.ndim > 1:
+            raise RuntimeError(
+                "the weight is still sharded by fully_shard; call the module that was wrapped"
+            )
+        matrix = packed(local(weight), self.pattern, layer._stores_transposed)
+        return matrix, None if bias is None else local(bias)
+
+    def mlp_obstacle(self, layers: Sequence[QuantizedLayer]) -> str | None:
+        cuts: list[Any] = [layer._sharding for layer in layers]
+        kinds = [cut and not cut.whole_features and cut.kind for cut in cuts]
+        if kinds != ["column", "column", "row"]:
+            return "its layers are not sharded as column, column and row"
+        if any((cut.mesh, *cut[3:6]) != (self.mesh, *self[3:6]) for cut in cuts):
+            return "its layers are sharded in different ways"
+        return None
+
+    def run(
+        self,
+        layers: Sequence[QuantizedLayer],
+        x: Tensor,
+        weights: Sequence[Weight],
+        activation: str | None,
+        shared: SharedInput | None,
+    ) -> Tensor:
+        if isinstance(x, DTensor):
+            raise TypeError("x is a DTensor; this layer takes this rank's part, x.to_local()")
+        require_float_tensor("x", x)
+        cuts: list[Any] = [layer._sharding for layer in layers]
+        weights = [cut._with_local_adapter(w) for cut, w in zip(cuts, weights, strict=True)]
+        if self.sequence_dim is not None:
+            return self._overlapped(layers[0], x, weights, activation)
+        group, last, bias = self.mesh.get_group(), cuts[-1], None
+        if self.kind == "column":
+            x = sharing.shared(layers[0], x, (group,), lambda x: borders.sum_gradient(x, group))
+        elif self.whole_features:
+            x = borders.split(x, -1, group)
+        elif self.name is not None:
+            parts.require_summed(self.name, x)
+        if last.kind == "row":
+            parts.end()
+            bias, weights[-1] = weights[-1].bias, weights[-1]._replace(bias=None)
+        if activation is None:
+            y = one_rank.apply(x, weights[0], shared)
+        else:
+            y = chain.run(x, weights, activation, shared)
+        if last.kind == "row":
+            y = borders.sum_terms(y, group)
+            return y if bias is None else y + bias.to(y.dtype)
+        return borders.join(y, -1, self.shape[0], group) if self.whole_features else parts.begin(y)
+
+    @eager
+    def _overlapped(
+        self, layer: QuantizedLayer, x: Tensor, weights: list[Weight], activation: str | None
+    ) -> Tensor:
+        group, recipe = self.mesh.get_group(), layer.recipe
+        how = self.sequence_dim, group, recipe, None, self.transport
+        if self.kind == "row":
+            return functional.scatter(x, weights[0], "sum", *how)  # type: ignore[arg-type]
+        key = (*how, input_scaling(weights[:2]), chain.autocast_dtype(x))
+        gathered = sharing.shared(layer, x, key, lambda x: functional.gather(x, *how))  # type: ignore[arg-type]
+        return gathered.project(weights, activation)
+
+    def _with_local_adapter(self, weight: Weight) -> Weight:
+        """Every rank holds a whole adapter, uses a part of it, and gets a term of its gradient."""
+        if weight.lora_a is None or weight.lora_b is None:
+            return weight
+        group, (start, length) = self.mesh.get_group(), self.span()
+        a, b = (borders.sum_gradient(local(half), group) for half in (weight.lora_a, weight.lora_b))
+        if self.kind == "column":
+            return weight._replace(lora_a=a, lora_b=b.narrow(0, start, length))
+        return weight._replace(lora_a=a.narrow(1, start, length), lora_b=b)
+
+    def span(self) -> tuple[int, int]:
+        """The start and the length of this rank's features."""
+        sizes = chunk_sizes(self.shape[self.kind == "row"], self.mesh.size())
+        rank = self.mesh.get_local_rank()
+        return sum(sizes[:rank]), sizes[rank]
+
+    def local_shape(self) -> tuple[int, int]:
+        (n, k), share = self.shape, self.span()[1]
+        return (share, k) if self.kind == "column" else (n, share)
+
+    def describe(self, layer: QuantizedLayer) -> str:
+        """What `explain` says of the path between the ranks. It is no collective."""
+        kind, mesh = self.kind, self.mesh
+        start = f"{kind}-parallel on {mesh.size()} ranks"
+        if self.sequence_dim is None:
+            when = "backward" if kind == "column" else "forward"
+            also = " and all-gather" * self.whole_features
+            return f"{start}: all-reduce in {when}{also} by torch.distributed, no overlap"
+        transport = chosen_transport(mesh.get_group(), device_of(mesh), self.transport)
+        exchange = "all-gather" if kind == "column" else "reduce-scatter"
+        if transport is None:
+            return f"{start}: {exchange}, by the transport that its first call chooses"
+        overlap = "overlapped chunk by chunk" if transport.overlaps else "no overlap"
+        if kind == "column" and layer._input_rule is not None:
+            overlap = "no overlap"
+        elif kind == "column" and layer.bias is None and self.pattern is None:
+            recipe = layer.recipe
+            layout = Layout(1, activation_scaling(recipe), layer.weight.dtype)
+            if schedule.feeds_kernel(transport, layout, weight_scaling(recipe), recipe.accumulate):
+                overlap = "overlapped inside one kernel"
+        return f"{start}: {exchange} by {transport.name}, {overlap}"
+
+
+def device_of(mesh: DeviceMesh) -> torch.device:
+    if mesh.device_type == "cuda":
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device(mesh.device_type)

@@ -1,0 +1,93 @@
+"""Opening the pickles of format version 1, which name modules and classes that are gone.
+
+Nothing else in lineal exists for their sake.
+"""
+
+import importlib
+import sys
+import types
+from typing import Any
+
+import torch
+from torch import nn
+
+from lineal.core.formats import E4M3
+from lineal.core.operand import Operand
+from lineal.core.recipe import weight_scaling
+from lineal.core.versions import require_known_version
+from lineal.nn import freezing, linear, sparsity
+from lineal.nn.stored import frozen
+
+_MOVED = {
+    "conversion": "model.conversion",
+    "explanation": "model.explanation",
+    "formats": "core.formats",
+    "fusion": "model.fusion",
+    "fusion.modules": "model.fusion.modules",
+    "operand": "core.operand",
+    "pattern": "core.pattern",
+    "recipe": "core.recipe",
+    "tensors": "ops.tensors",
+    "nn.calibrated": "nn.weight",
+    "nn.frozen": "nn.linear",
+    "nn.sparse": "sparse.sparsification",
+}
+_MIXINS = ("FrozenLayer", "CalibratedLayer", "SparseLayer", "FrozenSparseLayer", "ParallelLayer")
+
+
+class _Moved(types.ModuleType):
+    """Finds a name in the module that has it now, which it imports only then."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        if name in _MIXINS:
+            return None
+        target = _MOVED[self.__name__.removeprefix("lineal.")]
+        return getattr(importlib.import_module(f"lineal.{target}"), name)
+
+
+class _OldLayer(nn.Module):
+    """Becomes a layer of today once it has its attributes."""
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        layer: Any = self
+        layer.__class__ = linear.layer_class(self.__dict__.pop("plain_class"))
+        buffers = attributes["_buffers"]
+        data, scale, input_scale, _ = (
+            buffers.pop(name, None)
+            for name in ("_weight_bytes", "_scale_bits", "_input_scale_bits", "_pattern_index")
+        )
+        attributes["_non_persistent_buffers_set"] &= set(buffers)
+        pattern = sparsity.unpickled_pattern(attributes) if "_mask" in attributes else None
+        nn.Module.__setstate__(layer, attributes)
+        if data is not None:
+            scaling, shape = weight_scaling(layer.recipe), layer.__dict__.pop("_weight_shape")
+            data = data.view(E4M3) if pattern else data.view(E4M3)[:, : shape[1]]
+            operand = Operand(data, scale.view(scaling.scale_dtype), scaling, pattern)
+            transposed = layer._stores_transposed and pattern is None
+            # Tied layers shared their buffers, and now share the Parameter.
+            weight = scale.__dict__.setdefault(
+                "weight", frozen(operand, layer.__dict__.pop("_weight_dtype"), transposed)
+            )
+            layer._parameters = {
+                sparsity.BLOCKS if pattern else "weight": weight,
+                **layer._parameters,
+            }
+        if pattern is not None:
+            sparsity.set_pattern(layer, pattern)
+        if input_scale is not None:
+            freezing.calibrate(layer, layer._input_rule, input_scale.view(torch.float32))
+
+
+def _new_layer(_: object, plain_class: type, version: int) -> _OldLayer:
+    require_known_version(version, "this pickled layer")
+    layer = object.__new__(_OldLayer)
+    layer.__dict__["plain_class"] = plain_class
+    return layer
+
+
+def install() -> None:
+    for old in _MOVED:
+        sys.modules[f"lineal.{old}"] = _Moved(f"lineal.{old}")
+    vars(linear)["_new_layer"] = _new_layer
