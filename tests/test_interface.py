@@ -35,7 +35,7 @@ lineal
     quantize_weight_grad
     weight_only
   collectives
-  convert(model, recipe='fp8', *, skip=(), include=())
+  convert(model, recipe='fp8', *, skip=(), include=(), only=())
   explain(model, *, tokens=4096)
   freeze(model)
   fuse(model)
@@ -50,6 +50,7 @@ amax_limit=None, out=None)
   reuse_weights(model)
   save(model, folder, *, tokenizer=None, force=False, max_shard_size='5GB')
   sparse
+  unfreeze(model)
 lineal.sparse
   PackedWeight
     block

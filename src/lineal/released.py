@@ -59,7 +59,7 @@ class _OldLayer(nn.Module):
             for name in ("_weight_bytes", "_scale_bits", "_input_scale_bits", "_pattern_index")
         )
         attributes["_non_persistent_buffers_set"] &= set(buffers)
-        pattern = sparsity.unpickled_pattern(attributes) if "_mask" in attributes else None
+        pattern = sparsity.pop_pattern(attributes) if "_mask" in attributes else None
         nn.Module.__setstate__(layer, attributes)
         if data is not None:
             scaling, shape = weight_scaling(layer.recipe), layer.__dict__.pop("_weight_shape")

@@ -51,6 +51,7 @@ def copies_made(monkeypatch):
         return names
 
     monkeypatch.setattr(ops, "quantize", spy)
+    monkeypatch.setattr(ops.operations, "quantize", spy)
     return report
 
 

@@ -33,7 +33,7 @@ from lineal import Recipe
 
 def tensors_of(layer):
     attributes = [value for value in vars(layer).values() if isinstance(value, torch.Tensor)]
-    return [*layer.parameters(), *layer.buffers(), *attributes]
+    return [layer.weight.operand.data, layer.weight.operand.scale, *layer.buffers(), *attributes]
 
 
 @every_format
@@ -84,8 +84,8 @@ def test_the_weight_takes_at_most_52_percent_of_bf16_even_after_use(format, devi
 def test_fp32_master_weights_freeze_to_the_bytes_that_training_used(format, device):
     layer = varied_layer(format, device, dtype=torch.float32)
     used = lineal.quantize(layer.weight, format, role="weight").rowwise
-    state = lineal.freeze(layer).to(BF16).state_dict()
-    assert_same_results([state["weight"], state["weight_scale"]], [used.data, used.scale])
+    held = lineal.freeze(layer).to(BF16).weight.operand
+    assert_same_results([held.data, held.scale], [used.data, used.scale])
 
 
 @every_format
@@ -96,6 +96,7 @@ def test_fp32_master_weights_freeze_to_the_bytes_that_training_used(format, devi
         pytest.param(lambda layer: layer.float().to(BF16), BF16, id="to"),
         pytest.param(lambda layer: layer.type(torch.float32), torch.float32, id="type"),
         pytest.param(nn.Module.cpu, BF16, id="cpu"),
+        pytest.param(nn.Module.share_memory, BF16, id="share_memory"),
         pytest.param(copy.deepcopy, BF16, id="deepcopy"),
         pytest.param(lambda layer: pickle.loads(pickle.dumps(layer)), BF16, id="pickle"),
     ],
@@ -143,7 +144,7 @@ def test_a_subclass_of_linear_keeps_its_own_forward(device):
     layer = Doubled(128, 128, bias=False, device=device, dtype=BF16)
     nn.init.ones_(layer.weight)
     layer = pickle.loads(pickle.dumps(lineal.freeze(layer)))
-    assert isinstance(layer, Doubled) and not list(layer.parameters())
+    assert isinstance(layer, Doubled) and lineal.explain(layer)[0].frozen
     assert_all(layer(ones(16, 128, device=device)), 256)
 
 
@@ -163,10 +164,16 @@ def test_the_recipe_can_change_but_not_its_format():
     assert_same_bits(layer(x), expected)
 
 
+def test_a_new_parameter_makes_the_layer_trainable_again():
+    layer, x = lineal.freeze(ones_layer("fp8", "cpu")), ones(16, 128, device="cpu")
+    layer.weight = nn.Parameter(2 * ones(128, 128, device="cpu"))
+    y, _, dw = training_step(layer, x, [layer.weight], x)
+    assert_all(y, 256)
+    assert_all(dw, 16)
+
+
 def test_misuse_is_named():
     layer = lineal.freeze(ones_layer("fp8", "cpu"))
-    with pytest.raises(AttributeError, match="load_state_dict"):
-        layer.weight = nn.Parameter(torch.ones(128, 128))
     with pytest.raises(TypeError, match="float64"):
         layer.double()
     with pytest.raises(ValueError, match="128 columns but x has 120"):

@@ -59,7 +59,7 @@ READS = {
     "item": lambda w: torch.tensor(w[1, 2].item()),
     "tolist": lambda w: torch.tensor(w[0].tolist()),
     "numpy": lambda w: torch.from_numpy(w.float().cpu().numpy()),
-    "repr": lambda w: torch.tensor(list(repr(w).encode())),
+    "repr": lambda w: torch.tensor(list(repr(w.data).encode())),
     "format": lambda w: torch.tensor(list(f"{w[0, 0]:.3f}".encode())),
     "deepcopy": copy.deepcopy,
     "pickle": lambda w: pickle.loads(pickle.dumps(w)),
@@ -91,30 +91,56 @@ def test_reading_its_shape_or_dtype_dequantizes_nothing(mode, monkeypatch):
         assert (weight.shape, weight.dtype, weight.is_cpu) == ((128, 256), BF16, True)
 
 
+REFUSED = {
+    "in place": (lambda w: w.add_(2**-12), "unfreeze"),
+    "new data": (lambda w: setattr(w, "data", w + 2**-12), "unfreeze"),
+    "out": (lambda w: torch.add(w, 2**-12, out=w), "unfreeze"),
+    "foreach": (lambda w: torch._foreach_add_([w], 2**-12), "unfreeze"),
+    "item": (lambda w: w.__setitem__(0, 1), "read-only"),
+    "view": (lambda w: w.T[3].zero_(), "read-only"),
+    "reshape": (lambda w: w.reshape(-1).zero_(), "read-only"),
+    "columns": (lambda w: w[:, :64].add_(2**-12), "unfreeze"),
+}
+
+
+@both_modes
+@pytest.mark.parametrize("write", REFUSED)
+def test_a_write_raises_rather_than_being_lost(write, mode):
+    layer, values = frozen_and_values("fp8", "cpu")
+    with mode(), pytest.raises(RuntimeError, match=REFUSED[write][1]):
+        REFUSED[write][0](layer.weight)
+    assert_same_bits(layer.weight.clone(), values)
+
+
 WRITES = {
-    "in place": lambda w: w.mul_(2),
+    "doubling": lambda w: w.mul_(2),
+    "negating": lambda w: w.neg_(),
     "data": lambda w: w.data.zero_(),
-    "new data": lambda w: setattr(w, "data", torch.ones_like(w)),
-    "item": lambda w: w.__setitem__(0, 1),
-    "view": lambda w: w.T[3].zero_(),
-    "reshape": lambda w: w.reshape(-1).zero_(),
-    "chunk": lambda w: w.chunk(2)[1].zero_(),
-    "out": lambda w: torch.add(w, 1, out=w),
+    "rows": lambda w: w.chunk(2)[1].zero_(),
     "foreach": lambda w: torch._foreach_zero_([w]),
-    "init": nn.init.kaiming_uniform_,
-    "requires_grad_": lambda w: w.requires_grad_(),
-    "requires_grad": lambda w: setattr(w, "requires_grad", True),
-    "Parameter": nn.Parameter,
+    "init": lambda w: nn.init.constant_(w, 0.875),
 }
 
 
 @both_modes
 @pytest.mark.parametrize("write", WRITES)
-def test_a_write_raises_rather_than_being_lost(write, mode):
+def test_a_write_that_loses_nothing_is_made(write, mode):
     layer, values = frozen_and_values("fp8", "cpu")
-    with mode(), pytest.raises(RuntimeError, match="read-only"):
+    with mode():
         WRITES[write](layer.weight)
-    assert_same_bits(layer.weight.clone(), values)
+        WRITES[write](values)
+    assert torch.equal(layer.weight, values)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_the_views_of_a_conv1d_weight_have_its_values(mode, device):
+    layer = pytest.importorskip("transformers.pytorch_utils").Conv1D(96, 160).to(device, BF16)
+    values = rounded(layer.weight.T, "fp8", "weight").float().to(BF16).T
+    weight = lineal.freeze(lineal.convert(layer)).weight
+    with mode():
+        for view in (lambda w: w.T, lambda w: w[8:40], lambda w: w[:, 32:], lambda w: w.T[3]):
+            assert_same_bits(view(weight).clone(), view(values))
+        assert_same_bits(torch.cat(weight.split(32, 1), 1), values)
 
 
 def test_turning_its_gradient_off_is_allowed():
@@ -123,6 +149,6 @@ def test_turning_its_gradient_off_is_allowed():
     assert not weight.requires_grad_(False).requires_grad_(requires_grad=False).requires_grad
 
 
-def test_no_kernel_is_handed_a_null_pointer():
+def test_no_kernel_is_handed_a_view_without_memory():
     with pytest.raises(RuntimeError, match="clone"):
-        frozen_and_values("fp8", "cpu")[0].weight.data_ptr()
+        frozen_and_values("fp8", "cpu")[0].weight.T.data_ptr()

@@ -33,6 +33,14 @@ def frozen_mlp(format="fp8", device="cpu"):
     return lineal.freeze(lineal.convert(mlp(device), format))
 
 
+def as_codes(model):
+    """The state as a quantized folder holds it."""
+    state = model.state_dict()
+    for key in [key for key in state if key.endswith("weight")]:
+        state[key], state[key + "_scale"] = state[key].operand[:2]
+    return state
+
+
 @every_format
 def test_state_passes_strictly_from_converted_to_plain_and_back(format, device):
     first, plain = lineal.convert(mlp(device), format), mlp(device)
@@ -52,18 +60,23 @@ def test_a_frozen_layer_round_trips(format, target, device):
         layer.to_empty(device=device)
     state = through_a_file(source.state_dict())
     layer.load_state_dict(state, assign="assign" in target)
-    assert list(state) == ["weight", "weight_scale", "bias"]
-    assert (state["weight"].dtype, state["weight"].shape) == (E4M3, (250, 250))
+    assert list(state) == ["weight", "bias"]
+    assert (state["weight"].dtype, state["weight"].shape) == (BF16, (250, 250))
     x = varied(273, 250, device=device)
     assert_same_bits(layer.to(device)(x), source(x))
 
 
 @every_format
-def test_a_frozen_state_round_trips_through_safetensors(format, tmp_path):
-    safetensors = pytest.importorskip("safetensors.torch")
+@pytest.mark.parametrize("whole_model", [False, True])
+def test_a_frozen_state_round_trips_through_safetensors(format, whole_model, tmp_path):
+    safetensors, path = pytest.importorskip("safetensors.torch"), tmp_path / "model.safetensors"
     source, model, x = frozen_mlp(format), frozen_mlp(format), varied(16, 128, device="cpu")
-    safetensors.save_file(source.state_dict(), tmp_path / "model.safetensors")
-    model.load_state_dict(safetensors.load_file(tmp_path / "model.safetensors"))
+    if whole_model:
+        safetensors.save_model(source, path)
+        safetensors.load_model(model, path)
+    else:
+        safetensors.save_file(source.state_dict(), path)
+        model.load_state_dict(safetensors.load_file(path))
     assert_same_bits(model(x), source(x))
 
 
@@ -82,9 +95,30 @@ def test_a_converted_layer_dequantizes_a_frozen_weight_as_it_loads(format, devic
     assert_same_bits(layer.weight, values)
 
 
-def test_a_plain_model_refuses_a_frozen_state():
-    with pytest.raises(RuntimeError, match=r"0\.weight_scale"):
-        mlp("cpu").load_state_dict(frozen_mlp().state_dict())
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("skip", [["2"], ["0", "2"]], ids=["partly converted", "plain"])
+def test_a_plain_layer_takes_the_values_of_a_frozen_state(skip, assign):
+    source, model, x = mlp("cpu"), mlp("cpu"), varied(16, 256, device="cpu")
+    values = rounded(source[2].weight, "fp8", "weight").float().to(BF16)
+    if skip == ["2"]:
+        lineal.convert(model, skip=skip)
+    state = through_a_file(lineal.freeze(lineal.convert(source)).state_dict())
+    model.load_state_dict(state, assign=assign)
+    assert_same_bits(model[2](x), nn.functional.linear(x, values, source[2].bias))
+    model[2](x).sum().backward()
+    if assign:
+        with pytest.raises(RuntimeError, match="unfreeze"):
+            torch.optim.SGD(model.parameters(), lr=0.01).step()
+        lineal.unfreeze(lineal.convert(model))(varied(16, 128, device="cpu")).sum().backward()
+    torch.optim.SGD(model.parameters(), lr=0.01).step()
+    assert not torch.equal(model[2].weight, values)
+
+
+@every_format
+def test_codes_with_their_scale_load_as_they_are(format):
+    source, model, x = frozen_mlp(format), frozen_mlp(format), varied(16, 128, device="cpu")
+    model.load_state_dict(as_codes(source))
+    assert_same_bits(model(x), source(x))
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -102,7 +136,7 @@ def test_a_plain_model_refuses_a_frozen_state():
     ],
 )
 def test_a_damaged_fp8_weight_is_named_even_if_loading_is_not_strict(frozen, key, value, message):
-    state = {**frozen_mlp().state_dict(), key: value}
+    state = {**as_codes(frozen_mlp()), key: value}
     model = frozen_mlp() if frozen else lineal.convert(mlp("cpu"))
     before = model[2].weight.clone()
     with pytest.raises(RuntimeError, match=message):
@@ -111,14 +145,14 @@ def test_a_damaged_fp8_weight_is_named_even_if_loading_is_not_strict(frozen, key
 
 
 def test_a_frozen_layer_names_a_plain_weight_of_the_wrong_shape():
-    with pytest.raises(RuntimeError, match=r"0\.weight has shape \(1, 128\).*\(256, 128\)"):
+    with pytest.raises(RuntimeError, match=r"0\.weight.*\[1, 128\].*\[256, 128\]"):
         frozen_mlp().load_state_dict({"0.weight": torch.ones(1, 128)}, strict=False)
 
 
 def test_a_frozen_layer_reports_missing_and_unexpected_keys():
     state = {"bias": torch.ones(256), "extra": torch.ones(1)}
     result = lineal.freeze(varied_layer("fp8", "cpu")).load_state_dict(state, strict=False)
-    assert result == (["weight", "weight_scale"], ["extra"])
+    assert result == (["weight"], ["extra"])
 
 
 def test_loading_into_a_frozen_layer_on_meta_says_how():
@@ -127,8 +161,8 @@ def test_loading_into_a_frozen_layer_on_meta_says_how():
 
 
 def test_a_state_from_a_later_version_is_refused():
-    state = frozen_mlp().state_dict()
-    state._metadata["0"]["lineal_version"] += 1
+    state = as_codes(frozen_mlp())
+    state._metadata["0"]["lineal_version"] = 1000
     with pytest.raises(RuntimeError, match=r"0\.weight.*upgrade lineal"):
         frozen_mlp().load_state_dict(state)
 
@@ -142,7 +176,7 @@ def test_a_hook_that_renames_keys_runs_before_the_weight_is_read(frozen):
         for key in [key for key in state if "kernel" in key]:
             state[key.replace("kernel", "weight")] = state.pop(key)
 
-    state = lineal.freeze(ones_layer("fp8", "cpu")).state_dict()
+    state = as_codes(lineal.freeze(ones_layer("fp8", "cpu")))
     layer = lineal.convert(nn.Linear(128, 128, bias=False, dtype=BF16))
     layer.register_load_state_dict_pre_hook(rename)
     if frozen:

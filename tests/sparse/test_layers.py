@@ -31,7 +31,7 @@ from support import (
 from torch.utils.checkpoint import checkpoint
 
 import lineal
-from lineal import Recipe, sparse_ops
+from lineal import Recipe, ops
 from lineal.sparse import sparsify
 
 
@@ -146,8 +146,15 @@ def test_mxfp8_refuses_blocks_of_16_in_any_order_and_changes_nothing(matrix, x, 
 def test_reuse_quantizes_each_copy_once_and_sees_an_optimizer_step(matrix, x, monkeypatch):
     layer = sparse_layer(matrix, BLOCK, "fp8")
     expected = training_step(layer, x, layer.parameters())
-    calls, real = [], sparse_ops.quantize
-    monkeypatch.setattr(sparse_ops, "quantize", lambda *args: calls.append(1) or real(*args))
+    calls, real = [], ops.quantize
+
+    def spy(x, scaling, **options):
+        copies = real(x, scaling, **options)
+        calls.extend(copy for copy in copies if copy and copy.pattern)
+        return copies
+
+    monkeypatch.setattr(ops, "quantize", spy)
+    monkeypatch.setattr(ops.operations, "quantize", spy)
     with lineal.reuse_weights(layer):
         for _ in range(3):
             assert_same_results(training_step(layer, x, layer.parameters()), expected)

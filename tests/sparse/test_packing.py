@@ -25,9 +25,11 @@ from support import (
     training_step,
 )
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 import lineal
-from lineal import sparse_ops
+from lineal.core.pattern import Pattern
+from lineal.ops import operations
 from lineal.sparse import PackedWeight, bsr_dense_mm, pack, sparsify
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse .* (beta state|implicitly disabled)")
@@ -104,19 +106,26 @@ def test_bad_arguments_are_named(matrix, mask):
             call()
 
 
+def is_pattern(x):
+    return isinstance(x, Pattern)
+
+
 def test_a_plain_linear_runs_the_sparse_products_forward_and_backward(matrix, x, monkeypatch):
     ours = sparse_layer(matrix, BLOCK)
     ours.bias = None
     expected, calls = training_step(ours, x, ours.parameters()), []
-    for name in ("matmul_nt", "sampled_matmul_nt"):
-        real = getattr(sparse_ops, name)
-        monkeypatch.setattr(
-            sparse_ops, name, lambda *args, name=name, real=real: calls.append(name) or real(*args)
-        )
+    for name in ("_matmul_nt", "_weight_gradient"):
+        real = getattr(operations, name)
+
+        def spy(*args, name=name, real=real):
+            calls.append((name, any(map(is_pattern, tree_leaves(args, is_pattern)))))
+            return real(*args)
+
+        monkeypatch.setattr(operations, name, spy)
     layer = packed_linear(matrix)
     y, dx, dw = training_step(layer, x, layer.parameters())
     assert type(layer) is nn.Linear and isinstance(dw, PackedWeight)
-    assert calls == ["matmul_nt", "matmul_nt", "sampled_matmul_nt"]
+    assert calls == [("_matmul_nt", True)] * 2 + [("_weight_gradient", True)]
     assert_same_results([y, dx, dw.values()], expected)
     with torch.inference_mode():
         assert_same_bits(F.linear(input=x, weight=pack(matrix)), y)

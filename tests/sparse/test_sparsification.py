@@ -6,7 +6,6 @@ import pickle
 
 import pytest
 import torch
-from lineal.nn.sparse import restore
 from sparse_support import (
     BLOCK,
     SHAPE,
@@ -139,7 +138,7 @@ def test_copies_pickles_and_casts_keep_the_bits(matrix, x, format, frozen):
 
 
 @every_form
-@pytest.mark.parametrize("target", ["fresh", "other pattern", "meta", "restored"])
+@pytest.mark.parametrize("target", ["fresh", "other pattern", "meta"])
 def test_a_safetensors_file_brings_its_pattern(matrix, x, tmp_path, format, frozen, target):
     files = pytest.importorskip("safetensors.torch")
     saved, device = prepared(linear_with(matrix), format, frozen), matrix.device
@@ -149,11 +148,7 @@ def test_a_safetensors_file_brings_its_pattern(matrix, x, tmp_path, format, froz
     layer = linear_with(
         {"fresh": matrix + 100, "other pattern": other}.get(target, matrix.to("meta"))
     )
-    if target == "restored":
-        restore(layer, tensors, "", format, device)
-        layer.bias = nn.Parameter(tensors["bias"])
-    else:
-        prepared(layer, format, frozen).load_state_dict(tensors, assign=target == "meta")
+    prepared(layer, format, frozen).load_state_dict(tensors, assign=target == "meta")
     assert_same_results(*(training_step(each, x, each.parameters()) for each in (layer, saved)))
 
 

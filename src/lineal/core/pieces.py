@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import torch
 
 from lineal.core import reference
-from lineal.core.blocks import dense_operand, to_blocks
+from lineal.core.blocks import dense_operand, sparse_operand, to_blocks, to_matrix
 from lineal.core.formats import E4M3, SCALINGS, WHOLE, Scaling
 from lineal.core.operand import Operand, scale_of
+from lineal.core.pattern import Pattern
 
 
 def extent(scaling: Scaling, axis: int) -> int:
@@ -59,3 +60,14 @@ def stacked(operand: Operand) -> Operand:
     return Operand(
         data.flatten(0, -2), scale_of(operand._replace(scale=scale)).flatten(0, -2), scaling
     )
+
+
+def unstacked(operand: Operand, pattern: Pattern, scaling: Scaling) -> Operand:
+    """The inverse of `stacked`."""
+    shape = (pattern.kept, *pattern.block)
+    data, scale = operand.data.view(shape), scale_of(operand)
+    if scaling.power_of_two:
+        return Operand(data, scale.unflatten(0, shape[:2]), scaling, pattern)
+    codes = to_matrix(data.view(torch.uint8), pattern).view(E4M3)
+    scales = to_matrix(scale.view(*shape[:2], 1).expand(shape), pattern)
+    return sparse_operand(reference.recode(codes, scales, scaling), pattern)

@@ -98,7 +98,7 @@ def adopt_packed(layers: list[nn.Module]) -> None:
                 blocks, pattern = unpack(weight, "weight")
                 parameter = nn.Parameter(blocks.detach().contiguous(), weight.requires_grad)
                 adopted[id(weight)] = parameter, pattern
-                stale.note_replaced(weight)
+                stale.note_replaced(weight, "sparsify, convert and freeze")
             sparsity.make_sparse(make_quantized(layer), *adopted[id(weight)])
 
 

@@ -1,20 +1,22 @@
 """A layer between its master weight and its stored one."""
 
+import weakref
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lineal import ops
 from lineal.core.formats import require_float_tensor
-from lineal.core.operand import Operand
-from lineal.core.recipe import weight_scaling
-from lineal.nn import sparsity, state
+from lineal.nn import stale, state
 from lineal.nn.functional import is_sharded
 from lineal.nn.linear import QuantizedLayer, held_by, weight_name
 from lineal.nn.sparse_weight import PackedWeight
-from lineal.nn.stored import StoredWeight, frozen
+from lineal.nn.state import quantized as quantized
+from lineal.nn.stored import StoredWeight
 from lineal.nn.weight import InputRule
+
+_MASTERS: "weakref.WeakKeyDictionary[nn.Module, Any]" = weakref.WeakKeyDictionary()
+"""For each frozen layer, a weak reference to its earlier weight, which an optimizer may hold."""
 
 
 def require_changeable(name: str, layer: QuantizedLayer, action: str) -> None:
@@ -36,26 +38,20 @@ def require_changeable(name: str, layer: QuantizedLayer, action: str) -> None:
     require_float_tensor(f"the weight of {name}", weight)
 
 
-def quantized(layer: QuantizedLayer, master: Tensor) -> Operand:
-    """The rowwise copy of a layer's plain matrix or kept blocks."""
-    pattern, scaling = sparsity.pattern_of(layer), weight_scaling(layer.recipe)
-    if pattern is not None:
-        pattern = pattern._replace(index=pattern.index.to(master.device))
-    elif layer._stores_transposed:
-        master = master.T
-    return ops.quantize_one(master.detach(), scaling, pattern=pattern)
-
-
 def frozen_weight(layer: QuantizedLayer) -> nn.Parameter:
-    def freeze(master: Tensor) -> Tensor:
-        transposed = layer._stores_transposed and master.dim() == 2
-        return frozen(quantized(layer, master), master.dtype, transposed).detach()
-
-    return _mapped(held_by(layer), freeze, requires_grad=False)
+    master: Any = held_by(layer)
+    weight = _mapped(master, lambda x: state.as_codes(layer, x).copied(), requires_grad=False)
+    _MASTERS[layer] = weakref.ref(master)
+    return weight
 
 
 def thawed_weight(layer: QuantizedLayer) -> nn.Parameter:
-    return _mapped(held_by(layer), StoredWeight.dequantize, requires_grad=True)
+    old: Any = held_by(layer)
+    weight = _mapped(old, StoredWeight.dequantize, requires_grad=True)
+    for earlier in (old, _MASTERS.pop(layer, lambda: None)()):
+        if earlier is not None:
+            stale.note_replaced(earlier, "unfreeze", weight)
+    return weight
 
 
 def set_weight(layer: QuantizedLayer, weight: nn.Parameter) -> None:

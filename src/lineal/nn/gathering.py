@@ -8,85 +8,108 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lineal.core import pieces
-from lineal.core.blocks import dense_operand, sparse_operand, to_matrix
 from lineal.core.formats import E4M3, WHOLE
 from lineal.core.operand import Operand, scale_of
-from lineal.core.recipe import weight_scaling
-from lineal.core.reference import recode, scale_per_element
+from lineal.nn.codes import Codes, is_called_by
+
+_FSDP = "torch.distributed.fsdp"
 
 
-def room(operand: Operand, shape: torch.Size, transposed: bool) -> Operand:
-    """Zeros for a shard of this shape. No scale spans two ranks, so each can write its own."""
-    scaling, device, axis = pieces.stacked(operand).scaling, operand.data.device, int(transposed)
-    size = (shape[1], shape[0]) if transposed else (math.prod(shape[:-1]), shape[-1])
-    side = pieces.extent(scaling, axis)
-    if not transposed if side == WHOLE else size[axis] % side:
-        scaling = pieces.refined(scaling, axis)
-    data = torch.zeros(size, dtype=torch.uint8, device=device).view(E4M3)
-    scale = torch.ones(scaling.scale_shape(*size), device=device).to(scaling.scale_dtype)
-    return Operand(data, scale, scaling)
-
-
-class Whole(NamedTuple):
+class _Whole(NamedTuple):
     """The tensor of which the ranks hold shards, and the layer that holds it."""
 
     shape: torch.Size
     ranks: int
-    transposed: bool
     layer: Any
 
     @property
     def share(self) -> tuple[int, ...]:
+        """The shape of the first rank's shard, to which the others are padded."""
         return -(-self.shape[0] // self.ranks), *self.shape[1:]
 
-    def outgoing(self, shard: Operand) -> tuple[Tensor, Tensor]:
-        """The codes and the scales as bytes, padded to the first rank's length."""
-        data, scale = shard.data.view(torch.uint8), scale_of(shard).contiguous().view(torch.uint8)
-        data, scale = (data.T if self.transposed else data).flatten(), scale
-        size = math.prod(self.share)
-        if self.shape[0] % self.ranks == 0:
-            return data, scale.flatten()
-        # With uneven shards FSDP2 takes only tensors of the shard's shape.
-        down, across = self._scale_shape(shard)
-        width = across * shard.scaling.scale_dtype.itemsize
-        scale = F.pad(scale, (0, width - scale.shape[1], 0, down - len(scale))).flatten()
-        data, scale = (F.pad(x, (0, size - len(x))).view(self.share) for x in (data, scale))
-        return data, scale
 
-    def gathered(self, shard: Operand, data: Tensor, scale: Tensor) -> tuple[Operand, list[Tensor]]:
-        """The whole weight. Then its scale and its data, unless they are FSDP2's own memory."""
-        scaling, (down, across) = shard.scaling, self._scale_shape(shard)
-        length = down * across * scaling.scale_dtype.itemsize
-        scales = scale.view(self.ranks, -1)[:, :length].clone(memory_format=torch.contiguous_format)
-        scales = scales.view(scaling.scale_dtype).view(self.ranks, down, across)
-        data, pattern = data.view(E4M3).view(self.ranks, -1, self.shape[-1]), self.layer._pattern
-        target = weight_scaling(self.layer.recipe)
-        if self.transposed:
-            parts = [Operand(x.T, s, scaling) for x, s in zip(data, scales, strict=True)]
-            lengths = [max(self.shape[0] - rank * self.share[0], 0) for rank in range(self.ranks)]
-            parts = [
-                pieces.cut(p, 1, 0, min(n, self.share[0]))
-                for p, n in zip(parts, lengths, strict=True)
-                if n
-            ]
-            return _fresh(pieces.join(parts, 1, target))
-        padded = Operand(data.flatten(0, 1), scales.flatten(0, 1), scaling)
-        whole = pieces.cut(padded, 0, 0, math.prod(self.shape[:-1]))
-        if len(self.shape) == 2:
-            whole = whole._replace(scale=scale_of(whole).clone())
-            return whole, [scale_of(whole)]
-        pattern = pattern._replace(index=pattern.index.to(data.device))
-        codes = dense_operand(
-            Operand(whole.data.view(self.shape).view(torch.uint8), None, target, pattern)
-        )
-        spread = scale_per_element(whole).expand(whole.shape).reshape(self.shape)
-        dense = recode(codes.data.view(E4M3), to_matrix(spread, pattern), target)
-        return _fresh(sparse_operand(dense, pattern))
+class Shardable(Codes):
+    """FSDP2 makes a shard as `new_zeros(padded).narrow(...).copy_(chunk)`, and then gathers it."""
 
-    def _scale_shape(self, shard: Operand) -> tuple[int, int]:
-        size = (math.prod(self.share[:-1]), self.share[-1])
-        return shard.scaling.scale_shape(*(size[::-1] if self.transposed else size))
+    def new_zeros(self, size: Any, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
+        if not is_called_by(_FSDP):
+            return super().new_zeros(size, *args, **kwargs)
+        if size[1:] != self.shape[1:]:
+            raise ValueError(
+                "a frozen weight is sharded along its first dimension; return Shard(0) or None "
+                "for it from shard_placement_fn"
+            )
+        scaling, axis = pieces.stacked(self.operand).scaling, int(self._transposed)
+        matrix, side = self._matrix_shape(size), pieces.extent(scaling, axis)
+        # No scale spans two ranks, so that each can write its own.
+        if (not self._transposed) if side == WHOLE else matrix[axis] % side:
+            scaling = pieces.refined(scaling, axis)
+        data = torch.zeros(matrix, dtype=torch.uint8, device=self.device).view(E4M3)
+        scale = torch.ones(scaling.scale_shape(*matrix), device=self.device)
+        shard = self.like(Operand(data, scale.to(scaling.scale_dtype), scaling))
+        shard._gathered_scaling = self._gathered_scaling or self._scaling
+        return shard
 
+    def narrow(self, dim: int, start: Any, length: Any) -> Tensor:  # type: ignore[override]
+        part: Any = super().narrow(dim, start, length)
+        if is_called_by(_FSDP):  # The rest is padding.
+            part._place, part._borrows_scales = None, False
+        return part
 
-def _fresh(operand: Operand) -> tuple[Operand, list[Tensor]]:
-    return operand, [scale_of(operand), operand.data]
+    def fsdp_pre_all_gather(
+        self, mesh: Any, shape: torch.Size, stride: Any, module: Any, policy: Any
+    ) -> tuple[tuple[Tensor, ...], _Whole]:
+        whole, data = _Whole(shape, mesh.size(), module), self._data.view(torch.uint8)
+        data = (data.T if self._transposed else data).flatten()
+        scale = self._scale.contiguous().view(torch.uint8)
+        if whole.ranks == 1:  # FSDP2 then passes on only the first tensor.
+            return (data,), whole
+        if shape[0] % whole.ranks == 0:
+            return (data, scale.flatten()), whole
+        # With uneven shards it takes only tensors of the padded shape.
+        (down, across), size = self._scale_bytes(whole), math.prod(whole.share)
+        scale = F.pad(scale, (0, across - scale.shape[1], 0, down - len(scale))).flatten()
+        parts = (F.pad(x, (0, size - len(x))) for x in (data, *scale.split(size)))
+        return tuple(part.view(whole.share) for part in parts), whole
+
+    def fsdp_post_all_gather(
+        self, parts: Any, whole: _Whole, dtype: torch.dtype, *, out: Any = None
+    ) -> Any:
+        operand = self._joined(whole, *parts)
+        # The data is often FSDP2's own memory, which it frees and fills by itself.
+        is_theirs = operand.data.untyped_storage() is parts[0].untyped_storage()
+        ours = [scale_of(operand), operand.data][: 2 - is_theirs]
+        if out is None:
+            return self.wrap(operand, whole.shape, dtype, self._transposed), ours
+        held = getattr(out, "_local_tensor", out)
+        for old, new in zip((held._scale, held._data), ours, strict=False):
+            old.data.copy_(new)  # Backward has saved these, and must see no new version.
+        return None
+
+    def _joined(self, whole: _Whole, data: Tensor, *scales: Tensor) -> Operand:
+        """It has the scaling that it had before it was sharded, and so computes as it did."""
+        scaling, target = self._scaling, self._gathered_scaling or self._scaling
+        down, across = self._scale_bytes(whole)
+        scales = scales or (self._scale.contiguous().view(torch.uint8),)
+        scale = torch.cat([part.view(whole.ranks, -1) for part in scales], 1)[:, : down * across]
+        scale = scale.reshape(-1).view(scaling.scale_dtype).view(whole.ranks, down, -1)
+        data = data.view(E4M3).view(whole.ranks, -1, whole.shape[-1])
+        if self._transposed:
+            lengths = map(len, torch.empty(whole.shape[0], device="meta").split(whole.share[0]))
+            shards = [Operand(x.T, s, scaling) for x, s in zip(data, scale, strict=True)]
+            shards = [pieces.cut(x, 1, 0, n) for x, n in zip(shards, lengths, strict=False)]
+            return pieces.join(shards, 1, target)
+        padded = Operand(data.flatten(0, 1), scale.flatten(0, 1), scaling)
+        operand = pieces.cut(padded, 0, 0, math.prod(whole.shape[:-1]))
+        if len(whole.shape) == 3:
+            pattern = whole.layer._pattern
+            pattern = pattern._replace(index=pattern.index.to(data.device))
+            return pieces.unstacked(operand, pattern, target)
+        return operand if scaling == target else pieces.join([operand], 0, target)
+
+    def _matrix_shape(self, shape: Any) -> tuple[int, int]:
+        return (shape[1], shape[0]) if self._transposed else (math.prod(shape[:-1]), shape[-1])
+
+    def _scale_bytes(self, whole: _Whole) -> tuple[int, int]:
+        down, across = self._scaling.scale_shape(*self._matrix_shape(whole.share))
+        return down, across * self._scale.itemsize

@@ -8,16 +8,17 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from lineal.core.blocks import describe, require_block_fits
+from lineal.core.blocks import describe, mask_of, require_block_fits
 from lineal.core.pattern import Pattern
 from lineal.core.recipe import Recipe, as_recipe
 from lineal.core.versions import PICKLE_VERSION, CheckpointError, require_known_version
 from lineal.nn import functional, sparsity, state
 from lineal.nn.cache import WeightCache
+from lineal.nn.code_operators import keeping_codes
 from lineal.nn.shared_input import SharedInput, shared_by
 from lineal.nn.sparse_weight import is_packed, unpack
 from lineal.nn.sparsity import BLOCKS
-from lineal.nn.stored import StoredWeight, codes_in, keeping_codes
+from lineal.nn.stored import StoredWeight, codes_in
 from lineal.nn.weight import InputRule, Weight, weight_of
 
 
@@ -124,12 +125,9 @@ class QuantizedLayer(nn.Module):
     def __getattr__(self, name: str) -> Any:
         if name == "weight" and self._pattern is not None:
             return sparsity.weight_of_blocks(self)
+        if name == sparsity.MASK and self._pattern is not None:
+            return mask_of(self._pattern)
         return super().__getattr__(name)
-
-    @property
-    def weight_mask(self) -> Tensor:
-        """A copy of a sparse layer's pattern: True for each kept block."""
-        return sparsity.entries_of(self)[sparsity.MASK]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight" and self._pattern is not None:
@@ -191,7 +189,7 @@ class QuantizedLayer(nn.Module):
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         super().__setstate__(attributes)
         if "_mask" in attributes:
-            sparsity.set_pattern(self, sparsity.unpickled_pattern(self.__dict__))
+            sparsity.set_pattern(self, sparsity.pop_pattern(self.__dict__))
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """Classes made by `convert` have no importable name, so a pickle rebuilds them."""

@@ -13,6 +13,9 @@ from torch.distributed.tensor import (
     Shard,
     distribute_tensor,
 )
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+from lineal.nn.codes import Codes
 
 LocalLinear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
@@ -55,7 +58,29 @@ def placed_like(ours: Tensor, theirs: Tensor) -> Tensor:
         theirs = theirs.full_tensor()
     if not isinstance(ours, DTensor) or ours.shape != theirs.shape:
         return theirs
-    return distribute_tensor(theirs.detach(), ours.device_mesh, ours.placements, src_data_rank=None)
+    mesh, placements, part = ours.device_mesh, ours.placements, theirs.detach()
+    if not isinstance(part, Codes):
+        return distribute_tensor(part, mesh, placements, src_data_rank=None)
+    # That would clone the part, which gives its values.
+    for dim, (length, start) in enumerate(
+        zip(*compute_local_shape_and_global_offset(ours.shape, mesh, placements), strict=True)
+    ):
+        part = part.narrow(dim, start, length)
+    return DTensor.from_local(part, mesh, placements, shape=ours.shape, stride=ours.stride())
+
+
+def whole_values(weight: Tensor) -> Tensor | None:
+    """The values to quantize, or None for codes that can pass as they are. A collective."""
+    if not isinstance(weight, DTensor):
+        return None if isinstance(weight, Codes) else weight
+    mesh, local = weight.device_mesh, weight._local_tensor
+    if isinstance(local, Codes):
+        is_written = torch.tensor(int(local._remembered is not None), device=mesh.device_type)
+        if not DTensor.from_local(is_written, mesh, [Partial()] * mesh.ndim).full_tensor():
+            return None
+        layout: dict[str, Any] = {"shape": weight.shape, "stride": weight.stride()}
+        weight = DTensor.from_local(local.unrounded(), mesh, weight.placements, **layout)
+    return weight.full_tensor()
 
 
 def _rule(x: Placement, weight: Placement, last: int) -> tuple[Placement, ...]:

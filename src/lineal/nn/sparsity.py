@@ -7,12 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from lineal import ops
-from lineal.core.blocks import mask_of, pattern_on, same_pattern, to_matrix
+from lineal.core.blocks import mask_of, same_pattern, to_matrix
 from lineal.core.pattern import Pattern
 from lineal.core.versions import FORMAT_VERSION
 from lineal.nn import stale
+from lineal.nn.codes import AWAITS_PATTERN, index_on
 from lineal.nn.sparse_weight import PackedWeight, wrap
-from lineal.nn.stored import StoredWeight, codes_in, frozen
+from lineal.nn.stored import StoredWeight, codes_in, pickled_mask, unpickled_pattern
 
 HEADER, MASK, BLOCKS, SCALE = "weight_header", "weight_mask", "weight_blocks", "weight_scale"
 KEYS = (HEADER, MASK, BLOCKS, SCALE)
@@ -68,23 +69,24 @@ def pattern_of(layer: nn.Module) -> Pattern | None:
 
 
 def set_pattern(layer: Any, pattern: Pattern) -> None:
-    """In place where that can be, so that captured CUDA graphs see it. Kernels trust the index,
-    so a layer on the meta device keeps it on the host."""
+    """In place where that can be, so that captured CUDA graphs see it."""
     blocks, ours = layer._parameters[BLOCKS], layer._pattern
-    device = torch.device("cpu") if blocks.is_meta else blocks.device
     with torch.inference_mode(False):
-        if ours is None or (ours.kept, ours.block, ours.index.device) != (
-            pattern.kept,
-            pattern.block,
-            device,
-        ):
-            ours = layer._pattern = pattern._replace(index=pattern.index.to(device, copy=True))
-        elif not same_pattern(ours, pattern._replace(index=pattern.index.to(device))):
-            ours.index.copy_(pattern.index)
+        new = pattern._replace(index=index_on(blocks.device, pattern.index))
+        if ours is None or ours[1:] != new[1:] or _form(ours.index) != _form(new.index):
+            ours = layer._pattern = new
+        elif not same_pattern(ours, new):
+            ours.index.copy_(new.index)
         codes = codes_in(blocks)
         if codes is not None and codes._index is not None:
+            if codes._index.is_meta:
+                codes._index = ours.index.clone()
             codes._index.data.copy_(ours.index)
         PatternKeys((HEADER, MASK), blocks.device, ours.index.to(blocks.device)).attach(layer)
+
+
+def _form(index: Tensor) -> tuple[torch.Size, torch.device]:
+    return index.shape, index.device
 
 
 def make_sparse(layer: Any, blocks: nn.Parameter, pattern: Pattern) -> None:
@@ -107,6 +109,9 @@ def refill(parameter: nn.Parameter, values: Tensor) -> nn.Parameter:
     if not isinstance(parameter, StoredWeight):
         stale.note_reshaping(parameter)
         parameter.grad = None
+        if parameter.is_inference():  # It has no version counter, which ordinary data needs.
+            with torch.inference_mode():
+                values = values.clone()
         # Autograd remembers the old shape while an old graph lives, unless the dtype changes.
         parameter.data = values.new_empty(0, dtype=torch.float64)
     parameter.data = values
@@ -115,8 +120,7 @@ def refill(parameter: nn.Parameter, values: Tensor) -> nn.Parameter:
 
 def pattern_for_call(layer: Any, blocks: Tensor, pattern: Pattern) -> Pattern:
     """The pattern on the blocks' device, since offloading moves them alone."""
-    if isinstance(blocks, StoredWeight) and not torch.compiler.is_compiling():
-        _follow_first_replica(layer, blocks, pattern)
+    follow_first_replica(blocks, pattern)
     if pattern.index.device == blocks.device:
         return pattern
     return pattern._replace(index=pattern.index.to(blocks.device))
@@ -133,41 +137,30 @@ def weight_of_blocks(layer: Any) -> Tensor:
 def entries_of(layer: Any) -> dict[str, Tensor]:
     """The pattern as a `state_dict` holds it. Unlike indices, a mask cannot point astray."""
     pattern = layer._pattern
-    if pattern is None:
-        raise AttributeError(MASK)
+    follow_first_replica(layer._parameters.get(BLOCKS), pattern)
     header = torch.tensor([FORMAT_VERSION, *pattern.shape], device=pattern.index.device)
     return {HEADER: header, MASK: mask_of(pattern)}
 
 
 def with_mask(attributes: dict[str, Any]) -> dict[str, Any]:
-    """A pickle holds the mask, so that the layout of the index is no stored format."""
-    pattern, mask = attributes["_pattern"], mask_of(attributes.pop("_pattern"))
+    """A sparse layer's attributes as a pickle holds them."""
+    pattern = attributes.pop("_pattern")
     del attributes["_fqn_modifiers"]
     return attributes | {
         "_modules": {name: m for name, m in attributes["_modules"].items() if name != _CHILD},
-        "_mask": (tuple(mask.shape), bytes(mask.flatten().tolist())),
+        "_mask": pickled_mask(pattern),
         "_geometry": (pattern.shape, pattern.block),
     }
 
 
-def unpickled_pattern(attributes: dict[str, Any]) -> Pattern:
-    grid, flags = attributes.pop("_mask")
-    mask = torch.tensor(list(flags), dtype=torch.bool, device="cpu").view(grid)
-    return pattern_on(mask.device, mask, *attributes.pop("_geometry"))
+def pop_pattern(attributes: dict[str, Any]) -> Pattern:
+    return unpickled_pattern(attributes.pop("_mask"), *attributes.pop("_geometry"))
 
 
-def _follow_first_replica(layer: Any, blocks: StoredWeight, pattern: Pattern) -> None:
-    """DDP hands over the blocks' values first and the pattern later, but the scales go by it."""
-    own = blocks.operand.pattern
-    if own is None or blocks._data.is_inference() or not ops.is_direct(blocks._data):
+def follow_first_replica(blocks: Any, pattern: Pattern) -> None:
+    """Quantize the values that DDP brought, now that their pattern has come too."""
+    if type(blocks) is not StoredWeight or torch.compiler.is_compiling():
         return
-    if layer.__dict__.get("_seen_version", 0) != blocks._data._version:
-        if blocks._data.is_cuda and torch.cuda.is_current_stream_capturing():
-            return
-        pattern = pattern._replace(index=pattern.index.to(blocks.device))
-        if not same_pattern(own, pattern):
-            values = blocks.dequantize()
-            blocks.data = frozen(
-                ops.quantize_one(values, blocks._scaling, pattern=pattern), blocks.dtype
-            )
-        layer.__dict__["_seen_version"] = blocks._data._version
+    if AWAITS_PATTERN in blocks._data.__dict__:
+        blocks._index.data.copy_(pattern.index)  # type: ignore[union-attr]
+        blocks.write(blocks._data.__dict__[AWAITS_PATTERN])

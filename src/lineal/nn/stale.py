@@ -1,4 +1,4 @@
-"""Stop an optimizer that still refers to a weight as it was before it was packed.
+"""Stop an optimizer that still refers to a Parameter as it was before lineal changed it.
 
 Left alone it would train a tensor that no layer uses, or, if fused, read state of another shape.
 """
@@ -13,8 +13,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 _REPLACED, _OLD_SHAPE = "_lineal_replaced", "_lineal_old_shape"
 
 
-def note_replaced(weight: Tensor) -> None:
-    weight.__dict__[_REPLACED] = True
+def note_replaced(weight: Tensor, cause: str, successor: Tensor | None = None) -> None:
+    """`cause` names the call. An optimizer that holds the `successor` too was made after it."""
+    weight.__dict__[_REPLACED], weight.grad = (cause, id(successor)), None
     _watch_optimizers()
 
 
@@ -32,18 +33,18 @@ def _watch_optimizers() -> None:
 def _refuse_stale(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if torch.compiler.is_compiling():
         return
-    for group in optimizer.param_groups:
-        for weight in group["params"]:
-            if weight.__dict__ and _is_stale(weight, optimizer.state.get(weight, {})):
-                raise RuntimeError(
-                    "this optimizer holds a weight, or state for one, from before its layer was "
-                    "packed or took another pattern; build a new optimizer, or prune with "
-                    "lineal.sparse.Pruner, which keeps the state"
-                )
-
-
-def _is_stale(weight: Tensor, state: dict[str, Any]) -> bool:
-    old = weight.__dict__.get(_OLD_SHAPE)
-    if old is None or old == weight.shape:
-        return _REPLACED in weight.__dict__
-    return any(isinstance(array, Tensor) and array.shape == old for array in state.values())
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    for weight in filter(vars, weights):
+        cause, successor = weight.__dict__.get(_REPLACED, (None, None))
+        if cause and weight.grad is None and successor not in map(id, weights):
+            raise RuntimeError(
+                f"this optimizer holds a parameter that was replaced, and would not train the "
+                f"new one; build a new optimizer after {cause}"
+            )
+        old, state = weight.__dict__.get(_OLD_SHAPE, weight.shape), optimizer.state.get(weight, {})
+        if old != weight.shape and any(getattr(x, "shape", None) == old for x in state.values()):
+            raise RuntimeError(
+                "this optimizer holds state for a weight from before its layer was packed or took "
+                "another pattern; build a new optimizer, or prune with lineal.sparse.Pruner, "
+                "which keeps the state"
+            )

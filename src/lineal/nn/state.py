@@ -17,10 +17,11 @@ from lineal.core.operand import Operand, plain
 from lineal.core.recipe import weight_scaling
 from lineal.core.versions import CheckpointError, described, require_known_version
 from lineal.nn import sparse_state, sparsity
+from lineal.nn.code_operators import keeping_codes
 from lineal.nn.functional import is_sharded
 from lineal.nn.sparse_weight import is_packed, unpack
 from lineal.nn.sparsity import BLOCKS
-from lineal.nn.stored import StoredWeight, codes_in, frozen, keeping_codes, stored
+from lineal.nn.stored import StoredWeight, codes_in, frozen, stored
 
 
 def prepare(layer: Any, state_dict: dict[str, Any], prefix: str, metadata: Any, *_: Any) -> None:
@@ -39,22 +40,24 @@ def prepare(layer: Any, state_dict: dict[str, Any], prefix: str, metadata: Any, 
         state_dict[key] = stored(operand, ours.dtype, layer._stores_transposed)
     if "input_scale" in layer._buffers:
         _prepare_input_scale(layer, state_dict, prefix + "input_scale", brings_codes)
+    theirs, codes = state_dict.get(key), codes_in(ours)
+    fits = isinstance(theirs, Tensor) and theirs.shape == ours.shape
+    if fits and codes is not None and codes.spans_ranks and layer._sharding is None:
+        from lineal.nn import sharded
+
+        # Each rank quantizes all the values, and then takes its part.
+        if (values := sharded.whole_values(state_dict[key])) is not None:
+            state_dict[key] = as_codes(layer, values)
     match_placements(layer, state_dict, prefix)
-    theirs = state_dict.get(key)
-    if not isinstance(theirs, Tensor) or theirs.shape != ours.shape:
+    if not fits:
         return
-    if codes_in(ours) is None:
+    theirs = state_dict[key]
+    if codes is None:
         if isinstance(theirs, StoredWeight):
             state_dict[key] = theirs.dequantize(ours.dtype)
     elif assigns:
         with keeping_codes(), torch.no_grad():
             room = torch.empty_like(ours, device=theirs.device)
-        if (
-            layer._pattern is not None
-            and (codes := codes_in(room)) is not None
-            and codes._index is not None
-        ):
-            codes._index.copy_(layer._pattern.index)
         state_dict[key] = room.copy_(theirs.detach())
     else:
         _require_memory(key, ours.is_meta and not theirs.is_meta)
@@ -69,6 +72,21 @@ def match_placements(module: nn.Module, state_dict: dict[str, Any], prefix: str,
             from lineal.nn import sharded
 
             state_dict[prefix + name] = sharded.placed_like(ours, theirs)
+
+
+def quantized(layer: Any, master: Tensor) -> Operand:
+    """The rowwise copy of a layer's plain matrix or kept blocks."""
+    pattern, scaling = sparsity.pattern_of(layer), weight_scaling(layer.recipe)
+    if pattern is not None:
+        pattern = pattern._replace(index=pattern.index.to(master.device))
+    elif layer._stores_transposed:
+        master = master.T
+    return ops.quantize_one(master.detach(), scaling, pattern=pattern)
+
+
+def as_codes(layer: Any, master: Tensor) -> StoredWeight:
+    transposed = layer._stores_transposed and master.dim() == 2
+    return stored(quantized(layer, master), master.dtype, transposed)
 
 
 def checked_input_scale(key: str, scale: object) -> Tensor:

@@ -1,0 +1,196 @@
+"""FP8 codes and their scales in the shape of one tensor: reading, cutting and writing them."""
+
+import sys
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from lineal import ops
+from lineal.core import pieces
+from lineal.core.blocks import same_pattern, sparse_operand
+from lineal.core.formats import E4M3, Scaling
+from lineal.core.operand import Operand, empty_matrix, scale_of
+from lineal.core.pattern import Pattern
+from lineal.nn.read_only import Computed
+
+ROUNDED_AWAY = (
+    "{} would change a frozen weight by amounts that FP8 rounds away; call lineal.unfreeze(model) "
+    "first, or give it whole new values with copy_. To merge LoRA adapters, call "
+    "lineal.integrations.peft.adapt(model) first"
+)
+
+
+class Codes(Computed):
+    """Has the shape and dtype of the weight that it was.
+
+    Without a pattern, kept blocks are one matrix of all their rows: that is a rank's shard.
+    """
+
+    _data: Tensor
+    _scale: Tensor
+    _index: Tensor | None
+    _scaling: Scaling
+    _geometry: tuple[tuple[int, int], tuple[int, int]] | None
+    _transposed: bool
+    """The tensor is [K, N], as in transformers' Conv1D."""
+    _gathered_scaling: Scaling | None = None
+    """For a shard of FSDP2, that of the weight that it came from."""
+    _place: "tuple[Codes, tuple[tuple[int, int, int], ...]] | None" = None
+    """For a range, the tensor that it was cut from and the arguments of each `narrow`."""
+    _borrows_scales = False
+    _remembered: tuple[Tensor, Tensor] | None = None
+
+    @classmethod
+    def wrap(cls, operand: Operand, shape: Any, dtype: torch.dtype, transposed: bool) -> Self:
+        data, _, scaling, pattern = operand
+        with torch.inference_mode(False):
+            weight = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=data.device)
+        weight._data, weight._scale, weight._scaling = data, scale_of(operand), scaling
+        weight._index = None if pattern is None else pattern.index
+        weight._geometry = None if pattern is None else (pattern.shape, pattern.block)
+        weight._transposed = transposed
+        return weight
+
+    @property
+    def operand(self) -> Operand:
+        index, geometry = self._index, self._geometry
+        pattern = None if index is None or geometry is None else Pattern(index, *geometry)
+        return Operand(self._data, self._scale, self._scaling, pattern)
+
+    @property
+    def spans_ranks(self) -> bool:
+        """Whether this is a shard whose scales, once it is gathered, cover other shards too."""
+        is_alike = self._scaling == self._gathered_scaling and not self._transposed
+        return self._gathered_scaling is not None and not (is_alike and self.dim() == 2)
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        values = ops.dequantize(self.operand, dtype or self.dtype)
+        return values.T.contiguous() if self._transposed else values.view(self.shape)
+
+    def like(self, operand: Operand, dtype: torch.dtype | None = None) -> Self:
+        """Other codes in this tensor's form."""
+        shape = tuple(operand.data.shape)[:: -1 if self._transposed else 1]
+        if len(shape) < self.dim():
+            shape = (shape[0] // self.shape[1], *self.shape[1:])
+        weight = self.wrap(operand, shape, dtype or self.dtype, self._transposed)
+        weight._gathered_scaling = self._gathered_scaling
+        return weight
+
+    def copied(self, device: Any = None, dtype: torch.dtype | None = None) -> Self:
+        return self.like(owned(self.operand, device), dtype)
+
+    def cut(self, dim: int, start: int, stop: int) -> Self:
+        """A range of the tensor, with the same values."""
+        operand, axis, height = self.operand, dim ^ self._transposed, 1
+        if self.dim() == 3:
+            operand, height = pieces.stacked(operand), self.shape[1]
+        span = axis, start * height, stop * height
+        piece = self.like(pieces.cut(operand, *span))
+        owns = self._index is None and pieces.owns_scales(operand, *span)
+        whole, ranges = self._place or (self, ())
+        piece._place = whole, (*ranges, (dim, start, stop - start))
+        piece._borrows_scales = self._borrows_scales or not owns
+        return piece
+
+    def take_codes(self, source: "Codes") -> bool:
+        """Copy codes as they are, as far as the scales allow. False if only the values can pass."""
+        ours, theirs = self.operand, source.operand
+        forms = [(x.shape, x._transposed, x._scaling.rule) for x in (self, source)]
+        if forms[0] != forms[1] or self._borrows_scales or self.numel() == 0:
+            return False
+        if ours.pattern is None:
+            theirs = pieces.stacked(theirs)
+        elif theirs.pattern is None or not same_pattern(
+            ours.pattern, theirs.pattern._replace(index=theirs.pattern.index.to(self.device))
+        ):
+            return False
+        if theirs.scaling != ours.scaling:
+            theirs = sparse_operand(pieces.join([theirs], 0, ours.scaling), theirs.pattern)
+        self._set_codes(theirs.data, scale_of(theirs))
+        return True
+
+    def write(self, values: Tensor, exact_for: object = None) -> None:
+        """Quantize `values` in place. Unchanged ones keep their codes, whoever chose the scales.
+
+        `exact_for` is the operator that made them, if it must lose nothing by the rounding.
+        """
+        if self.is_meta or self.numel() == 0:
+            return
+        values, operand = values.detach().to(self.device), self.operand
+        if self._borrows_scales:
+            return self.write_range(values, exact_for)
+        matrix = values.T if self._transposed else values.reshape(operand.data.shape)
+        new = ops.quantize_one(matrix, operand.scaling, pattern=operand.pattern)
+        is_same = (ops.dequantize(operand, matrix.dtype) == matrix).all()
+        if exact_for and not (is_same or torch.equal(ops.dequantize(new, matrix.dtype), matrix)):
+            raise RuntimeError(ROUNDED_AWAY.format(exact_for))
+        data, scale = (
+            torch.where(is_same, as_bytes(old), as_bytes(fresh)).view(old.dtype)
+            for old, fresh in ((self._data, new.data), (self._scale, scale_of(new)))
+        )
+        return self._set_codes(data, scale)
+
+    def write_range(self, values: Tensor, exact_for: object = None) -> None:
+        """A checkpoint arrives in ranges that share scales. The tensor of the `state_dict`
+        remembers them unrounded, so that each value is rounded once."""
+        whole, ranges = self._place or (self, ())
+        part = exact = whole.unrounded()
+        for where in ranges:
+            part = part.narrow(*where)
+        part.copy_(values)
+        whole.write(exact, exact_for)
+        if not isinstance(whole, nn.Parameter):
+            whole._remembered = exact, whole.dequantize()
+
+    def unrounded(self) -> Tensor:
+        values = self.dequantize()
+        if self._remembered is None:
+            return values
+        exact, rounded = self._remembered
+        return torch.where(values == rounded, exact, values)
+
+    def _set_codes(self, data: Tensor, scale: Tensor) -> None:
+        self._data.__dict__.pop(AWAITS_PATTERN, None)
+        self._data.copy_(data)
+        self._scale.copy_(scale)
+        # Down here a write counts no version, by which autograd notices it.
+        ops.mark_written(self._data, self._scale)
+
+
+AWAITS_PATTERN = "awaits_pattern"
+"""The attribute of a weight's codes that keeps values whose pattern is yet to come."""
+
+
+def owned(operand: Operand, device: Any = None) -> Operand:
+    """A copy with aligned rows. It is never an inference tensor, since backward saves it."""
+    data, scale, scaling, pattern = operand
+    device = data.device if device is None else torch.device(device)
+    with torch.inference_mode(False):
+        if pattern is None:
+            room = empty_matrix(data.shape[0], data.shape[1], E4M3, device)
+        else:
+            room = torch.empty(data.shape, dtype=E4M3, device=device)
+            pattern = pattern._replace(index=index_on(device, pattern.index))
+        scale = scale_of(operand).to(device, copy=True, memory_format=torch.contiguous_format)
+        return Operand(room.copy_(data), scale, scaling, pattern)
+
+
+def index_on(device: torch.device, index: Tensor) -> Tensor:
+    """A copy of a pattern's index. Kernels trust it, so for the meta device it stays on the host."""
+    return index.to("cpu" if device.type == "meta" and not index.is_meta else device, copy=True)
+
+
+def as_bytes(part: Tensor) -> Tensor:
+    """Not every operator takes 8-bit floats."""
+    return part.view(torch.uint8) if part.itemsize == 1 else part
+
+
+def is_called_by(package: str | tuple[str, ...], depth: int = 1) -> bool:
+    """Whether one of the caller's `depth` nearest callers is in `package`."""
+    frame: Any = sys._getframe(1)
+    while depth and (frame := frame.f_back):
+        if frame.f_globals.get("__name__", "").startswith(package):
+            return True
+        depth -= 1
+    return False
