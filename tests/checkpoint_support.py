@@ -72,6 +72,24 @@ def frozen_names(model):
     return [row.name for row in lineal.explain(model) if row.frozen]
 
 
+def plain_tensors(model):
+    """What the model holds, with codes and scales in the place of frozen weights."""
+    held = [*model.parameters(), *model.buffers()]
+    return [part for x in held for part in (x.operand[:2] if hasattr(x, "operand") else [x])]
+
+
+def recipes(model):
+    return [(row.name, row.recipe, row.frozen, row.blocks) for row in lineal.explain(model)]
+
+
+def pruned(kind="llama"):
+    model = tiny(kind)
+    for weight in model.parameters():
+        if weight.shape in ((128, 256), (256, 128)):
+            weight.data[:128, :128] = 0
+    return lineal.sparse.sparsify(model, 128)
+
+
 def tensors_in(folder):
     return {k: v for path in folder.glob("*.safetensors") for k, v in load_file(path).items()}
 

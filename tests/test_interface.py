@@ -40,7 +40,7 @@ lineal
   freeze(model)
   fuse(model)
   linear(x, weight, bias=None, *, recipe='fp8')
-  load(name, device=None, *, dtype=None, revision=None, trust_remote_code=False)
+  load(name, device=None, *, into=None, dtype=None, revision=None, trust_remote_code=False)
   matmul_nt(a, b, bias=None, *, out=None, out_dtype=None, accumulate='precise')
   parallel
   parallelize(model, mesh, plan=None, *, sequence_parallel=False, sequence_dim=-2, \
@@ -48,7 +48,7 @@ transport='auto')
   quantize(x, format='fp8', *, role='activation', rowwise=True, columnwise=False, \
 amax_limit=None, out=None)
   reuse_weights(model)
-  save(model, folder, *, tokenizer=None, force=False, max_shard_size='5GB')
+  save(model, folder, *, dtype=None, tokenizer=None, force=False, max_shard_size='5GB')
   sparse
   unfreeze(model)
 lineal.sparse

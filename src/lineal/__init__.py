@@ -7,12 +7,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from lineal import released, sparse
-from lineal.checkpoint import load, save
+from lineal.checkpoint import save
 from lineal.core.recipe import Recipe
 from lineal.model.conversion import convert
 from lineal.model.explanation import explain
 from lineal.model.freezing import freeze, unfreeze
 from lineal.model.fusion.modules import fuse
+from lineal.model.loading import load
 from lineal.nn.functional import linear
 from lineal.nn.linear import Linear, reuse_weights
 from lineal.ops.tensors import QuantizedTensor, matmul_nt, quantize

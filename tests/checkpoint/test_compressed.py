@@ -80,7 +80,7 @@ def test_their_folder_gives_their_bytes_and_dequantized_weights(name, tmp_path):
 
     assert [row.recipe for row in lineal.explain(ours)] == [PRESETS[name]] * 7 + [None]
     for layer in frozen_names(ours):
-        assert_same_bits(ours.state_dict()[f"{layer}.weight"], stored[f"{layer}.weight"])
+        assert_same_bits(ours.get_submodule(layer).weight.operand.data, stored[f"{layer}.weight"])
     assert_same_model(ours, open_theirs(tmp_path))
 
 

@@ -16,7 +16,6 @@ from checkpoint_support import (
     tiny,
     write_foreign,
 )
-from safetensors.torch import load_file, save_file
 from support import (
     BF16,
     DOMINATED_TOLERANCE,
@@ -74,7 +73,7 @@ def test_block_scales_multiply_also_where_the_edge_cuts_a_block(dtype, tmp_path)
         layer, data = model.get_submodule(name), stored[f"{name}.weight"]
         scale = spread(scale_values(stored[f"{name}.weight_scale_inv"]), (128, 128), data.shape)
         assert layer.recipe == Recipe("fp8-block")
-        assert_same_bits(layer.state_dict()["weight"], data)
+        assert_same_bits(layer.weight.operand.data, data)
         assert_same_bits(layer.weight.clone(), (data.double() * scale).float())
 
 
@@ -133,10 +132,14 @@ def test_an_input_rule_outlives_saving_copying_and_casting(calibrated, tmp_path,
     assert_same_bits(logits(lineal.load(tmp_path / "ours", device)), expected)
 
     layer, x = calibrated.get_submodule(LAYER), varied(16, 128, device=device)
-    save_file(layer.state_dict(), tmp_path / "layer.safetensors")
+    lineal.save(layer, tmp_path / "layer")
+    reopened = lineal.load(
+        tmp_path / "layer", device, into=torch.nn.Linear(128, 256, False, "meta")
+    )
     emptied = copy.deepcopy(layer).to_empty(device=device)
-    emptied.load_state_dict(load_file(tmp_path / "layer.safetensors"))
-    for other in (emptied, pickle.loads(pickle.dumps(layer)), copy.deepcopy(layer).type(BF16)):
+    emptied.load_state_dict(layer.state_dict())
+    copies = pickle.loads(pickle.dumps(layer)), copy.deepcopy(layer).type(BF16)
+    for other in (reopened, emptied, *copies):
         assert_same_bits(other(x), layer(x))
 
 

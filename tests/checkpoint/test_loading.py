@@ -13,6 +13,7 @@ from checkpoint_support import (
     editing_tensors,
     frozen,
     logits,
+    plain_tensors,
     tensors_in,
     tiny,
 )
@@ -55,7 +56,7 @@ def test_the_model_holds_the_checkpoints_size_and_needs_no_file(folder):
     path = folder / "model.safetensors"
     path.write_bytes(bytes(path.stat().st_size))
 
-    assert held_bytes([*model.parameters(), *model.buffers()]) < 1.01 * size
+    assert held_bytes(plain_tensors(model)) < 1.01 * size
     assert model.lm_head.weight is model.model.embed_tokens.weight and not model.training
     assert_same_bits(logits(model), expected)
 

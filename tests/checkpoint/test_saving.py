@@ -14,29 +14,19 @@ from checkpoint_support import (
     files_in,
     frozen,
     logits,
+    pruned,
+    recipes,
     tensors_in,
     tiny,
 )
 from safetensors.torch import load_file, save_file
-from support import BF16, FORMATS, assert_same_bits, every_format, mlp, specified, varied
+from support import BF16, E4M3, FORMATS, assert_same_bits, every_format, mlp, specified, varied
 from tiny_model import byte_tokenizer
 
 import lineal
 from lineal import Recipe
 
 pytestmark = pytest.mark.filterwarnings("ignore:only lineal.load")
-
-
-def recipes(model):
-    return [(row.name, row.recipe, row.frozen, row.blocks) for row in lineal.explain(model)]
-
-
-def pruned(kind="llama"):
-    model = tiny(kind)
-    for weight in model.parameters():
-        if weight.shape in ((128, 256), (256, 128)):
-            weight.data[:128, :128] = 0
-    return lineal.sparse.sparsify(model, 128)
 
 
 @pytest.mark.parametrize("recipe", [*FORMATS, Recipe(weight_only=True)], ids=str)
@@ -209,7 +199,7 @@ def test_what_cannot_be_saved_is_named_and_writes_nothing(tmp_path):
     layer.weight = torch.nn.Parameter(lineal.sparse.pack(layer.weight.data))
     for model, message in (
         (tiny(), "lineal.convert"),
-        (frozen(mlp("cpu")), "safetensors.torch.save_file"),
+        (mlp("cpu"), "lineal.convert"),
         (broken, f"{WEIGHT} holds NaN or infinity"),
         (frozen(tiny()).to("meta"), "meta device"),
         (packed, "sparsify"),
@@ -217,3 +207,55 @@ def test_what_cannot_be_saved_is_named_and_writes_nothing(tmp_path):
         with pytest.raises((ValueError, TypeError), match=message):
             lineal.save(model, tmp_path / "model")
     assert not list(tmp_path.iterdir())
+
+
+def assert_same_weights(theirs, ours):
+    """`theirs` is a plain model with the values of ours."""
+    for name, weight in theirs.named_parameters():
+        module, _, part = name.rpartition(".")
+        assert torch.equal(weight, getattr(ours.get_submodule(module), part)), name
+
+
+def test_a_model_of_which_a_part_is_frozen_or_sparse_saves_the_values(tmp_path):
+    model = tiny()
+    model.get_parameter(WEIGHT).data[:128] = 0
+    frozen(lineal.sparse.sparsify(model.model))
+    model.model.save_pretrained(tmp_path / "part")
+    model.save_pretrained(tmp_path / "whole")
+
+    assert_same_weights(type(model).from_pretrained(tmp_path / "whole"), model)
+    assert recipes(lineal.load(tmp_path / "part")) == recipes(model.model)
+
+
+def test_an_unfrozen_model_saves_its_trainable_weights(tmp_path):
+    model = frozen(tiny())
+    model.save_pretrained(tmp_path / "frozen")
+    lineal.unfreeze(model.model.layers[0].mlp)
+    model.save_pretrained(tmp_path / "partly")
+    lineal.unfreeze(model).save_pretrained(tmp_path / "thawed")
+
+    partly = lineal.load(tmp_path / "partly")
+    assert sum(row.frozen for row in lineal.explain(partly)) == 4
+    assert_same_bits(partly.get_parameter(WEIGHT), model.get_parameter(WEIGHT))
+    assert "quantization_config" not in (tmp_path / "thawed" / "config.json").read_text()
+    assert_same_weights(type(model).from_pretrained(tmp_path / "thawed"), model)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize("stage", ["sparse", "converted", "frozen"])
+def test_a_sparse_models_own_save_pretrained_opens_in_lineal_alone(stage, kind, tmp_path):
+    model = pruned(kind) if stage == "sparse" else lineal.convert(pruned(kind), "mxfp8")
+    (lineal.freeze(model) if stage == "frozen" else model).save_pretrained(tmp_path)
+    loaded = lineal.load(tmp_path)
+
+    assert any(x.dtype == E4M3 for x in tensors_in(tmp_path).values()) == (stage == "frozen")
+    assert_same_bits(logits(loaded), logits(model))
+    assert recipes(loaded) == recipes(lineal.freeze(model))
+    with pytest.raises((ValueError, ImportError), match=r"needs-lineal-load|compressed.tensors"):
+        type(model).from_pretrained(tmp_path)
+
+
+def test_save_pretrained_writes_the_state_dict_that_it_is_given(tmp_path):
+    other = lineal.convert(tiny(initializer_range=1.0))
+    frozen(tiny()).save_pretrained(tmp_path, state_dict=other.state_dict())
+    assert_same_bits(logits(lineal.load(tmp_path)), logits(other))

@@ -11,13 +11,17 @@ from checkpoint_support import (
     frozen,
     frozen_names,
     logits,
+    pruned,
     relative_error,
+    tensors_in,
     tiny,
 )
-from support import assert_same_bits
+from support import BF16, assert_same_bits
 
 import lineal
 from lineal.integrations.transformers import LinealConfig
+
+pytestmark = pytest.mark.filterwarnings("ignore:Attempting to save a model with offloaded")
 
 
 def trainer_for(model, folder, device, **options):
@@ -120,3 +124,81 @@ def test_trainer_saves_and_resumes_a_frozen_model(tmp_path, device):
 
     assert loss_of(second) == pytest.approx(loss_of(first), rel=1e-3) and loss_of(first) < before
     assert_same_bits(logits(lineal.load(tmp_path / "checkpoint-4", device)), logits(first))
+
+
+@pytest.mark.parametrize("recipe", ["none", "fp8"])
+def test_trainer_saves_and_resumes_a_sparse_model_with_its_unquantized_blocks(recipe, tmp_path):
+    first, cpu = lineal.convert(pruned(), recipe), torch.device("cpu")
+    second = lineal.convert(lineal.sparse.sparsify(tiny(), 128), recipe)
+    before = loss_of(first)
+    trainer_for(first, tmp_path, cpu, save_strategy="steps", save_steps=2).train()
+    second.load_state_dict(tensors_in(tmp_path / "checkpoint-4"), strict=False)
+    trainer_for(second, tmp_path, cpu).train(str(tmp_path / "checkpoint-2"))
+
+    assert tensors_in(tmp_path / "checkpoint-2")[f"{WEIGHT}_blocks"].dtype == BF16
+    assert loss_of(second) == pytest.approx(loss_of(first), rel=1e-3) and loss_of(first) < before
+    assert_same_bits(logits(lineal.load(tmp_path / "checkpoint-4")), logits(first))
+
+
+def test_a_model_that_was_frozen_while_loading_saves_plain_weights_once_unfrozen(tmp_path):
+    tiny().save_pretrained(tmp_path / "plain")
+    load = transformers.LlamaForCausalLM.from_pretrained
+    model = lineal.unfreeze(load(tmp_path / "plain", quantization_config=LinealConfig()))
+    model.save_pretrained(tmp_path / "thawed")
+    assert_same_bits(load(tmp_path / "thawed").get_parameter(WEIGHT), model.get_parameter(WEIGHT))
+
+
+def offloaded(folder, main, layers):
+    """A model whose decoder layers go to these places."""
+    pytest.importorskip("accelerate")
+    tiny(num_hidden_layers=len(layers)).save_pretrained(folder / "plain")
+    places = dict.fromkeys(
+        ("model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"), main
+    )
+    places |= {f"model.layers.{index}": place for index, place in enumerate(layers)}
+    return transformers.LlamaForCausalLM.from_pretrained(
+        folder / "plain",
+        quantization_config=LinealConfig(),
+        device_map=places,
+        offload_folder=folder / "offloaded",
+    )
+
+
+def test_a_device_map_offloads_to_the_disk(tmp_path):
+    model = offloaded(tmp_path, "cpu", ["disk", "cpu"])
+    expected = logits(frozen(tiny(num_hidden_layers=2)))
+    model.save_pretrained(tmp_path / "saved")
+
+    assert_same_bits(logits(model), expected)
+    assert all(p.is_meta for p in model.model.layers[0].parameters())
+    assert len(frozen_names(model)) == 7
+    assert_same_bits(logits(lineal.load(tmp_path / "saved")), expected)
+
+
+def test_a_device_map_keeps_codes_in_the_memory_that_it_offloads_to(tmp_path, monkeypatch):
+    """accelerate offloads to the CPU only beside a GPU, so its own hooks are attached by hand."""
+    accelerate = pytest.importorskip("accelerate")
+
+    def dispatch(model, device_map, **_):
+        accelerate.cpu_offload(model.model.layers[0], torch.device("cpu"))
+        model.hf_device_map = device_map
+
+    monkeypatch.setattr("transformers.integrations.accelerate.dispatch_model", dispatch)
+    assert_offloads_codes(offloaded(tmp_path, torch.device("cpu"), ["cpu"]), tmp_path, "cpu", 1)
+
+
+@pytest.mark.gpu
+def test_a_device_map_offloads_from_a_gpu_to_the_cpu_and_the_disk(tmp_path):
+    assert_offloads_codes(offloaded(tmp_path, 0, ["cpu", "disk", 0]), tmp_path, "cuda", 3)
+
+
+def assert_offloads_codes(model, folder, device, layers):
+    expected, layer = frozen(tiny(num_hidden_layers=layers).to(device)), model.model.layers[0]
+    batch = batch_for(expected)
+    with torch.no_grad():
+        for _ in range(2):
+            assert_same_bits(model(**batch).logits, logits(expected))
+    kept = layer.mlp.up_proj._hf_hook.weights_map["weight"].operand.data
+    assert all(p.is_meta for p in layer.parameters()) and kept.is_cpu and kept.itemsize == 1
+    model.save_pretrained(folder / "saved")
+    assert_same_bits(logits(lineal.load(folder / "saved", device)), logits(expected))

@@ -1,46 +1,40 @@
 """The transformers class of a folder, and which of its tensors each stored key fills."""
 
 import copy
-from pathlib import Path
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import transformers
-from torch import nn
-from transformers import PreTrainedModel
+from torch import Tensor
+from transformers import GenerationConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from lineal.checkpoint.errors import loading
-from lineal.checkpoint.source import Source, Weights, read_json
+from lineal.checkpoint.matching import Target, missing_error
+from lineal.checkpoint.source import Source, Weights
+from lineal.checkpoint.stored import StoredLayer
 from lineal.core.versions import CheckpointError
-from lineal.nn.linear import conv1d_base
 from lineal.nn.sparsity import HEADER
 
 
-class Target(NamedTuple):
-    key: str
-    """In the model's own `state_dict`."""
-    rearranged: bool
-    """transformers splits, stacks or permutes the tensor on its way there."""
+class _Deferred:
+    """Like a slice of a safetensors file, it is read when transformers indexes it."""
 
+    def __init__(self, read: Callable[[], Tensor]) -> None:
+        self._read = read
 
-def quantization_settings(source: Source) -> Any:
-    """Models of several parts may keep theirs in the text model's settings."""
-    settings = read_json(source.config_file)
-    text = settings.get("text_config")
-    nested = text.get("quantization_config") if isinstance(text, dict) else None
-    return settings.get("quantization_config") or nested
+    def __getitem__(self, index: Any) -> Tensor:
+        return self._read()[index]
 
 
 def skeleton(source: Source, trust_remote_code: bool) -> PreTrainedModel:
     """The unquantized model on the meta device, where it takes no memory."""
-    settings, folder = read_json(source.config_file), str(source.folder)
-    names = settings.get("architectures")
-    if not isinstance(names, list) or not names or not isinstance(names[0], str):
-        raise CheckpointError(f'{source.config_file} has no "architectures"; add the class there')
-    own_code = _own_code(settings, names[0])
+    settings, folder, name = source.settings, str(source.folder), source.class_name()
+    own_code = _own_code(settings, name)
     is_known = settings.get("model_type") in transformers.CONFIG_MAPPING
     if "auto_map" in settings and not is_known and not trust_remote_code:
         raise CheckpointError(
@@ -55,12 +49,10 @@ def skeleton(source: Source, trust_remote_code: bool) -> PreTrainedModel:
             model_class: Any = get_class_from_dynamic_module(own_code, folder)
             model_class.register_for_auto_class(_auto_class(settings, own_code))
         else:
-            model_class = getattr(transformers, names[0], None)
+            model_class = getattr(transformers, name, None)
         if not (isinstance(model_class, type) and issubclass(model_class, PreTrainedModel)):
-            raise ValueError(f'transformers has no model {names[0]!r}; correct "architectures"')
-        for part in (config, getattr(config, "text_config", None)):
-            if hasattr(part, "quantization_config"):
-                delattr(part, "quantization_config")
+            raise ValueError(f'transformers has no model {name!r}; correct "architectures"')
+        drop_quantization(config)
         with torch.device("meta"):
             return model_class(copy.deepcopy(config))
 
@@ -73,7 +65,7 @@ def targets(model: PreTrainedModel, weights: Weights) -> dict[str, Target]:
     own, prefix = dict(model.state_dict()), model.base_model_prefix
     own |= {k.replace(HEADER, "weight"): v for k, v in own.items() if k.endswith(f".{HEADER}")}
     found = {}
-    for stored in (*weights.headers, *_sparse_keys(weights)):
+    for stored in weights.model_keys():
         key, pattern = rename_source_key(stored, renamings, converters, prefix, own)
         if key not in own and stored in own:
             key, pattern = stored, None
@@ -85,10 +77,11 @@ def targets(model: PreTrainedModel, weights: Weights) -> dict[str, Target]:
 def matrix_aliases(model: PreTrainedModel, weights: Weights) -> list[tuple[str, str]]:
     """For each stored weight matrix, its module's name in the files and in the model."""
     found = targets(model, weights)
-    dense = [k for k, h in weights.headers.items() if k.endswith(".weight") and len(h.shape) == 2]
+    others = {key for key, header in weights.headers.items() if len(header.shape) != 2}
     return [
         (key.rpartition(".")[0], (found[key].key if key in found else key).rpartition(".")[0])
-        for key in (*dense, *_sparse_keys(weights))
+        for key in weights.model_keys()
+        if key.endswith(".weight") and key not in others
     ]
 
 
@@ -103,6 +96,10 @@ def tied_keys(model: PreTrainedModel) -> set[str]:
     return {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
 
 
+def tie_sources(model: PreTrainedModel) -> set[str]:
+    return tied_keys(model) - model.all_tied_weights_keys.keys()
+
+
 def with_ties(model: PreTrainedModel, keys: set[str]) -> set[str]:
     """`keys`, and those that are tied to one of them."""
     filled = set(keys)
@@ -112,31 +109,64 @@ def with_ties(model: PreTrainedModel, keys: set[str]) -> set[str]:
     return filled
 
 
-def matrix_shape(layer: nn.Module) -> tuple[int, ...]:
-    """[N, K] of a linear layer that is not frozen."""
-    shape = tuple(layer.get_parameter("weight").shape)
-    return shape[::-1] if conv1d_base(type(layer)) else shape
-
-
-def require_shape(weights: Weights, key: str, shape: tuple[int, ...]) -> None:
-    if weights.headers[key].shape != shape:
-        raise CheckpointError(
-            f"{weights.where(key)} has shape {weights.headers[key].shape}, but the model of "
-            f"config.json needs {shape}; the two files do not belong together"
+def built(
+    like: PreTrainedModel,
+    source: Source,
+    weights: Weights,
+    reads: dict[str, Callable[[], Tensor]],
+    layers: dict[str, StoredLayer],
+    dtype: torch.dtype,
+) -> PreTrainedModel:
+    """A new model with the stored tensors. The weights of `layers` are yet to be filled."""
+    state: dict[str, Any] = {key: _Deferred(read) for key, read in reads.items()}
+    for name, layer in layers.items():
+        # One element passes for the whole weight, and would show if it were ever used.
+        shape = like.get_parameter(f"{name}.weight").shape
+        state[layer.weight] = torch.full((), torch.nan, dtype=dtype, device="cpu").expand(shape)
+    config = copy.deepcopy(like.config)
+    drop_quantization(config)
+    with loading("weights", source.name):
+        loaded: Any = type(like).from_pretrained(
+            None,
+            config=config,
+            state_dict=state,
+            dtype=dtype,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            generation_config=_generation_config(like, source),
         )
+    model, outcome = loaded
+    if outcome["missing_keys"]:
+        raise missing_error(weights, outcome["missing_keys"])
+    if outcome["mismatched_keys"]:
+        key, found, needed = min(outcome["mismatched_keys"])
+        raise CheckpointError(
+            f"the safetensors of {source.folder} give {key} the shape {tuple(found)}, but the "
+            f"model of config.json needs {tuple(needed)}; pass a whole checkpoint"
+        )
+    if unused := outcome["unexpected_keys"]:
+        warnings.warn(
+            f"the model of {source.config_file} has no use for {len(unused)} stored tensors, such "
+            f"as {min(unused)}",
+            stacklevel=4,
+        )
+    model.name_or_path = model.config.name_or_path = source.name
+    model.config._commit_hash = source.commit
+    return model
 
 
-def missing_error(folder: Path, keys: set[str]) -> CheckpointError:
-    named = ", ".join(sorted(keys)[:3])
-    others = f" and {len(keys) - 3} more" if len(keys) > 3 else ""
-    return CheckpointError(
-        f"the safetensors of {folder} lack {named}{others}, which would be random; "
-        "pass a whole checkpoint"
-    )
+def drop_quantization(config: Any) -> None:
+    for part in (config, getattr(config, "text_config", None)):
+        if hasattr(part, "quantization_config"):
+            delattr(part, "quantization_config")
 
 
-def _sparse_keys(weights: Weights) -> list[str]:
-    return [f"{name}.weight" for name in weights.sparse_layers()]
+def _generation_config(model: PreTrainedModel, source: Source) -> GenerationConfig | None:
+    if not model.can_generate():
+        return None
+    if (source.folder / "generation_config.json").is_file():
+        return GenerationConfig.from_pretrained(source.folder)
+    return model.generation_config
 
 
 def _own_code(settings: dict[str, Any], class_name: str) -> str | None:

@@ -57,11 +57,12 @@ def read(settings: dict[str, Any]) -> Layout:
         target = None if ignored.first_match(names, kind) else targets.first_match(names, kind)
         return None if target is None else by_target[target]
 
-    return Layout(scheme_for, ("weight_scale",), is_exhaustive=True)
+    has_masters = bool(notes.get("masters"))
+    return Layout(scheme_for, ("weight_scale",), "input_scale", not has_masters, has_masters)
 
 
 def write(
-    schemes: dict[str, Scheme], others: Iterable[str], is_private: bool = False
+    schemes: dict[str, Scheme], others: Iterable[str], is_private: bool, has_masters: bool
 ) -> dict[str, Any]:
     """The settings for layers of these names and schemes, beside unquantized `others`."""
     members: dict[Scheme, list[str]] = {}
@@ -76,16 +77,18 @@ def write(
             "format": scheme.recipe.format,
             "accumulate": scheme.recipe.accumulate,
             "activation_scale_ub": scheme.inputs.amax_limit if scheme.inputs else None,
+            "quantize_weight_grad": scheme.recipe.quantize_weight_grad,
         }
     formats = {group["format"] for group in groups.values()}
+    taken = set(map(_any_expert, schemes))
     return {
         "quant_method": METHOD,
         "quantization_status": "compressed",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "config_groups": groups,
-        "ignore": sorted({_any_expert(name) for name in others}),
+        "ignore": sorted({n if _any_expert(n) in taken else _any_expert(n) for n in others}),
         "kv_cache_scheme": None,
-        "lineal": {"version": FORMAT_VERSION, "groups": notes},
+        "lineal": {"version": FORMAT_VERSION, "groups": notes, "masters": has_masters},
     }
 
 
@@ -127,6 +130,7 @@ def _read_group(key: str, group: dict[str, Any], notes: dict[str, Any]) -> Schem
         _lookup(f"{key}.weights", weights, _WEIGHTS),
         notes.get("accumulate", "precise"),
         weight_only=not inputs,
+        quantize_weight_grad=notes.get("quantize_weight_grad", True),
     )
     if _WEIGHTS.get(notes.get("format", "")) == _WEIGHTS[recipe.format]:
         recipe = replace(recipe, format=notes["format"])

@@ -1,95 +1,93 @@
-"""A model's tensors and settings as compressed-tensors has them."""
+"""A transformers model as a compressed-tensors folder, by `lineal.save` or `save_pretrained`."""
 
-from collections.abc import Iterable
+import copy
+import sys
+import warnings
+import weakref
+from collections import OrderedDict
+from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+import huggingface_hub
+import torch
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.file_download import repo_folder_name
+from torch import Tensor
 from transformers import PreTrainedModel
+from transformers.integrations.accelerate import load_offloaded_parameter
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from lineal.checkpoint import compressed
-from lineal.checkpoint.scheme import scheme_of
-from lineal.checkpoint.stored import scale_to_store
-from lineal.core.operand import scale_of
-from lineal.nn import selection
-from lineal.nn.freezing import quantized
-from lineal.nn.linear import QuantizedLayer, held_by, is_frozen
-from lineal.nn.sparsity import BLOCKS, SCALE
-from lineal.nn.stored import StoredWeight
+from lineal.checkpoint import architecture, compressed, contents
+from lineal.checkpoint.contents import Layers
+from lineal.checkpoint.source import CONFIG, Source, read_json, write_json
+from lineal.nn.functional import is_sharded
+from lineal.nn.linear import held_by, is_frozen, weight_name
+
+_KEY = "quantization_config"
 
 
-def stored_state(model: nn.Module, layers: dict[str, QuantizedLayer]) -> dict[str, Tensor]:
-    """The `state_dict`, with `layers` quantized whether they are frozen or not."""
-    state, seen = dict(model.state_dict()), set()
-    for name, layer in layers.items():
-        for part, tensor in _quantized_parts(layer).items():
-            is_alias = tensor.data_ptr() in seen  # safetensors holds none.
-            seen.add(tensor.data_ptr())
-            state[f"{name}.{part}"] = tensor.clone() if is_alias else tensor
-        if scheme_of(layer).inputs is None:
-            state.pop(f"{name}.input_scale", None)
-    return state
+def write_model(
+    folder: Path,
+    model: Any,
+    state: dict[str, Tensor],
+    layers: Layers,
+    dtype: torch.dtype | None,
+    limit: int,
+    with_companions: bool,
+) -> None:
+    twin = _stand_in(model)
+    twin.save_pretrained(
+        folder,
+        state_dict=_untied(state, layers),
+        max_shard_size=limit,
+        # Scales cannot follow a weight that is split or permuted into its original form.
+        save_original_format=not architecture.rearranges(twin, [f"{n}.weight" for n in layers]),
+    )
+    if not (folder / CONFIG).is_file():
+        raise ValueError("transformers wrote nothing; call lineal.save on rank 0 alone")
+    config = read_json(folder / CONFIG)
+    if dtype is not None:
+        for part in (config, *(config.get(name) or {} for name in model.config.sub_configs)):
+            part["dtype"] = str(dtype).removeprefix("torch.")
+    with Source(str(folder)).weights() as weights:
+        write_settings(folder, config, twin, layers, architecture.matrix_aliases(twin, weights))
+    if with_companions:
+        _copy_companions(model, folder)
 
 
-def _quantized_parts(layer: QuantizedLayer) -> dict[str, Tensor]:
-    weight: Any = held_by(layer)
-    if layer.recipe.format == "none":
-        return {}
-    operand = weight.operand if isinstance(weight, StoredWeight) else quantized(layer, weight)
-    # A GPU that holds the originals may have no room for a second model.
-    data, scale = operand.data.cpu().contiguous(), scale_of(operand).cpu().contiguous()
-    if layer._pattern is not None:
-        return {BLOCKS: data, SCALE: scale}
-    return {"weight": data, SCALE: scale_to_store(scale, operand.scaling)}
-
-
-def settings_for(
-    model: nn.Module, layers: dict[str, QuantizedLayer], aliases: Iterable[tuple[str, str]] = ()
-) -> dict[str, Any]:
-    """`aliases` pairs stored names of matrices with the model's: servers go by the former."""
-    schemes = {name: scheme_of(layer) for name, layer in layers.items()}
-    others = {name for names in selection.linears(model).values() for name in names} - set(layers)
-    for stored, own in aliases:
-        if own in layers:
-            schemes[stored] = schemes[own]
-        else:
-            others.add(stored)
-    return compressed.write(schemes, others, private_reason(layers) is not None)
-
-
-def private_reason(layers: dict[str, QuantizedLayer]) -> str | None:
-    """Why nothing but lineal can open a folder with these layers."""
-    for name, layer in layers.items():
-        if layer._pattern is not None:
-            return f"compressed-tensors has no form for block-sparse layers, such as {name}"
-        if layer._stores_transposed:
-            return f"compressed-tensors has no form for Conv1D layers, such as {name}"
-    return None
-
-
-def named_layers(model: nn.Module, *, only_frozen: bool = False) -> dict[str, QuantizedLayer]:
-    """The quantized layers, and the sparse ones that are not quantized."""
-    return {
-        name: layer
-        for name, layer in model.named_modules(remove_duplicate=False)
-        if isinstance(layer, QuantizedLayer)
-        and (
-            layer._pattern is not None
-            if layer.recipe.format == "none"
-            else is_frozen(layer) or not only_frozen
-        )
-    }
+def write_settings(
+    folder: Path, config: dict[str, Any], model: Any, layers: Layers, aliases: list[tuple[str, str]]
+) -> None:
+    write_json(folder / CONFIG, config | {_KEY: contents.settings_for(model, layers, aliases)})
+    if reason := contents.private_reason(layers):
+        warnings.warn(f"only lineal.load opens this checkpoint: {reason}", stacklevel=5)
 
 
 class SavingQuantizer(HfQuantizer):
-    """Makes a frozen model's own `save_pretrained`, which `Trainer` calls, write a folder that
-    says what it holds. Without it, readers would take the FP8 bytes for the weights."""
+    """Makes a model's own `save_pretrained`, which `Trainer` calls, write frozen and sparse
+    layers as they are held, in a folder that says so. Weights that train stay unquantized.
+
+    Pickles name it, so it keeps its name and module.
+    """
 
     def get_state_dict_and_metadata(self, model: PreTrainedModel) -> Any:
-        layers = named_layers(model, only_frozen=True)
-        model.config.quantization_config = settings_for(model, layers)
-        return stored_state(model, layers), {}
+        layers = contents.named_layers(model)
+        masters = {name for name, layer in layers.items() if not _is_served(layer)}
+        if not any(map(contents.is_sparse, layers.values())):
+            # Others can open this folder, and they know no recipe for an unquantized weight.
+            layers, masters = {n: m for n, m in layers.items() if n not in masters}, set()
+        # transformers drops its caller's, which Trainer may have gathered from the ranks.
+        state = OrderedDict(sys._getframe(1).f_locals.get("state_dict") or model.state_dict())
+        if layers and not model._hf_peft_config_loaded:
+            state = OrderedDict(_packed(model, state, layers, masters))
+        # The config is written next. Parts of a model share it, and weights may thaw later.
+        config = vars(model.config)
+        before = {_KEY: config.pop(_KEY)} if _KEY in config else {}
+        if layers:
+            config[_KEY] = contents.settings_for(model, layers, has_masters=bool(masters))
+        weakref.finalize(state, lambda: (config.pop(_KEY, None), config.update(before)))
+        return state, {}
 
     def is_serializable(self) -> bool:
         return True
@@ -108,7 +106,76 @@ class SavingQuantizer(HfQuantizer):
         return True
 
 
-def keep_savable(model: PreTrainedModel) -> None:
+def keep_savable(model: Any) -> None:
     if getattr(model, "hf_quantizer", None) is None:
         settings: Any = compressed.METHOD
         model.__dict__["hf_quantizer"] = SavingQuantizer(QuantizationConfigMixin(settings))
+
+
+def _is_served(layer: Any) -> bool:
+    """Frozen, or left on the disk by `LinealConfig`."""
+    weight = held_by(layer)
+    return is_frozen(layer) or (weight is not None and weight.is_meta and not weight.requires_grad)
+
+
+def _packed(
+    model: PreTrainedModel, state: dict[str, Tensor], layers: Layers, masters: set[str]
+) -> dict[str, Tensor]:
+    if any(map(is_sharded, state.values())):
+        raise ValueError("the model is sharded; call lineal.save(model, folder) on every rank")
+    for key in (f"{name}.{weight_name(layer)}" for name, layer in layers.items()):
+        if key in state and state[key].is_meta:
+            state[key] = load_offloaded_parameter(model, key)
+    found = contents.entries(state, layers, masters)
+    packed = {n: m for n, m in layers.items() if n not in masters or contents.is_sparse(m)}
+    return _untied(contents.stored_state(model, found, layers, masters), packed)
+
+
+def _untied(state: dict[str, Tensor], layers: Layers) -> dict[str, Tensor]:
+    """transformers writes no tie that the model's class does not declare."""
+    seen = set()
+    for key, tensor in state.items():
+        if key.rpartition(".")[0] in layers and not key.endswith(".bias"):
+            state[key] = tensor.clone() if tensor.data_ptr() in seen else tensor
+            seen.add(tensor.data_ptr())
+    return state
+
+
+def _stand_in(model: Any) -> PreTrainedModel:
+    """The same modules, not sharded and under a config that `save_pretrained` may change."""
+    kind = next(kind for kind in type(model).__mro__ if not kind.__name__.startswith("FSDP"))
+    twin = object.__new__(kind)
+    vars(twin).update(vars(model), config=copy.deepcopy(model.config), hf_quantizer=None)
+    architecture.drop_quantization(twin.config)
+    vars(twin.config).pop("distributed_config", None)
+    return twin
+
+
+def _copy_companions(model: PreTrainedModel, folder: Path) -> None:
+    # Later releases of transformers do not record the commit.
+    name, commit = model.name_or_path, getattr(model.config, "_commit_hash", None)
+    if not name:
+        return
+    # The name may have been a folder's, and the hub may have a stranger's model under it.
+    if not Path(name, CONFIG).is_file() and not (commit := commit or _only_cached_commit(name)):
+        warnings.warn(
+            f"{name} is gone or its revision unknown, so no tokenizer is saved; pass tokenizer=",
+            stacklevel=5,
+        )
+        return
+    try:
+        source = Source(name, commit)
+    except OSError as error:
+        warnings.warn(f"no tokenizer is saved, so pass tokenizer=: {error}", stacklevel=5)
+    else:
+        source.copy_companions(folder)
+
+
+def _only_cached_commit(name: str) -> str | None:
+    """The commit of this hub model that the machine has fetched, if there is just one."""
+    try:
+        folder = repo_folder_name(repo_id=name, repo_type="model")
+    except HFValidationError:
+        return None
+    commits = list(Path(huggingface_hub.constants.HF_HUB_CACHE, folder).glob("snapshots/*"))
+    return commits[0].name if len(commits) == 1 else None

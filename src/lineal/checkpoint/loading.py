@@ -1,5 +1,6 @@
-"""`lineal.load`. transformers fills all that is not quantized, and lineal the rest."""
+"""Fill a model from a folder: the caller's own, or one that transformers builds."""
 
+import re
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -7,247 +8,232 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig, PreTrainedModel
 
 from lineal import ops
-from lineal.checkpoint import architecture
-from lineal.checkpoint.architecture import Target
-from lineal.checkpoint.errors import loading
-from lineal.checkpoint.export import keep_savable
+from lineal.checkpoint import is_pretrained, require_package
 from lineal.checkpoint.layouts import read_layout
-from lineal.checkpoint.placeholder import fill, placeholder
-from lineal.checkpoint.scheme import Layout, Scheme
-from lineal.checkpoint.source import Source, Weights
-from lineal.checkpoint.stored import StoredLayer, is_quantized, stored_layer
+from lineal.checkpoint.matching import Match, Target, dtype_in, match, missing_error, some_of
+from lineal.checkpoint.scheme import Layout
+from lineal.checkpoint.source import Source, Weights, rooted
+from lineal.checkpoint.stored import FLOATS, StoredLayer
 from lineal.core.formats import require_float_dtype
-from lineal.core.recipe import as_recipe
+from lineal.core.operand import Operand
+from lineal.core.pattern import Pattern
 from lineal.core.versions import CheckpointError
-from lineal.nn import freezing, selection, sparse_state, sparsity
-from lineal.nn.linear import QuantizedLayer
-
-_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-
-
-class _Deferred:
-    """Like a slice of a safetensors file, it is read when transformers indexes it."""
-
-    def __init__(self, read: Callable[[], Tensor]) -> None:
-        self._read = read
-
-    def __getitem__(self, index: Any) -> Tensor:
-        return self._read()[index]
+from lineal.nn import freezing, selection, sparsity
+from lineal.nn.linear import QuantizedLayer, conv1d_base, make_quantized
+from lineal.nn.stored import owned, stored
 
 
 def load_model(
     name: str,
+    into: nn.Module | None,
     device: torch.device | str | None,
     dtype: torch.dtype | None,
     revision: str | None,
     trust_remote_code: bool,
-) -> PreTrainedModel:
-    device = _checked_device(device)
-    source = Source(name, revision, trust_remote_code)
-    settings = architecture.quantization_settings(source)
-    layout = read_layout(settings, source.config_file)
-    skeleton = architecture.skeleton(source, trust_remote_code)
-    with source.weights() as weights, torch.inference_mode(False):
-        dtype = dtype or _stored_dtype(skeleton, weights)
+) -> nn.Module:
+    """Layers that are stored as master weights come back converted, and are yet to be frozen."""
+    device = None if device is None else _checked_device(device)
+    if dtype is not None:
         require_float_dtype("dtype", dtype)
-        targets = architecture.targets(skeleton, weights)
-        kept, widened = _quantized_layers(skeleton, weights, targets, layout)
-        _warn_of_losses(name, settings, [layer for layer in widened if layer.weight in targets])
+    model: Any = None if into is None else _checked_module(into)
+    source = Source(name, revision, trust_remote_code)
+    layout = read_layout(source.quantization, source.config_file)
+    is_theirs = into is None or (is_pretrained(into) and not source.is_module)
+    if into is None:
+        source.class_name()
+        require_package("transformers", "lineal.load without into=")
+    if is_theirs:
+        from lineal.checkpoint import architecture
 
-        state: dict[str, Any] = {k: _Deferred(partial(weights.read, k)) for k in weights.headers}
-        for key in (key for layer in (*kept.values(), *widened) for key in layer.all_keys()):
-            del state[key]
-        packed = _sparse_layers(skeleton, weights, targets)
-        for key in (f"{stored}.{part}" for stored in packed.values() for part in sparsity.KEYS):
-            state.pop(key, None)
-        _require_plain(skeleton, weights, {key: targets[key] for key in state if key in targets})
-        for layer in widened:
-            state[layer.weight] = _Deferred(partial(_dequantized, layer, weights, dtype))
-        for key in [layer.weight for layer in kept.values()] + [
-            f"{n}.weight" for n in packed.values()
-        ]:
-            state[key] = placeholder(skeleton.get_parameter(targets[key].key).shape, dtype, "cpu")
+        model = architecture.skeleton(source, trust_remote_code) if into is None else into
+    with source.weights() as weights:
+        if is_theirs:
+            targets, shared = architecture.targets(model, weights), architecture.tie_sources(model)
+        else:
+            keys = model.state_dict().keys()
+            targets, shared = {k: Target(k) for k in weights.model_keys() if k in keys}, set()
+        found = match(model, weights, targets, layout, shared)
+        _warn_of_losses(source, found)
+        main_dtype = dtype or _stored_dtype(source, weights)
+        require_float_dtype("dtype", main_dtype)
+        reads: dict[str, Callable[[], Tensor]] = {k: partial(weights.read, k) for k in found.plain}
+        for layer in found.widened:
+            reads[layer.weight] = partial(_dequantized, layer.read, main_dtype)
 
-        model = _from_state(skeleton, state, dtype, source)
-        for module, layer in kept.items():
-            _fill(model.get_submodule(module), layer, weights, device)
-        for module, stored in packed.items():
-            scheme = layout.scheme_for({module, stored}, nn.Linear)
-            _fill_sparse(model.get_submodule(module), stored, scheme, weights, device)
-    for linear in selection.linears(model):
-        if not isinstance(linear, QuantizedLayer):
-            linear.__dict__[selection.NOTE] = "it was not loaded as FP8"
-    keep_savable(model)
-    freezing.take_sharded_states(model)
-    return nn.Module.to(model, device)
+        if into is None:
+            model = architecture.built(model, source, weights, reads, found.layers, main_dtype)
+            for module, layer in found.layers.items():
+                linear = model.get_submodule(module)
+                _fill(linear, layer, *_read(linear, layer, linear.weight.dtype, device))
+        else:
+            _require_used(model, source, [key for key in reads if key not in targets])
+            if any(target.rearranged for target in targets.values()):
+                twin = architecture.built(model, source, weights, reads, found.layers, main_dtype)
+                values = twin.state_dict()
+                for module in found.layers:
+                    del values[f"{module}.weight"]
+            else:
+                values = {targets[key].key: read() for key, read in reads.items() if key in targets}
+            _fill_module(model, values, found, source, weights, dtype)
+    _convert_masters(model, found, layout)
+    nn.Module.to(model, device=device)
+    return model if into is None else into
 
 
-def _checked_device(name: torch.device | str | None) -> torch.device:
+def _checked_device(name: torch.device | str) -> torch.device:
     """Fail now, not after the download."""
     try:
-        return torch.empty(0, device=name or "cpu").device
+        return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"torch cannot use the device {name!r} here: {error}") from error
 
 
-def _stored_dtype(model: PreTrainedModel, weights: Weights) -> torch.dtype:
-    if isinstance(model.config.dtype, torch.dtype):
-        return model.config.dtype
+def _checked_module(into: nn.Module) -> nn.Module:
+    if not isinstance(into, nn.Module):
+        raise TypeError(f"into is a {type(into).__name__}; pass a torch.nn.Module")
+    own = into.state_dict(keep_vars=True)
+    for key, tensor in own.items():
+        if type(tensor) not in (Tensor, nn.Parameter) or key.endswith(sparsity.BLOCKS):
+            raise ValueError(
+                f"{key} of into is frozen, sparse, sharded or no plain tensor; pass a fresh "
+                "module, and shard it after loading"
+            )
+    filled = set(map(id, own.values()))
+    for name, module in into.named_modules():
+        for part, tensor in (vars(module) | module._buffers | module._parameters).items():
+            is_empty = isinstance(tensor, Tensor) and tensor.is_meta and tensor.numel()
+            if is_empty and id(tensor) not in filled:
+                raise ValueError(
+                    f"{f'{name}.{part}'.lstrip('.')} of into is on the meta device, and no "
+                    "checkpoint holds it; build the module under accelerate.init_empty_weights(), "
+                    "which leaves buffers real, or on a real device"
+                )
+    return rooted(into)
+
+
+def _stored_dtype(source: Source, weights: Weights) -> torch.dtype:
+    named = source.settings.get("dtype") or source.settings.get("torch_dtype")
+    if isinstance(dtype := getattr(torch, str(named), None), torch.dtype):
+        return dtype
     found = (header.dtype for key, header in weights.headers.items() if key.endswith(".weight"))
-    return _DTYPES[next((dtype for dtype in found if dtype in _DTYPES), "BF16")]
+    return FLOATS[next((dtype for dtype in found if dtype in FLOATS), "BF16")]
 
 
-def _quantized_layers(
-    model: PreTrainedModel, weights: Weights, targets: dict[str, Target], layout: Layout
-) -> tuple[dict[str, StoredLayer], list[StoredLayer]]:
-    """The layers that stay FP8, by module name, and those that no frozen layer can hold."""
-    linears, obstacles = selection.linears(model), selection.obstacles(model)
-    tied = architecture.tied_keys(model)
-    kept, widened = {}, []
-    for key in weights.headers:
-        name, _, part = key.rpartition(".")
-        if part != "weight" or key not in targets:
-            continue
-        own_name, module = _module_of(model, targets[key])
-        scheme = layout.scheme_for({name, own_name}, nn.Linear if module is None else type(module))
-        if scheme is not None and scheme.recipe.format == "none":
-            scheme = None
-        is_promised = layout.is_exhaustive and scheme is not None and module in linears
-        if not is_promised and not is_quantized(weights, name, layout):
-            continue
-        if scheme is None:
-            raise CheckpointError(
-                f"{weights.where(key)} is quantized, but config.json ignores it or has no group "
-                "for it; the two files do not belong together"
-            )
-        layer = stored_layer(weights, name, scheme, layout)
-        is_shared = targets[key].key in tied and targets[key].key not in model.all_tied_weights_keys
-        if module is None or module not in linears or module in obstacles or is_shared:
-            widened.append(layer)
-        else:
-            architecture.require_shape(weights, key, architecture.matrix_shape(module))
-            kept[own_name] = layer
-    return kept, widened
-
-
-def _sparse_layers(
-    model: PreTrainedModel, weights: Weights, targets: dict[str, Target]
-) -> dict[str, str]:
-    """The stored name of each sparse layer, by its module's name."""
-    linears, found = selection.linears(model), {}
-    for stored in weights.sparse_layers():
-        target = targets.get(f"{stored}.weight")
-        name, module = ("", None) if target is None else _module_of(model, target)
-        if module not in linears or f"{stored}.weight" in weights.headers:
-            raise CheckpointError(
-                f"{weights.paths[0].parent} holds sparse blocks for {stored}, which is no linear "
-                "layer of config.json or has a dense weight too; the files do not belong together"
-            )
-        found[name] = stored
-    return found
-
-
-def _module_of(model: nn.Module, target: Target) -> tuple[str, nn.Module | None]:
-    name = target.key.rpartition(".")[0]
-    return name, None if target.rearranged else model.get_submodule(name)
-
-
-def _require_plain(model: nn.Module, weights: Weights, targets: dict[str, Target]) -> None:
-    """transformers would cast bytes that it does not understand, and say nothing."""
-    own = model.state_dict()
-    for key, target in targets.items():
-        dtype = weights.headers[key].dtype
-        if own[target.key].is_floating_point() and dtype not in (*_DTYPES, "F64"):
-            raise CheckpointError(
-                f"{weights.where(key)} is {dtype}, in a layout that lineal does not know; it "
-                "reads F8_E4M3 matrices that are named weight"
-            )
-        if not target.rearranged:
-            architecture.require_shape(weights, key, tuple(own[target.key].shape))
-
-
-def _warn_of_losses(name: str, settings: dict[str, Any], widened: list[StoredLayer]) -> None:
-    if widened:
+def _warn_of_losses(source: Source, found: Match) -> None:
+    if found.widened:
         warnings.warn(
-            f"{len(widened)} FP8 weights of {name}, such as {widened[0].weight}, belong to fused "
-            "experts or other modules that cannot be frozen. They are dequantized, and take at "
-            "least twice their stored size",
+            f"{len(found.widened)} FP8 weights of {source.name}, such as "
+            f"{found.widened[0].weight}, belong to fused experts or other modules that cannot be "
+            "frozen. They are dequantized, and take at least twice their stored size",
             stacklevel=4,
         )
-    if settings.get("kv_cache_scheme"):
+    if source.quantization.get("kv_cache_scheme"):
         warnings.warn(
-            f"{name} has a kv_cache_scheme, but the cache stays unquantized and its scales are "
-            "dropped",
+            f"{source.name} has a kv_cache_scheme, but the cache stays unquantized and its scales "
+            "are dropped",
             stacklevel=4,
         )
 
 
-def _dequantized(layer: StoredLayer, weights: Weights, dtype: torch.dtype) -> Tensor:
-    return ops.dequantize(layer.read_weight(weights), dtype)
+def _dequantized(read: Callable[[], Operand], dtype: torch.dtype) -> Tensor:
+    return ops.dequantize(read(), dtype)
 
 
-def _from_state(
-    skeleton: PreTrainedModel, state: dict[str, Any], dtype: torch.dtype, source: Source
-) -> PreTrainedModel:
-    with loading("weights", source.name):
-        loaded: Any = type(skeleton).from_pretrained(
-            None,
-            config=skeleton.config,
-            state_dict=state,
-            dtype=dtype,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-            generation_config=_generation_config(skeleton, source),
-        )
-    model, outcome = loaded
-    if outcome["missing_keys"]:
-        raise architecture.missing_error(source.folder, set(outcome["missing_keys"]))
-    if outcome["mismatched_keys"]:
-        key, found, needed = min(outcome["mismatched_keys"])
+def _require_used(model: nn.Module, source: Source, unused: list[str]) -> None:
+    spare = [*(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())]
+    spare += [r"\.[kv]_scale$"] * bool(source.quantization.get("kv_cache_scheme"))
+    if extra := [key for key in unused if not any(re.search(p, key) for p in spare)]:
         raise CheckpointError(
-            f"the safetensors of {source.folder} give {key} the shape {tuple(found)}, but the "
-            f"model of config.json needs {tuple(needed)}; pass a whole checkpoint"
+            f"into has no place for {some_of(extra)} of {source.folder}; pass a module of the "
+            "same shape as the stored one"
         )
-    if unused := outcome["unexpected_keys"]:
-        warnings.warn(
-            f"the model of {source.config_file} has no use for {len(unused)} stored tensors, such "
-            f"as {min(unused)}",
-            stacklevel=4,
-        )
-    model.name_or_path = model.config.name_or_path = source.name
-    model.config._commit_hash = source.commit
-    return model
 
 
-def _generation_config(model: PreTrainedModel, source: Source) -> GenerationConfig | None:
-    if not model.can_generate():
-        return None
-    if (source.folder / "generation_config.json").is_file():
-        return GenerationConfig.from_pretrained(source.folder)
-    return model.generation_config
-
-
-def _fill(module: nn.Module, layer: StoredLayer, weights: Weights, device: torch.device) -> None:
-    frozen = fill(module, layer.scheme.recipe, layer.read_weight(weights))
-    freezing.calibrate(frozen, layer.scheme.inputs, layer.read_input_scale(weights))
-    frozen.to(device)
-
-
-def _fill_sparse(
-    module: nn.Module, name: str, scheme: Scheme | None, weights: Weights, device: torch.device
+def _fill_module(
+    model: nn.Module,
+    values: dict[str, Tensor],
+    found: Match,
+    source: Source,
+    weights: Weights,
+    dtype: torch.dtype | None,
 ) -> None:
-    keys = [key for part in sparsity.KEYS if (key := f"{name}.{part}") in weights.headers]
-    tensors = {key: weights.read(key) for key in keys}
-    try:
-        recipe, shape = (
-            scheme.recipe if scheme else as_recipe("none"),
-            architecture.matrix_shape(module),
-        )
-        fill(module, recipe, sparse_state.read_operand(tensors, f"{name}.", shape, recipe)).to(
-            device
-        )
-    except CheckpointError as error:
-        raise CheckpointError(f"cannot load {weights.headers[keys[0]].file}: {error}") from error
+    """Everything is read before anything changes, since any read can fail."""
+    own, firsts = model.state_dict(keep_vars=True), dict[int, str]()
+    for key, value in values.items():
+        first = firsts.setdefault(id(own[key]), key)
+        if first != key and not torch.equal(value, values[first]):
+            raise CheckpointError(
+                f"into ties {key} to {first}, but they differ in {source.folder}; untie them"
+            )
+    others = own.keys() - {f"{name}.weight" for name in found.layers}
+    if missing := [key for key in others if id(own[key]) not in firsts]:
+        raise missing_error(weights, missing)
+
+    made: dict[object, tuple[nn.Parameter, Pattern | None]] = {}
+    layers = {}
+    for name, layer in found.layers.items():
+        linear, old = model.get_submodule(name), own[f"{name}.weight"]
+        tie = id(old), weights.origin(layer.keys[0])
+        if tie not in made:
+            named = getattr(torch, source.settings.get("layer_dtypes", {}).get(name, ""), None)
+            usual = (named or _stored_dtype(source, weights)) if old.is_meta else old.dtype
+            kind = dtype_in(model, name, old, dtype) if dtype else usual
+            made[tie] = _read(linear, layer, kind, None if old.is_meta else old.device)
+        layers[linear] = layer, *made[tie]
+    fresh = {}
+    for key in firsts.values():
+        old = own[key]
+        kind = dtype_in(model, key, values[key] if old.is_meta else old, dtype)
+        if old.is_meta or kind != old.dtype:
+            new = values[key] = values[key].to("cpu" if old.is_meta else old.device, kind)
+            is_parameter = isinstance(old, nn.Parameter)
+            fresh[id(old)] = nn.Parameter(new, old.requires_grad) if is_parameter else new
+
+    for module in model.modules():
+        for part, tensor in (module._parameters | module._buffers).items():
+            if id(tensor) in fresh:
+                setattr(module, part, fresh[id(tensor)])
+    state = model.state_dict()  # It carries the modules' versions.
+    state.clear()
+    state.update(values)
+    model.load_state_dict(state, strict=False)
+    for linear, parts in layers.items():
+        _fill(linear, *parts)
+
+
+def _read(
+    linear: nn.Module, layer: StoredLayer, dtype: torch.dtype, device: torch.device | None
+) -> tuple[nn.Parameter, Pattern | None]:
+    """The layer's Parameter, which is frozen if it is stored quantized."""
+    weight = layer.read()
+    if weight.scale is None:
+        return nn.Parameter(weight.data.to(device, dtype)), weight.pattern
+    transposed = weight.pattern is None and conv1d_base(type(linear)) is not None
+    return nn.Parameter(stored(owned(weight, device), dtype, transposed), False), weight.pattern
+
+
+def _fill(
+    linear: nn.Module, source: StoredLayer, weight: nn.Parameter, pattern: Pattern | None
+) -> None:
+    layer = make_quantized(linear, source.scheme.recipe)
+    if pattern is None:
+        freezing.set_weight(layer, weight)
+    else:
+        sparsity.make_sparse(layer, weight, pattern)
+    freezing.calibrate(layer, source.scheme.inputs, source.input_scale)
+
+
+def _convert_masters(model: nn.Module, found: Match, layout: Layout) -> None:
+    obstacles = selection.obstacles(model)
+    for linear, names in selection.linears(model).items():
+        if any(name in found.layers for name in names):
+            continue
+        scheme = layout.scheme_for(set(names), type(linear)) if layout.has_masters else None
+        if scheme is not None and linear not in obstacles:
+            make_quantized(linear, scheme.recipe)
+            continue
+        linear.__dict__[selection.NOTE] = "it was not loaded as FP8"
+        if isinstance(linear, QuantizedLayer):
+            linear.recipe = "none"

@@ -1,144 +1,190 @@
 """`lineal.save`."""
 
-import copy
+import re
 import warnings
+from collections import deque
+from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-from torch.distributed.tensor import DTensor
-from transformers import PreTrainedModel
+import torch
+from torch import Tensor, nn
 
-from lineal.checkpoint import architecture, export
-from lineal.checkpoint.source import CONFIG, Source, only_cached_commit, read_json, write_json
-from lineal.checkpoint.staging import staged
-from lineal.checkpoint.stored import is_finite
+from lineal.checkpoint import contents, is_pretrained
+from lineal.checkpoint.contents import Entry, Layers
+from lineal.checkpoint.matching import dtype_in
+from lineal.checkpoint.source import (
+    MANIFEST,
+    SINGLE_FILE,
+    rooted,
+    write_index,
+    write_json,
+    write_tensors,
+)
+from lineal.checkpoint.staging import require_writable, staged
+from lineal.core.formats import E4M3, require_float_dtype
+from lineal.core.versions import FORMAT_VERSION
 from lineal.nn import selection
 from lineal.nn.freezing import require_changeable
-from lineal.nn.linear import QuantizedLayer, is_frozen, require_module
+from lineal.nn.functional import is_sharded
+from lineal.nn.linear import held_by, is_frozen, require_module
 from lineal.nn.sparse_weight import is_packed
 
 
 def save_model(
-    model: nn.Module, folder: str, tokenizer: Any, force: bool, max_shard_size: int | str
+    model: Any,
+    folder: str,
+    dtype: torch.dtype | None,
+    tokenizer: Any,
+    force: bool,
+    max_shard_size: int | str,
 ) -> None:
-    model = _checked_model(model)
+    model = _unwrapped(model)
+    state, together, writes = model.state_dict(keep_vars=True), nullcontext, True
+    if is_spread := any(map(is_sharded, state.values())):
+        from lineal.checkpoint.ranks import together  # type: ignore[assignment]
+
+        writes = torch.distributed.get_rank() == 0
+    with together():
+        _require_savable(model, state, dtype, tokenizer)
+        layers, masters = _chosen_layers(model)
+        limit = _in_bytes(max_shard_size)
+        if writes:
+            require_writable(Path(folder).resolve(), force)
+    found = contents.entries(state, layers, masters)
+    with together():
+        try:
+            if writes:
+                state = contents.stored_state(
+                    model, _on_cpu(found) if is_spread else found, layers, masters, dtype
+                )
+        finally:
+            if is_spread:
+                deque(found, maxlen=0)  # The other ranks go through every gather.
+        if not writes:
+            return
+        with staged(folder, force) as stage:
+            if is_pretrained(model):
+                from lineal.checkpoint import export
+
+                export.write_model(stage, model, state, layers, dtype, limit, tokenizer is None)
+            else:
+                _write_module(stage, model, state, layers, masters, dtype, limit)
+            if tokenizer is not None:
+                tokenizer.save_pretrained(stage)
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    require_module(model)
+    if any("_fsdp_wrapped_module" in module._modules for module in model.modules()):
+        raise TypeError("the model is under FullyShardedDataParallel; shard it with fully_shard")
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return _unwrapped(model.module)
+    compiled = model._modules.get("_orig_mod")
+    return rooted(model) if compiled is None else _unwrapped(compiled)
+
+
+def _require_savable(model: nn.Module, state: dict[str, Any], dtype: Any, tokenizer: Any) -> None:
+    if dtype is not None:
+        require_float_dtype("dtype", dtype)
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise TypeError(f"tokenizer is a {type(tokenizer).__name__}; pass a tokenizer or processor")
-    layers = _layers_to_quantize(model)
-    with staged(folder, force) as stage:
-        state = export.stored_state(model, layers)
-        _require_finite(state, layers)
-        _stand_in(model).save_pretrained(
-            stage,
-            state_dict=state,
-            max_shard_size=max_shard_size,
-            # Scales cannot follow a weight that is split or permuted into its original form.
-            save_original_format=not architecture.rearranges(
-                model, [f"{name}.weight" for name in layers]
-            ),
-        )
-        if not (stage / CONFIG).is_file():
-            raise ValueError("transformers wrote nothing; call lineal.save on rank 0 alone")
-        with Source(str(stage)).weights() as weights:
-            aliases = architecture.matrix_aliases(model, weights)
-        write_settings(stage, read_json(stage / CONFIG), model, layers, aliases)
-        if tokenizer is not None:
-            tokenizer.save_pretrained(stage)
-        else:
-            _copy_companions(model, stage)
-
-
-def write_settings(
-    folder: Path,
-    config: dict[str, Any],
-    model: nn.Module,
-    layers: dict[str, QuantizedLayer],
-    aliases: list[tuple[str, str]],
-) -> None:
-    settings = export.settings_for(model, layers, aliases)
-    write_json(folder / CONFIG, config | {"quantization_config": settings})
-    if reason := export.private_reason(layers):
-        warnings.warn(f"only lineal.load opens this checkpoint: {reason}", stacklevel=4)
-
-
-def _checked_model(model: nn.Module) -> PreTrainedModel:
-    require_module(model)
     if any(hasattr(module, "peft_config") for module in model.modules()):
         raise ValueError(
             "the model has adapters; save them with its save_pretrained, or merge them first "
             "(lineal.integrations.peft.adapt, then merge_and_unload)"
         )
-    if not isinstance(model, PreTrainedModel):
-        raise TypeError(
-            f"model is a {type(model).__name__}, but lineal.save takes transformers models; "
-            "write any other with safetensors.torch.save_file(model.state_dict(), path)"
-        )
-    if not isinstance(getattr(model, "hf_quantizer", None), export.SavingQuantizer | None):
+    quantizer = getattr(model, "hf_quantizer", None)
+    if quantizer is not None and not type(quantizer).__module__.startswith("lineal."):
         raise ValueError("another library quantized the model; open it with lineal.load")
-    for key, tensor in (*model.named_parameters(), *model.named_buffers()):
+    for key, tensor in state.items():
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{key} is a {type(tensor).__name__}, but safetensors holds tensors")
         if tensor.is_meta:
             raise ValueError(f"{key} is on the meta device; load the whole model before saving")
-        if isinstance(tensor, DTensor):
+        if is_packed(tensor):
             raise ValueError(
-                f"{key} is sharded; gather the full state_dict into an unsharded model, and save "
-                "that on one rank"
-            )
-    return model
-
-
-def _layers_to_quantize(model: nn.Module) -> dict[str, QuantizedLayer]:
-    layers = export.named_layers(model)
-    trainable = {name: m for name, m in layers.items() if not is_frozen(m)}
-    for layer, names in selection.linears(model).items():
-        if is_packed(layer._parameters.get("weight")):
-            raise ValueError(
-                f"the weight of {names[0]} is a sparse tensor; make it a sparse layer with "
+                f"{key} is a sparse tensor; make it a sparse layer with "
                 "lineal.sparse.sparsify(model) first"
             )
+
+
+def _chosen_layers(model: nn.Module) -> tuple[Layers, set[str]]:
+    """The layers that the folder lists, and those of them that it holds unquantized."""
+    layers = contents.named_layers(model)
+    trainable = {name: m for name, m in layers.items() if not is_frozen(m)}
     for name, layer in trainable.items():
-        require_changeable(name, layer, "save")
+        if not is_sharded(held_by(layer)):
+            require_changeable(name, layer, "save")
     tied = selection.tied_elsewhere(model, set(trainable.values()))
-    for name in [name for name, layer in trainable.items() if layer in tied]:
+    masters = {name for name, layer in trainable.items() if layer in tied}
+    while masters and is_pretrained(model):  # compressed-tensors has no form for these.
+        name = masters.pop()
         warnings.warn(
             f"{name} is saved unquantized: its weight is tied to {tied[layers.pop(name)]}",
             stacklevel=4,
         )
     if not layers:
         raise ValueError("the model has no quantized layer; call lineal.convert(model) first")
-    return layers
+    return layers, masters
 
 
-def _require_finite(state: dict[str, Any], layers: dict[str, QuantizedLayer]) -> None:
-    for name in layers:
-        scale = state.get(f"{name}.weight_scale")
-        if scale is not None and not is_finite(scale):
-            raise ValueError(f"{name}.weight holds NaN or infinity; save an earlier state")
+def _in_bytes(size: int | str) -> int:
+    found = re.fullmatch(r"(\d+\.?\d*) *(?:([KMGT])B)?", str(size).strip().upper())
+    if found is None:
+        raise ValueError(f'max_shard_size is {size!r}; pass a number of bytes, or text like "2GB"')
+    return int(float(found[1]) * 1000 ** " KMGT".index(found[2] or " "))
 
 
-def _stand_in(model: PreTrainedModel) -> PreTrainedModel:
-    """The same modules under a config of their own, which `save_pretrained` may change."""
-    twin = copy.copy(model)
-    twin.__dict__.update(config=copy.deepcopy(model.config), hf_quantizer=None)
-    twin.config.__dict__.pop("quantization_config", None)
-    return twin
+def _on_cpu(found: Iterator[Entry]) -> Iterator[Entry]:
+    """Layers are quantized where they are gathered, and follow then."""
+    for keys, value in found:
+        yield keys, value.cpu() if isinstance(value, Tensor) else value
 
 
-def _copy_companions(model: PreTrainedModel, folder: Path) -> None:
-    # Later releases of transformers do not record the commit.
-    name, commit = model.name_or_path, getattr(model.config, "_commit_hash", None)
-    if not name:
-        return
-    # The name may have been a folder's, and the hub may have a stranger's model under it.
-    if not Path(name, CONFIG).is_file() and not (commit := commit or only_cached_commit(name)):
-        warnings.warn(
-            f"{name} is gone or its revision unknown, so no tokenizer is saved; pass tokenizer=",
-            stacklevel=4,
-        )
-        return
-    try:
-        source = Source(name, commit)
-    except OSError as error:
-        warnings.warn(f"no tokenizer is saved, so pass tokenizer=: {error}", stacklevel=4)
-    else:
-        source.copy_companions(folder)
+def _write_module(
+    folder: Path,
+    model: Any,
+    state: dict[str, Tensor],
+    layers: Layers,
+    masters: set[str],
+    dtype: torch.dtype | None,
+    limit: int,
+) -> None:
+    firsts: dict[int, str] = {}
+    shards: list[list[str]] = [[]]
+    size = total = 0
+    for key, tensor in state.items():
+        if firsts.setdefault(id(tensor), key) == key:
+            if shards[-1] and size + tensor.nbytes > limit:
+                shards.append([])
+                size = 0
+            shards[-1].append(key)
+            size, total = size + tensor.nbytes, total + tensor.nbytes
+    files = {}
+    for index, keys in enumerate(shards, 1):
+        name = f"model-{index:05}-of-{len(shards):05}.safetensors"
+        name = name if len(shards) > 1 else SINGLE_FILE
+        tensors, seen = {}, set()
+        for key in keys:
+            tensor = state[key].cpu().contiguous()
+            tensor = tensor[None] if key.endswith(".weight") and tensor.dtype == E4M3 else tensor
+            # safetensors holds no two views of one memory.
+            memory = tensor.untyped_storage().data_ptr()
+            tensors[key] = tensor.clone() if memory in seen else tensor
+            seen.add(memory)
+        write_tensors(folder / name, tensors)
+        files |= dict.fromkeys(keys, name)
+    write_index(folder, files, total)
+    dtypes = {n: dtype_in(model, n, held_by(m), dtype) for n, m in layers.items()}  # type: ignore[arg-type]
+    settings = contents.settings_for(model, layers, is_private=True, has_masters=bool(masters))
+    manifest = {
+        "version": FORMAT_VERSION,
+        "quantization_config": settings,
+        "layer_dtypes": {name: str(kind).removeprefix("torch.") for name, kind in dtypes.items()},
+        "ties": {key: firsts[id(t)] for key, t in state.items() if key not in files},
+    }
+    write_json(folder / MANIFEST, manifest)
+    if hasattr(model, "save_config"):  # diffusers builds the module from it.
+        model.save_config(folder)

@@ -27,6 +27,8 @@ class Layout(NamedTuple):
     input_scale: str = "input_scale"
     is_exhaustive: bool = False
     """Every linear layer that has a scheme is stored quantized."""
+    has_masters: bool = False
+    """One may be stored as its unquantized weight, and is then quantized when it is loaded."""
 
 
 def scheme_with(recipe: Recipe, inputs: InputRule) -> Scheme:

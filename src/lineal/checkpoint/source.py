@@ -6,19 +6,23 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import huggingface_hub
-from huggingface_hub.errors import HFValidationError
-from huggingface_hub.file_download import repo_folder_name
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from safetensors.torch import save_file
+from torch import Tensor, nn
 
-from lineal.core.versions import CheckpointError
+from lineal.checkpoint import require_package
+from lineal.core.versions import CheckpointError, require_known_version
+from lineal.nn import selection
 from lineal.nn.sparse_state import holds_sparse
 
 CONFIG = "config.json"
+MANIFEST = "lineal.json"
+"""In the place of `CONFIG`, for a module that is no transformers model. Such a folder holds
+codes as [1, N, K], so that no plain loader takes them for a weight."""
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
@@ -46,14 +50,10 @@ _COMPANIONS = (
 _CODE = "*.py"
 
 
-def only_cached_commit(name: str) -> str | None:
-    """The commit of this hub model that the machine has fetched, if there is just one."""
-    try:
-        folder = repo_folder_name(repo_id=name, repo_type="model")
-    except HFValidationError:
-        return None
-    commits = list(Path(huggingface_hub.constants.HF_HUB_CACHE, folder).glob("snapshots/*"))
-    return commits[0].name if len(commits) == 1 else None
+def rooted(model: nn.Module) -> nn.Module:
+    """In a folder every layer has a name, even one that is the whole module."""
+    is_layer = model in selection.linears(model)
+    return nn.ModuleDict({"layer": model}) if is_layer else model
 
 
 class Source:
@@ -63,18 +63,45 @@ class Source:
         self.name, self._revision = name, revision
         self._companions = [*_COMPANIONS, *[_CODE] * with_code]
         self._is_local = Path(name).exists()
-        self.folder = (
-            Path(name) if self._is_local else self._fetch([CONFIG, INDEX, *self._companions])
-        )
+        small = [CONFIG, MANIFEST, INDEX, *self._companions]
+        self.folder = Path(name) if self._is_local else self._fetch(small)
         # Later fetches stay on this commit, even if the branch moves.
         self.commit = self._revision = None if self._is_local else self.folder.name
-        self.config_file = self.folder / CONFIG
+        self.is_module = (self.folder / MANIFEST).is_file()
+        self.config_file = self.folder / (MANIFEST if self.is_module else CONFIG)
         if not self.config_file.is_file():
             raise CheckpointError(
-                f"{name} is not a folder with a {CONFIG}; pass the model's folder"
+                f"{name} is not a folder with a {CONFIG} or a {MANIFEST}; pass the model's folder"
             )
 
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        settings = read_json(self.config_file)
+        if self.is_module:
+            require_known_version(settings.get("version", 0), str(self.config_file))
+        return settings
+
+    @property
+    def quantization(self) -> Any:
+        """Models of several parts may keep theirs in the text model's settings."""
+        text = self.settings.get("text_config")
+        nested = text.get("quantization_config") if isinstance(text, dict) else None
+        return self.settings.get("quantization_config") or nested
+
+    def class_name(self) -> str:
+        names = self.settings.get("architectures")
+        if not isinstance(names, list) or not names or not isinstance(names[0], str):
+            raise CheckpointError(
+                f'{self.config_file} names no transformers class under "architectures"; build the '
+                "module yourself, and pass it to lineal.load as into="
+            )
+        return names[0]
+
     def _fetch(self, patterns: list[str]) -> Path:
+        require_package("huggingface_hub", f"{self.name} is no folder, and fetching it")
+        import huggingface_hub
+        from huggingface_hub.errors import HFValidationError
+
         try:
             return Path(
                 huggingface_hub.snapshot_download(
@@ -112,12 +139,14 @@ class Source:
                 "so convert the weights to safetensors"
             )
         with ExitStack() as files:
-            weights = Weights([self.folder / name for name in names], files)
+            weights = Weights([self.folder / name for name in names], files, self.config_file.name)
             for key, name in listed.items():
                 if key not in weights.headers:
                     raise CheckpointError(
                         f"{self.folder / name} lacks {key}, which {INDEX} lists; get the file again"
                     )
+            if self.is_module:
+                weights.unfold(self.settings.get("ties", {}))
             yield weights
 
 
@@ -131,8 +160,9 @@ class Header(NamedTuple):
 class Weights:
     """The tensors of a folder. Each is read when asked for, into memory of its own."""
 
-    def __init__(self, paths: Sequence[Path], files: ExitStack) -> None:
-        self.paths = paths
+    def __init__(self, paths: Sequence[Path], files: ExitStack, config: str) -> None:
+        self.paths, self.folder, self.config = paths, paths[0].parent, config
+        self._ties: dict[str, str] = {}
         self.headers: dict[str, Header] = {}
         self._files: dict[Path, Any] = {}
         for path in paths:
@@ -149,10 +179,25 @@ class Weights:
                 part = file.get_slice(key)
                 self.headers[key] = Header(path, part.get_dtype(), tuple(part.get_shape()))
 
+    def unfold(self, ties: dict[str, str]) -> None:
+        """Show a module's folder with codes as matrices, and tied tensors under every name."""
+        for key, header in self.headers.items():
+            if key.endswith(".weight") and header.dtype == "F8_E4M3":
+                self.headers[key] = header._replace(shape=header.shape[1:])
+        self._ties = ties
+        self.headers |= {key: self.headers[to] for key, to in ties.items() if to in self.headers}
+
+    def origin(self, key: str) -> str:
+        return self._ties.get(key, key)
+
     def read(self, key: str) -> Tensor:
-        path = self.headers[key].file
+        path, _, shape = self.headers[key]
         with _reading(f"{key} of {path}"):
-            return self._files[path].get_tensor(key)
+            return self._files[path].get_tensor(self.origin(key)).reshape(shape)
+
+    def model_keys(self) -> list[str]:
+        """The stored keys, and the dense weights that sparse layers stand for."""
+        return [*self.headers, *(f"{name}.weight" for name in self.sparse_layers())]
 
     def sparse_layers(self) -> list[str]:
         """The modules that are stored as kept blocks, and so have no key `weight`."""
@@ -176,6 +221,18 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def write_json(path: Path, settings: dict[str, Any]) -> None:
     path.write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    try:
+        save_file(tensors, path, {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path.name} ({error}); is the disk full?") from error
+
+
+def write_index(folder: Path, files: dict[str, str], size: int) -> None:
+    if set(files.values()) != {SINGLE_FILE}:
+        write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": files})
 
 
 def _weight_map(index: Path) -> dict[str, str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from lineal.checkpoint.source import CONFIG
+from lineal.checkpoint.source import CONFIG, MANIFEST
 
 _OWN_SUBFOLDERS = ("additional_chat_templates", ".cache")
 
@@ -29,7 +29,8 @@ def require_writable(destination: Path, force: bool) -> None:
             f"{destination} is not empty; name another folder, or replace it with --force "
             "(force=True in Python)"
         )
-    is_model = (destination / CONFIG).is_file() and any(destination.glob("*.safetensors"))
+    has_settings = any((destination / name).is_file() for name in (CONFIG, MANIFEST))
+    is_model = has_settings and any(destination.glob("*.safetensors"))
     if not is_model or any(p.is_dir() and p.name not in _OWN_SUBFOLDERS for p in entries):
         raise FileExistsError(
             f"{destination} holds other things than one checkpoint, so it is not replaced even "

@@ -1,5 +1,6 @@
-"""One quantized layer's tensors in a folder, checked and read."""
+"""One quantized or sparse layer's tensors in a folder, checked and read."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -9,44 +10,25 @@ from lineal.checkpoint.scheme import Layout, Scheme
 from lineal.checkpoint.source import Weights
 from lineal.core.formats import E8M0, WHOLE, Scaling
 from lineal.core.operand import Operand
-from lineal.core.recipe import weight_scaling
+from lineal.core.recipe import Recipe, weight_scaling
 from lineal.core.versions import CheckpointError
+from lineal.nn import sparse_state, sparsity
 from lineal.nn.state import checked_input_scale
 
-_FLOAT_SCALES = ("F32", "BF16", "F16", "F8_E8M0")
+FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_FLOAT_SCALES = (*FLOATS, "F8_E8M0")
 _EXPONENT_SCALES = ("U8", "F8_E8M0")
 _NAN_EXPONENT = 0xFF
 _ZERO_POINTS = ("weight_zero_point", "input_zero_point")
 
 
 class StoredLayer(NamedTuple):
-    """The keys of one layer."""
-
     scheme: Scheme
     weight: str
-    scale: str
-    input_scale: str | None
-    spare: tuple[str, ...]
-    """Keys that were found to say nothing."""
-
-    def all_keys(self) -> list[str]:
-        return [key for key in (self.weight, self.scale, self.input_scale, *self.spare) if key]
-
-    def read_weight(self, weights: Weights) -> Operand:
-        scaling, data = weight_scaling(self.scheme.recipe), weights.read(self.weight)
-        scale = weights.read(self.scale).reshape(scaling.scale_shape(*data.shape))
-        # Every dtype that a float scale may have widens to fp32 exactly.
-        scale = scale.view(E8M0) if scaling.power_of_two else scale.float()
-        if not is_finite(scale):
-            raise CheckpointError(
-                f"{weights.where(self.scale)} holds NaN or infinity; quantize the model again"
-            )
-        return Operand(data, scale, scaling)
-
-    def read_input_scale(self, weights: Weights) -> Tensor | None:
-        if self.input_scale is None:
-            return None
-        return checked_input_scale(weights.where(self.input_scale), weights.read(self.input_scale))
+    """The key of its dense weight, whether the folder has that or not."""
+    keys: tuple[str, ...]
+    read: Callable[[], Operand]
+    input_scale: Tensor | None
 
 
 def is_quantized(weights: Weights, name: str, layout: Layout) -> bool:
@@ -59,27 +41,54 @@ def is_quantized(weights: Weights, name: str, layout: Layout) -> bool:
     return any(f"{name}.{scale}" in weights.headers for scale in scales)
 
 
-def stored_layer(weights: Weights, name: str, scheme: Scheme, layout: Layout) -> StoredLayer:
+def dense_layer(weights: Weights, name: str, scheme: Scheme, layout: Layout) -> StoredLayer:
     """Check a layer from the files' headers, before any large read."""
     key = f"{name}.weight"
     header = weights.headers[key]
     if header.dtype != "F8_E4M3" or len(header.shape) != 2:
         raise CheckpointError(
-            f"{weights.where(key)} is {header.dtype} of shape {header.shape}, but config.json "
-            "makes it an F8_E4M3 matrix; save the model compressed, or list the layer as ignored"
+            f"{weights.where(key)} is {header.dtype} of shape {header.shape}, but "
+            f"{weights.config} makes it an F8_E4M3 matrix; save the model compressed, or list the "
+            "layer as ignored"
         )
     scale = _required(weights, key, [f"{name}.{scale}" for scale in layout.weight_scales])
     _check_scale(weights, scale, weight_scaling(scheme.recipe), header.shape)
-    input_scale = None
-    if scheme.inputs is not None and scheme.inputs.static:
-        input_scale = _required(weights, key, [f"{name}.{layout.input_scale}"])
     spare = tuple(f"{name}.{part}" for part in _ZERO_POINTS if f"{name}.{part}" in weights.headers)
     for zero_point in spare:
         if weights.read(zero_point).float().any():
             raise CheckpointError(
                 f"{weights.where(zero_point)} is not zero, but lineal takes symmetric scales only"
             )
-    return StoredLayer(scheme, key, scale, input_scale, spare)
+
+    def read() -> Operand:
+        scaling, data = weight_scaling(scheme.recipe), weights.read(key)
+        scales = weights.read(scale).reshape(scaling.scale_shape(*data.shape))
+        # Every dtype that a float scale may have widens to fp32 exactly.
+        scales = scales.view(E8M0) if scaling.power_of_two else scales.float()
+        return _finite(weights, scale, Operand(data, scales, scaling))
+
+    return _with_input_scale(
+        weights, StoredLayer(scheme, key, (key, scale, *spare), read, None), layout
+    )
+
+
+def sparse_layer(
+    weights: Weights, name: str, scheme: Scheme | None, layout: Layout, shape: tuple[int, ...]
+) -> StoredLayer:
+    keys = tuple(key for part in sparsity.KEYS if (key := f"{name}.{part}") in weights.headers)
+    scheme = scheme or Scheme(Recipe("none"))
+
+    def read() -> Operand:
+        tensors = {key: weights.read(key) for key in keys}
+        try:
+            operand = sparse_state.read_operand(tensors, f"{name}.", shape, scheme.recipe)
+        except CheckpointError as error:
+            file = weights.headers[keys[0]].file
+            raise CheckpointError(f"cannot load {file}: {error}") from error
+        return _finite(weights, keys[-1], operand)
+
+    layer = StoredLayer(scheme, f"{name}.weight", keys, read, None)
+    return _with_input_scale(weights, layer, layout)
 
 
 def scale_to_store(scale: Tensor, scaling: Scaling) -> Tensor:
@@ -94,6 +103,23 @@ def is_finite(scale: Tensor) -> bool:
     if scale.itemsize == 1:
         return bool((scale.view(torch.uint8) != _NAN_EXPONENT).all())
     return bool(scale.isfinite().all())
+
+
+def _finite(weights: Weights, key: str, operand: Operand) -> Operand:
+    if operand.scale is not None and not is_finite(operand.scale):
+        raise CheckpointError(
+            f"{weights.where(key)} holds NaN or infinity; quantize the model again"
+        )
+    return operand
+
+
+def _with_input_scale(weights: Weights, layer: StoredLayer, layout: Layout) -> StoredLayer:
+    if layer.scheme.inputs is None or not layer.scheme.inputs.static:
+        return layer
+    key = layer.weight.removesuffix("weight") + layout.input_scale
+    scale = weights.read(_required(weights, layer.keys[0], [key]))
+    scale = checked_input_scale(weights.where(key), scale)
+    return layer._replace(keys=(*layer.keys, key), input_scale=scale)
 
 
 def _required(weights: Weights, weight: str, candidates: list[str]) -> str:
@@ -114,7 +140,7 @@ def _check_scale(weights: Weights, key: str, scaling: Scaling, shape: tuple[int,
         shapes += [needed[:1], *[()] * (scaling.rows == WHOLE)]
     if header.dtype not in dtypes or header.shape not in shapes:
         raise CheckpointError(
-            f"{weights.where(key)} is {header.dtype} of shape {header.shape}, but by config.json "
-            f"a weight of {shape} needs {' or '.join(dtypes)} of shape {needed}; "
+            f"{weights.where(key)} is {header.dtype} of shape {header.shape}, but by "
+            f"{weights.config} a weight of {shape} needs {' or '.join(dtypes)} of shape {needed}; "
             "the two files do not belong together"
         )

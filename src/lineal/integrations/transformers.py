@@ -9,19 +9,20 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps
+from transformers.integrations.accelerate import get_device
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from lineal.checkpoint import architecture
-from lineal.checkpoint.export import SavingQuantizer, named_layers
-from lineal.checkpoint.placeholder import fill, placeholder
+from lineal.checkpoint.contents import named_layers
+from lineal.checkpoint.export import SavingQuantizer
+from lineal.checkpoint.matching import some_of
 from lineal.core.formats import require_float_dtype
-from lineal.core.operand import Operand
 from lineal.core.recipe import Recipe, as_recipe
 from lineal.model.conversion import convert
 from lineal.nn import freezing
-from lineal.nn.linear import QuantizedLayer
 from lineal.nn.selection import NOTE, Globs, as_list
+from lineal.nn.stored import frozen
 
 __all__ = ["LinealConfig"]
 
@@ -71,7 +72,7 @@ class LinealQuantizer(SavingQuantizer):
                 'config.json names the method "lineal", which no checkpoint is stored in; '
                 "write the model with lineal.save, and open it with lineal.load"
             )
-        _refuse_offloading(kwargs.get("device_map"))
+        self._device_map = kwargs.get("device_map")
 
     def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
         require_float_dtype("dtype", dtype)
@@ -89,7 +90,6 @@ class LinealQuantizer(SavingQuantizer):
             layer.__dict__[NOTE] = f"not frozen: {reason}"
         self._layers = {key: layer for key, layer in layers.items() if key not in tied}
         self._shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
-        self._buffers: dict[QuantizedLayer, Operand] = {}
         self._faults: list[str] = []
         self._taken: set[str] = set()
 
@@ -104,7 +104,7 @@ class LinealQuantizer(SavingQuantizer):
         return _Take(self)
 
     def take(self, key: str, tensor: Tensor) -> Tensor:
-        """Keep a layer's quantized weight, and give transformers a placeholder for it."""
+        """What transformers puts in the model in the place of a stored tensor."""
         self._taken.add(key)
         shape = self._shapes.get(key, tensor.shape)
         if tensor.shape != shape:
@@ -113,19 +113,21 @@ class LinealQuantizer(SavingQuantizer):
         if key not in self._layers:
             return tensor
         layer = self._layers[key]
-        self._buffers[layer] = freezing.quantized(layer, tensor)
-        return placeholder(shape, tensor.dtype, tensor.device)
+        if get_device(self._device_map or {"": "cpu"}, key) == "disk":
+            # accelerate reads the checkpoint's own file for each call, which then quantizes it.
+            layer.__dict__[NOTE] = "not frozen: its weight stays on the disk"
+            layer.weight.requires_grad_(False)
+            return tensor
+        del layer.__dict__[NOTE]
+        return frozen(freezing.quantized(layer, tensor), tensor.dtype, layer._stores_transposed)
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> Any:
         if self._faults:
             raise ValueError(f"{model.name_or_path} does not fit its config: {self._faults[0]}")
-        _refuse_offloading(getattr(model, "hf_device_map", None))
         self._require_whole(model)
-        for layer in list(self._buffers):
-            fill(layer, layer.recipe, self._buffers.pop(layer))
         freezing.take_sharded_states(model)
-        # The model keeps this object, which must not keep old buffers alive.
-        self._layers, self._buffers = {}, {}
+        # The model keeps this object, which must not keep its layers alive.
+        self._layers = {}
         return model
 
     def _require_whole(self, model: PreTrainedModel) -> None:
@@ -138,9 +140,8 @@ class LinealQuantizer(SavingQuantizer):
             and not any(re.search(pattern, key) for pattern in optional)
         )
         if missing:
-            others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
             raise ValueError(
-                f"{model.name_or_path} lacks {missing[0]}{others}, which would be random; pass a "
+                f"{model.name_or_path} lacks {some_of(missing)}, which would be random; pass a "
                 "whole checkpoint, or name a new module in LinealConfig(initialize=...)"
             )
 
@@ -154,12 +155,3 @@ class _Take(ConversionOps):
             key: self._quantizer.take(key, value[0] if isinstance(value, list) else value)
             for key, value in input_dict.items()
         }
-
-
-def _refuse_offloading(device_map: object) -> None:
-    places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
-    if "disk" in places or ("cpu" in places and len(places) > 1):
-        raise ValueError(
-            "the device_map offloads to the CPU or the disk, which frozen layers cannot do; "
-            "give it GPUs only"
-        )

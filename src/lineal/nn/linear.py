@@ -170,6 +170,8 @@ class QuantizedLayer(nn.Module):
         destination.update(entries)
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination.update(entries)
+        if entries:
+            sparsity.widen_for_plain_loaders(self, destination, prefix)
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any

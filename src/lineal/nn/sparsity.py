@@ -1,5 +1,6 @@
 """A layer's pattern: the layer then holds only its kept blocks, as `weight_blocks`."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -140,6 +141,19 @@ def entries_of(layer: Any) -> dict[str, Tensor]:
     follow_first_replica(layer._parameters.get(BLOCKS), pattern)
     header = torch.tensor([FORMAT_VERSION, *pattern.shape], device=pattern.index.device)
     return {HEADER: header, MASK: mask_of(pattern)}
+
+
+def widen_for_plain_loaders(layer: Any, state_dict: dict[str, Any], prefix: str) -> None:
+    """Give a `save_pretrained` that records nothing of lineal's the dense weight. Its
+    `from_pretrained` would pass over the blocks, and leave the layer random."""
+    frame: Any = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_name.endswith("state_dict"):
+        frame = frame.f_back
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    if frame.f_code.co_name == "save_pretrained" and package in ("transformers", "diffusers"):
+        *_, blocks = (state_dict.pop(prefix + key) for key in (HEADER, MASK, BLOCKS))
+        matrix = to_matrix(blocks.clone(), pattern_for_call(layer, blocks, layer._pattern))
+        state_dict[prefix + "weight"] = matrix.T if layer._stores_transposed else matrix
 
 
 def with_mask(attributes: dict[str, Any]) -> dict[str, Any]:

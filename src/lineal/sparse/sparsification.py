@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from lineal import checkpoint
 from lineal.core.blocks import (
     Block,
     checked_block,
@@ -161,6 +162,7 @@ def pack_layers(model: nn.Module, masks: dict[nn.Module, Tensor], block: tuple[i
         make_sparse(make_quantized(layer), weight, patterns[id(weight)])
         layer.__dict__.pop(NOTE, None)
     hook_bypassed_layers(model)
+    checkpoint.keep_savable(model)
     for module in model.modules():
         if isinstance(module, DistributedDataParallel) and any(
             m in masks for m in module.modules()

@@ -5,20 +5,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 from tqdm import tqdm
 from transformers import PreTrainedModel
 
 from lineal import ops
-from lineal.checkpoint import architecture, export
-from lineal.checkpoint.architecture import Target
-from lineal.checkpoint.saving import write_settings
-from lineal.checkpoint.source import INDEX, SINGLE_FILE, Source, Weights, read_json, write_json
+from lineal.checkpoint import architecture, contents
+from lineal.checkpoint.export import write_settings
+from lineal.checkpoint.matching import Target, missing_error, require_plain
+from lineal.checkpoint.source import Source, Weights, write_index, write_tensors
 from lineal.checkpoint.staging import require_writable, staged
 from lineal.checkpoint.stored import is_finite, scale_to_store
-from lineal.core.formats import E4M3, WHOLE, Scaling
+from lineal.core.formats import E4M3, FLOAT_DTYPES, WHOLE, Scaling
 from lineal.core.operand import scale_of
 from lineal.core.recipe import Recipe, weight_scaling
 from lineal.core.versions import CheckpointError
@@ -46,15 +44,15 @@ def quantize_folder(
         raise ValueError(f"{folder} is the source itself; name another folder")
     require_writable(Path(folder), force)
     source = Source(name, revision, trust_remote_code)
-    if architecture.quantization_settings(source):
+    if source.quantization:
         raise CheckpointError(f"{name} is already quantized; pass the model that it was made from")
     model = architecture.skeleton(source, trust_remote_code)
-    layers = export.named_layers(convert(model, recipe, skip=skip, include=include))
+    layers = contents.named_layers(convert(model, recipe, skip=skip, include=include))
     if not layers:
         raise ValueError("no linear layer is left to quantize; skip fewer of them")
     with source.weights() as weights, staged(folder, force) as stage:
         targets = architecture.targets(model, weights)
-        _require_whole(model, weights, targets, source.folder)
+        _require_whole(model, weights, targets)
         chosen = _chosen_keys(model, layers, targets)
         files: dict[str, str] = {}
         size = 0
@@ -65,39 +63,30 @@ def quantize_folder(
                 sizes = _write_shard(weights, path, stage / path.name, chosen, bar)
                 files |= dict.fromkeys(sizes, path.name)
                 size += sum(sizes.values())
-        if [path.name for path in weights.paths] != [SINGLE_FILE]:
-            write_json(stage / INDEX, {"metadata": {"total_size": size}, "weight_map": files})
+        write_index(stage, files, size)
         aliases = architecture.matrix_aliases(model, weights)
-        write_settings(stage, read_json(source.config_file), model, layers, aliases)
+        write_settings(stage, source.settings, model, layers, aliases)
         source.copy_companions(stage)
     return model
 
 
-def _require_whole(
-    model: PreTrainedModel, weights: Weights, targets: dict[str, Target], folder: Path
-) -> None:
+def _require_whole(model: PreTrainedModel, weights: Weights, targets: dict[str, Target]) -> None:
     if weights.sparse_layers():
-        raise CheckpointError(f"{folder} holds sparse layers; load them, and use lineal.save")
-    own = model.state_dict()
-    for key, target in targets.items():
-        dtype = weights.headers[key].dtype
-        if own[target.key].is_floating_point() and dtype not in ("BF16", "F16", "F32"):
-            raise CheckpointError(
-                f"{weights.where(key)} is {dtype}; pass a model in bfloat16, float16 or float32"
-            )
-        if not target.rearranged:
-            architecture.require_shape(weights, key, tuple(own[target.key].shape))
+        raise CheckpointError(
+            f"{weights.folder} holds sparse layers; load them, and use lineal.save"
+        )
+    require_plain(model, weights, targets)
     filled = architecture.with_ties(model, {target.key for target in targets.values()})
     # Of the parts of a tensor that is split on loading, only the first is among the targets.
     split = {target.key.rsplit(".", 2)[0] for target in targets.values() if target.rearranged}
     optional = model._keys_to_ignore_on_load_missing or ()
     missing = {
         key
-        for key in own.keys() - filled
+        for key in model.state_dict().keys() - filled
         if key.rsplit(".", 2)[0] not in split and not any(re.search(p, key) for p in optional)
     }
     if missing:
-        raise architecture.missing_error(folder, missing)
+        raise missing_error(weights, missing)
 
 
 def _chosen_keys(
@@ -130,15 +119,16 @@ def _write_shard(
         else:
             tensors[key] = weights.read(key)
         bar.update()
-    try:
-        save_file(tensors, destination, {"format": "pt"})
-    except SafetensorError as error:
-        raise OSError(f"cannot write {path.name} ({error}); is the disk full?") from error
+    write_tensors(destination, tensors)
     return {key: tensor.nbytes for key, tensor in tensors.items()}
 
 
 def _quantized(weights: Weights, key: str, layer: QuantizedLayer) -> tuple[Tensor, Tensor]:
     matrix, scaling = weights.read(key), weight_scaling(layer.recipe)
+    if matrix.dtype not in FLOAT_DTYPES:
+        raise CheckpointError(
+            f"{weights.where(key)} is {matrix.dtype}; pass a model in bfloat16, float16 or float32"
+        )
     data, scale = _in_strips(matrix.T if layer._stores_transposed else matrix, scaling)
     if not is_finite(scale):
         raise CheckpointError(f"{weights.where(key)} holds NaN or infinity; get the model again")

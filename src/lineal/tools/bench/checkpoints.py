@@ -22,8 +22,8 @@ from typing import Any
 
 import torch
 
-from lineal.checkpoint import load
 from lineal.core.table import format_table
+from lineal.model.loading import load
 from lineal.tools.bench.checks import WrongResult
 
 _IMPORTS = (

@@ -1,0 +1,136 @@
+"""Which stored tensors fill which part of a model, checked from the files' headers alone."""
+
+from collections.abc import Collection
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lineal.checkpoint.scheme import Layout
+from lineal.checkpoint.source import MANIFEST, Weights
+from lineal.checkpoint.stored import FLOATS, StoredLayer, dense_layer, is_quantized, sparse_layer
+from lineal.core.versions import CheckpointError
+from lineal.nn import selection
+from lineal.nn.linear import conv1d_base
+
+
+class Target(NamedTuple):
+    key: str
+    """In the model's own `state_dict`."""
+    rearranged: bool = False
+    """transformers splits, stacks or permutes the tensor on its way there."""
+
+
+class Match(NamedTuple):
+    layers: dict[str, StoredLayer]
+    """The quantized and the sparse ones, by their module's name."""
+    widened: list[StoredLayer]
+    """Quantized weights that no frozen layer can hold."""
+    plain: list[str]
+    """Every other stored key."""
+
+
+def match(
+    model: nn.Module,
+    weights: Weights,
+    targets: dict[str, Target],
+    layout: Layout,
+    shared: Collection[str],
+) -> Match:
+    """`shared` are the model's keys whose values other modules get too."""
+    linears, obstacles = selection.linears(model), selection.obstacles(model)
+    layers, widened, sparse = {}, [], weights.sparse_layers()
+    dense = [key.removesuffix(".weight") for key in targets if key.endswith(".weight")]
+    for name in dict.fromkeys([*dense, *sparse]):
+        key, own_name, module = f"{name}.weight", name, None
+        if key in targets:
+            own_name = targets[key].key.rpartition(".")[0]
+            module = None if targets[key].rearranged else model.get_submodule(own_name)
+        scheme = layout.scheme_for({name, own_name}, nn.Linear if module is None else type(module))
+        if name in sparse:
+            if module is None or module not in linears or key in weights.headers:
+                raise CheckpointError(
+                    f"{weights.folder} holds sparse blocks for {name}, which is no linear layer of "
+                    "the model or has a dense weight too; the two do not belong together"
+                )
+            layers[own_name] = sparse_layer(weights, name, scheme, layout, _matrix_shape(module))
+            continue
+        if scheme is not None and scheme.recipe.format == "none":
+            scheme = None
+        is_promised = layout.is_exhaustive and scheme is not None and module in linears
+        if not is_promised and not is_quantized(weights, name, layout):
+            continue
+        if scheme is None and weights.config == MANIFEST:
+            continue  # A module may have FP8 tensors and scales of its own.
+        if scheme is None:
+            raise CheckpointError(
+                f"{weights.where(key)} is quantized, but {weights.config} ignores it or has no "
+                "group for it; the two files do not belong together"
+            )
+        layer = dense_layer(weights, name, scheme, layout)
+        if module in linears and module not in obstacles and targets[key].key not in shared:
+            require_shape(weights, key, _matrix_shape(module))
+            layers[own_name] = layer
+            continue
+        if conv1d_base(type(module)):
+            raise CheckpointError(f"{own_name} cannot be frozen; pass it untied and without hooks")
+        if module is not None:
+            require_shape(weights, key, tuple(module.state_dict()["weight"].shape))
+        widened.append(layer)
+    taken = {key for layer in (*layers.values(), *widened) for key in layer.keys}
+    plain = [key for key in weights.headers if key not in taken]
+    require_plain(model, weights, {key: targets[key] for key in plain if key in targets})
+    return Match(layers, widened, plain)
+
+
+def require_plain(model: nn.Module, weights: Weights, targets: dict[str, Target]) -> None:
+    """A copy would cast bytes that it does not understand, and say nothing."""
+    own = model.state_dict()
+    for key, target in targets.items():
+        dtype = weights.headers[key].dtype
+        if _holds_values(own[target.key]) and dtype not in (*FLOATS, "F64"):
+            raise CheckpointError(
+                f"{weights.where(key)} is {dtype}, in a layout that lineal does not know; it "
+                "reads bfloat16, float16, float32, and F8_E4M3 matrices that are named weight"
+            )
+        if not target.rearranged:
+            require_shape(weights, key, tuple(own[target.key].shape))
+
+
+def require_shape(weights: Weights, key: str, shape: tuple[int, ...]) -> None:
+    if weights.headers[key].shape != shape:
+        raise CheckpointError(
+            f"{weights.where(key)} has shape {weights.headers[key].shape}, but the model needs "
+            f"{shape}; the weights belong to a model of another config"
+        )
+
+
+def missing_error(weights: Weights, keys: Collection[str]) -> CheckpointError:
+    return CheckpointError(
+        f"the safetensors of {weights.folder} lack {some_of(keys)}, which would be random; "
+        "pass a whole checkpoint of this model"
+    )
+
+
+def some_of(keys: Collection[str]) -> str:
+    return ", ".join(sorted(keys)[:3]) + (f" and {len(keys) - 3} more" if len(keys) > 3 else "")
+
+
+def dtype_in(model: nn.Module, key: str, tensor: Tensor, dtype: torch.dtype | None) -> torch.dtype:
+    """What `tensor` has in a model of `dtype`. transformers and diffusers name exceptions."""
+    if dtype is None or not _holds_values(tensor):
+        return tensor.dtype
+    lists = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
+    kept = (name for names in lists for name in getattr(model, names, None) or ())
+    return torch.float32 if any(fnmatchcase(f".{key}.", f"*.{n}.*") for n in kept) else dtype
+
+
+def _holds_values(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.itemsize > 1
+
+
+def _matrix_shape(layer: nn.Module) -> tuple[int, ...]:
+    """[N, K] of a dense linear layer."""
+    shape = tuple(layer.get_parameter("weight").shape)
+    return shape[::-1] if conv1d_base(type(layer)) else shape
