@@ -34,6 +34,17 @@ class OfflineDriver:
 
 
 @contextmanager
+def targeting(capability, family=None):
+    """Inside, plans are those of this GPU, and Triton compiles for it."""
+    gpu = Gpu(family or FAMILY[capability], 132)
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", OfflineDriver(capability)),
+        mock.patch.object(dispatch, "gpu_of", lambda device: gpu),
+    ):
+        yield
+
+
+@contextmanager
 def compiling_for(capability, family=None):
     """Inside, `dispatch` takes CPU tensors and compiles in place of launching."""
     binaries = []
@@ -41,12 +52,7 @@ def compiling_for(capability, family=None):
     def compile_only(self, device, programs, options, *arguments):
         binaries.append(self.run(programs, options, arguments, warmup=True))
 
-    gpu = Gpu(family or FAMILY[capability], 132)
-    with (
-        mock.patch.object(triton.runtime.driver, "_active", OfflineDriver(capability)),
-        mock.patch.object(Kernel, "__call__", compile_only),
-        mock.patch.object(dispatch, "gpu_of", lambda device: gpu),
-    ):
+    with targeting(capability, family), mock.patch.object(Kernel, "__call__", compile_only):
         yield binaries
 
 

@@ -19,12 +19,12 @@ from fusion_support import (
     step,
     twins,
 )
-from lineal.nn.calibrated import InputRule, make_calibrated
+from lineal.nn import freezing
+from lineal.nn.weight import InputRule
 from support import (
     BF16,
     FORMATS,
     assert_same_results,
-    every_format,
     held_bytes,
     rounded,
     saved_by,
@@ -108,18 +108,13 @@ def test_it_saves_gate_up_and_two_fp8_copies(device):
     assert held_bytes(saved) == ROWS * (2 * 2 * HIDDEN + HIDDEN + WIDTH) + 4 * (HIDDEN + WIDTH)
 
 
-@pytest.mark.parametrize(
-    ("recipe", "frozen", "most_rows"),
-    [("fp8", True, 64), ("fp8-tensor", True, 16), ("fp8", False, 16)],
-)
+@frozen_or_not
+@pytest.mark.parametrize("rows", [16, 64])
 @torch.no_grad()
-def test_eager_decoding_is_left_to_the_layers(recipe, frozen, most_rows, device, monkeypatch):
-    (fused, plain), counts = twins(Mlp(), device, recipe, frozen=frozen), count_calls(monkeypatch)
-    x = inputs(device, most_rows)
-    assert_same_results([fused(x)], [plain(x)])
-    assert not counts
-    fused(inputs(device, most_rows + 1))
-    assert counts
+def test_it_decodes_as_its_layers_do(rows, frozen, device):
+    (fused, plain), x = twins(Mlp(), device, frozen=frozen), inputs(device, rows)
+    for _ in range(3):
+        assert_alike(fused(x), plain(x))
 
 
 @frozen_or_not
@@ -198,14 +193,14 @@ def set_recipe(*names, **options):
     return change
 
 
-def make_sparse(mlp):
+def make_sparse(mlp, name="down"):
     with torch.no_grad():
-        mlp.down.weight[:64, :128] = 0
-    lineal.sparse.sparsify(mlp.down)
+        mlp.get_submodule(name).weight[:64, :128] = 0
+    lineal.sparse.sparsify(mlp.get_submodule(name))
 
 
-def calibrate(mlp):
-    make_calibrated(lineal.freeze(mlp).up, InputRule("row", amax_limit=1.0), None)
+def calibrate(mlp, name="up"):
+    freezing.calibrate(lineal.freeze(mlp).get_submodule(name), InputRule("row", amax_limit=1.0), None)
 
 
 def replace_forward(mlp):
@@ -219,15 +214,33 @@ CHANGES = {
     "act has a hook": lambda m: m.act.register_full_backward_hook(lambda _, dx, dy: (-dx[0],)),
     "act.forward has changed": lambda m: setattr(m, "act", nn.ReLU()),
     "act.approximate has changed": lambda m: setattr(m.act, "approximate", "tanh"),
-    "up is parametrized": lambda m: parametrize.register_parametrization(m.up, "weight", Doubled()),
     "down has a hook;": lambda m: prune.l1_unstructured(m.down, "weight", 0.5),
     "not a converted layer": lambda m: setattr(m, "up", nn.Sequential(m.up, Doubled())),
-    "different recipes": set_recipe("down", format="mxfp8"),
-    "does not quantize its input": set_recipe("gate", "up", "down", weight_only=True),
-    "unquantized input": set_recipe("gate", "up", "down", quantize_weight_grad=False),
-    "down is a SparseLinear": make_sparse,
-    "up is a CalibratedLinear": calibrate,
+    "different recipes": set_recipe("up", format="mxfp8"),
 }
+PARTS = {
+    "parametrized": lambda m: parametrize.register_parametrization(m.up, "weight", Doubled()),
+    "another format in down": set_recipe("down", format="mxfp8"),
+    "weight only": set_recipe("gate", "up", "down", weight_only=True),
+    "unquantized weight gradient": set_recipe("gate", "up", "down", quantize_weight_grad=False),
+    "sparse down": make_sparse,
+    "sparse gate": lambda m: make_sparse(m, "gate"),
+    "calibrated up": calibrate,
+    "calibrated down": lambda m: calibrate(m, "down"),
+    "frozen gate": lambda m: lineal.freeze(m.gate),
+}
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_it_stays_fused_whatever_parts_its_layers_get(part, device, monkeypatch):
+    fused, plain = twins(Mlp(), device)
+    PARTS[part](fused)
+    PARTS[part](plain)
+    x = inputs(device)
+    expected, counts = step(plain, x), count_calls(monkeypatch)
+    assert_alike(step(fused, x), expected)
+    assert counts["gated"] + counts["written"] > 0
+    assert notes(fused)["down"] == "down of a fused silu MLP"
 
 
 @pytest.mark.parametrize("reason", CHANGES)
@@ -247,23 +260,3 @@ def test_it_is_fused_again_once_a_hook_has_gone(device, monkeypatch):
     assert seen == [fused.gate, fused.act, fused.up, fused.down, fused] and not counts
     fused(inputs(device))
     assert counts == {"gated": 1}
-
-
-@every_format
-def test_the_operators_fakes_describe_their_results(format, device):
-    scaling, wide = lineal.core.formats.FORMATS[format].activation.name, inputs(device)
-    for name, arguments in {
-        "quantize_gated": (wide, wide, "silu", scaling, True),
-        "quantize_gated_packed": (wide, wide, "silu", scaling),
-        "quantize_gated_gradients": (wide, wide, wide, "silu", scaling, True, True),
-        "quantize_gated_gradients_packed": (wide, wide, wide, "silu", scaling, True),
-        "rms_norm": (wide, wide[0], 1e-2, "round-first"),
-    }.items():
-        operator = getattr(torch.ops.lineal, name)
-        on_meta = [a.to("meta") if isinstance(a, torch.Tensor) else a for a in arguments]
-        for real, fake in zip(operator(*arguments), operator(*on_meta), strict=True):
-            assert (real.shape, real.stride(), real.dtype) == (
-                fake.shape,
-                fake.stride(),
-                fake.dtype,
-            )

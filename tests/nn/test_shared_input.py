@@ -143,8 +143,8 @@ def test_the_input_and_its_copy_are_released_after_the_last_reader(device):
     (fused, _), watched, alive = twins(Block(), device), [], []
 
     def watch(x):
-        copy = shared_input.shared_by(fused.attention.k)._copies[0]
-        watched.extend(weakref.ref(t.untyped_storage()) for t in (x, copy.data))
+        copy = shared_input.shared_by(fused.attention.k, x)._copies[0]
+        watched.extend(weakref.ref(t.untyped_storage()) for t in (x, copy))
         return x
 
     fused.mlp.register_forward_pre_hook(lambda *_: alive.extend(ref() for ref in watched))
@@ -156,7 +156,7 @@ def test_an_interrupt_closes_the_scope_and_other_threads_never_see_it(device):
     (fused, _), seen = twins(Block(), device), []
 
     def look():
-        seen.append(shared_input.shared_by(fused.attention.k) is not None)
+        seen.append(shared_input.shared_by(fused.attention.k, inputs(device)) is not None)
 
     def interrupt(x):
         look()

@@ -1,54 +1,85 @@
-"""The registered operators, which compilers and dispatch modes see."""
+"""The registered operators that tracers see in place of direct calls."""
 
 import pytest
 import torch
-from support import BF16, randn, varied
+from support import BF16, varied
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+import lineal
 from lineal import ops
 from lineal.core.formats import SCALINGS
+from lineal.core.pattern import pattern_of
 
-every_scaling = pytest.mark.parametrize(
-    "scaling", ["tensor", "row", "1x128", "128x128", "mx", "mx-rebased", "mx-ocp"]
-)
-# The check of schemas compares inputs with allclose, which takes no float8.
+QUANTIZING = [name for name in SCALINGS if name != "none"]
 WITH_FP8_INPUTS = ("test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic")
+"""opcheck's test of the schema does arithmetic on the inputs, which FP8 lacks."""
 
 
-@pytest.mark.parametrize("count", [3, 8, 11])
-def test_terms_are_added_in_fp32_from_first_to_last(count, device):
-    # fp32 loses a one beside 2^24, and bf16 would lose it beside 256 too.
-    columns = [[2.0**24, 1, -(2.0**24)], [256, 1, -256], [1, 2, 4]]
-    terms = torch.zeros(count, 3, dtype=BF16, device=device)
-    terms[[0, -2, -1]] = torch.tensor(columns, dtype=BF16, device=device).T
-    assert ops.sum_in_order(terms.unbind(), BF16).tolist() == [0, 1, 7]
+class Calls(torch.utils._python_dispatch.TorchDispatchMode):
+    """Collects each of lineal's operators with its arguments."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "lineal":
+            self.seen.append((func, args))
+        return func(*args, **(kwargs or {}))
 
 
-@every_scaling
-def test_quantize_passes_opcheck(scaling, device):
-    arguments = (varied(273, 250, device=device), scaling, True, True, None)
-    torch.library.opcheck(torch.ops.lineal.quantize.default, arguments, rtol=0, atol=0)
+def calls_of(work):
+    with Calls() as calls:
+        work()
+    assert calls.seen
+    return calls.seen
 
 
-@every_scaling
-def test_dequantize_passes_opcheck(scaling, device):
-    data, scale, _ = ops.quantize_one(varied(273, 250, device=device), SCALINGS[scaling])
-    arguments = (data, scale, scaling, torch.float32)
-    torch.library.opcheck(
-        torch.ops.lineal.dequantize.default, arguments, test_utils=WITH_FP8_INPUTS
-    )
+@pytest.mark.parametrize("scaling", QUANTIZING)
+@pytest.mark.parametrize("copies", [(True, False), (False, True), (True, True)], ids=str)
+def test_quantize_is_a_sound_operator(scaling, copies, device):
+    x, wanted = varied(17, 250, device=device), dict(rowwise=copies[0], columnwise=copies[1])
+    for operator, arguments in calls_of(lambda: ops.quantize(x, SCALINGS[scaling], **wanted)):
+        torch.library.opcheck(operator, arguments, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(
-    "scalings", [("row", "row"), ("1x128", "128x128"), ("mx-rebased", "mx"), ("none", "row")]
-)
-def test_matmul_nt_passes_opcheck(scalings, device):
-    a, b = (
-        ops.quantize_one(varied(rows, 250, device=device), SCALINGS[scaling])
-        for rows, scaling in zip((273, 250), scalings, strict=True)
-    )
-    arguments = (*a[:2], scalings[0], *b[:2], scalings[1], randn(250, device=device))
-    torch.library.opcheck(
-        torch.ops.lineal.matmul_nt.default,
-        (*arguments, BF16, "precise"),
-        test_utils=WITH_FP8_INPUTS,
-    )
+@pytest.mark.parametrize("format", ["fp8", "fp8-block", "mxfp8"])
+def test_dequantize_and_the_matmul_are_sound_operators(format, device):
+    a, b = (lineal.quantize(varied(rows, 250, device=device), format) for rows in (17, 33))
+    bias = varied(1, 33, device=device)[0]
+    for operator, arguments in calls_of(lambda: (a.dequantize(), lineal.matmul_nt(a, b, bias))):
+        torch.library.opcheck(operator, arguments, test_utils=WITH_FP8_INPUTS)
+
+
+@pytest.mark.parametrize("name", ["row", "tensor", "1x128", "mx-rebased"])
+@pytest.mark.parametrize("flat", [False, True])
+def test_every_fake_describes_its_operator_s_results(name, flat, device):
+    x, scaling = varied(250, 128, device=device), SCALINGS[name]
+    pattern = pattern_of(torch.eye(2, dtype=torch.bool, device=device), (128, 128), (64, 64))
+
+    def work():
+        _, columns = ops.quantize(x, scaling, columnwise=True, flat=flat)
+        for kept in (None, pattern):
+            ops.weight_gradient(columns, columns, [128, 128, 250], kept, BF16, "precise")
+        for dh in (None, x):
+            ops.quantize_gated(x, x, dh, "silu", scaling, True, True, flat)
+            ops.write_gated(x, x, dh, "silu")
+        ops.rms_norm(x, x[0], 1e-2, "round-first", SCALINGS["none"])
+        ops.quantize_static(x, torch.ones(1, device=device))
+
+    for operator, arguments in calls_of(work):
+        on_meta = tree_map_only(torch.Tensor, lambda x: x.to("meta"), arguments)
+        results = (tree_leaves(operator(*each)) for each in (arguments, on_meta))
+        for real, fake in zip(*results, strict=True):
+            assert (real.shape, real.stride(), real.dtype) == (fake.shape, fake.stride(), fake.dtype)
+
+
+@pytest.mark.parametrize("name", ["row", "tensor", "1x128", "mx-rebased"])
+@pytest.mark.parametrize("tokens", [1, 17, 256, 273])
+def test_flat_copies_give_the_bits_of_ordinary_ones(name, tokens, device):
+    dy, x = varied(tokens, 96, device=device), varied(tokens, 250, device=device)
+    results = []
+    for flat in (False, True):
+        copies = [ops.quantize(m, SCALINGS[name], columnwise=True, flat=flat)[1] for m in (dy, x)]
+        results.append(ops.weight_gradient(*copies, [96, 250, tokens], None, BF16, "precise"))
+    assert torch.equal(*results)

@@ -11,7 +11,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from lineal.core.formats import E4M3, E8M0
 from lineal.kernels.gpu import stream_of
-from lineal.kernels.tape import Tiled, thread
+from lineal.kernels.recorder import thread
 
 _REMEMBERED_CALLS = 4096
 _GLUON_DTYPES = {
@@ -48,6 +48,22 @@ class _CompileTime:
     def __repr__(self) -> str:
         """Triton keys its caches by this."""
         return self._text
+
+
+class Tiled:
+    """A matrix that the copy engine (TMA) moves in tiles. Its rows must be aligned.
+
+    The launcher reads the same attributes from Triton's descriptor, whose checks cost more
+    than the launch.
+    """
+
+    __slots__ = ("base", "block", "shape", "strides")
+    padding = "zero"
+    round_f32_to_tf32 = False
+
+    def __init__(self, matrix: Tensor, rows: int, columns: int) -> None:
+        self.base, self.block = matrix, (rows, columns)
+        self.shape, self.strides = matrix.shape, matrix.stride()
 
 
 class Kernel:
@@ -88,7 +104,9 @@ class Kernel:
             handles = binary.function, binary.packed_metadata, None, None, None
             binary.run(programs, 1, 1, stream, *handles, *values)
         if thread.recorder is not None:
-            thread.recorder.note_launch(binary, programs, arguments)
+            tiled = [type(x) is Tiled for x in arguments]
+            plain = [x.base if type(x) is Tiled else x for x in arguments]
+            thread.recorder.note_launch(binary, programs, plain, tiled)
 
     def run(
         self, programs: int, options: Options, arguments: tuple[Any, ...], *, warmup: bool

@@ -9,14 +9,15 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from lineal.kernels import gpu
-from lineal.kernels.tape import Recorder, Tape, Tensors, thread
+from lineal.kernels import driver, gpu
+from lineal.kernels.recorder import Recorder, thread
+from lineal.kernels.tape import Tape, Tensors
 
 Static = TypeVar("Static", bound=Hashable)
 
 MOST_TAPES = 4096
 """A tape takes a few KiB, and a model has about twenty for each token count."""
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
 _tapes: dict[tuple[Any, ...], Tape | bool] = {}
 """True for a call that was seen once, and False for one that leaves no tape."""
 
@@ -53,48 +54,46 @@ def run(function: Callable[[Static, Any], Tensors], static: Static, tensors: lis
     first call loads the kernels that a CUDA graph will use.
     """
     device = None if is_watched() else _eager_device(tensors[0])
-    if device is None:
+    kinds = () if device is None else tuple(map(type, tensors))
+    if device is None or not _PLAIN_TYPES.issuperset(kinds):
         return function(static, tensors)
     if device != _current_device():
         with torch.cuda.device(device):
             return run(function, static, tensors)
-    traits: list[Any] = [function, static, gpu.forced_family]
-    addresses = []
+    traits: list[Any] = [function, static, kinds, gpu.forced_family]
+    buffers, addresses = [], []
     for x in tensors:
-        if x is None:
-            addresses.append(0)
-            traits.append(None)
-        elif type(x) in _PLAIN_TYPES and not x.is_neg():
+        if x is not None:
             address = x.data_ptr()
+            buffers.append(x)
             addresses.append(address)
-            traits += (x.shape, x.stride(), x.dtype, x.get_device(), address & 15)
-        else:
-            return function(static, tensors)
+            traits += (x.shape, x.stride(), x.dtype, x.get_device(), x.is_neg(), address & 15)
     key = tuple(traits)
     tape = _tapes.get(key)
     if type(tape) is not Tape:
-        return _prepare(key, function, static, tensors)
+        return _prepare(key, lambda: function(static, tensors), buffers)
     steps, spare, results = tape
-    buffers, stream = tensors + spare, gpu.stream_of(device)
+    stream = gpu.stream_of(device)
+    buffers += spare
     addresses += spare
     for step in steps:
         step(buffers, addresses, stream)
-    return [buffers[slot] for slot in results]
+    return results(buffers)
 
 
 def forget() -> None:
     _tapes.clear()
+    driver.forget()
 
 
-def _prepare(
-    key: tuple[Any, ...], function: Callable[[Any, Any], Tensors], static: Any, tensors: list[Any]
-) -> Tensors:
-    seen = _tapes.get(key)
-    if seen and not is_recording() and (recorder := Recorder(tensors)).can_tell_inputs_apart():
-        results, tape = recorder.record(lambda: function(static, tensors))
-        _tapes[key] = tape or False
-        return results
-    results = function(static, tensors)
+def _prepare(key: tuple[Any, ...], work: Callable[[], Tensors], inputs: list[Tensor]) -> Tensors:
+    if _tapes.get(key) and not is_recording() and is_direct(*inputs):
+        recorder = Recorder(inputs)
+        if recorder.can_tell_inputs_apart():
+            results, tape = recorder.record(work)
+            _tapes[key] = tape or False
+            return results
+    results = work()
     if len(_tapes) >= MOST_TAPES:
         forget()
     _tapes.setdefault(key, True)
@@ -105,9 +104,7 @@ def _eager_device(x: Tensor) -> int | None:
     """A CUDA graph spends no host time, so a capture takes the work that is best for the GPU."""
     if not x.is_cuda or torch._C._cuda_isCurrentStreamCapturing():
         return None
-    device = x.get_device()
-    return device
+    return x.get_device()
 
 
-def _current_device() -> int:
-    return torch._C._cuda_getDevice()
+_current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", int)

@@ -1,101 +1,81 @@
-"""Write down what a function allocates, launches and asks of torch, and do the same again.
+"""A tape is what a function allocated, launched and asked of torch, as steps that do it again.
 
-Tensors are known by where they lie: each is a place in one of the function's inputs, or in memory
-that it was seen to allocate. A function that touches anything else leaves no tape.
+Each tensor is a place in a buffer, and a replay holds each buffer's tensor and address in a slot.
 """
 
-import threading
+import itertools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from lineal.kernels.driver import Address, Clear, Launch, Launches
 
 Tensors = Sequence[Tensor | None]
-Step = Callable[[list[Any], list[int], int], None]
-"""It takes each buffer's tensor, each buffer's address, and the stream."""
+Step = Callable[[list[Any], list[int], int], object]
+"""It takes the slots' tensors, their addresses, and the stream."""
 
-_POOLED_BYTES = 2 << 20
-"""Temporaries up to this size share one allocation. Larger ones are freed after their last use."""
+_POOLED_BYTES = 96 << 20
+"""Temporaries up to this size share one allocation. A larger one keeps the GPU busy for longer
+than the host takes to allocate it."""
+_FREED_BYTES = 16 << 20
+"""Smaller tensors stay to the end, since freeing one divides the launches around it."""
 _POOL_ALIGNMENT = 512
-_ALLOCATIONS = {
-    torch.ops.aten.empty.memory_format: False,
-    torch.ops.aten.empty_strided.default: False,
-    torch.ops.aten.new_empty.default: False,
-    torch.ops.aten.zeros.default: True,
-}
-"""With whether the memory is zeroed."""
 
 
-class _Thread(threading.local):
-    recorder: "Recorder | None" = None
-
-
-thread = _Thread()
-
-
-class Tiled:
-    """A matrix that the copy engine (TMA) moves in tiles. Its rows must be aligned.
-
-    The launcher reads the same attributes from Triton's descriptor, whose checks cost more
-    than the launch.
-    """
-
-    __slots__ = ("base", "block", "shape", "strides")
-    padding = "zero"
-    round_f32_to_tf32 = False
-
-    def __init__(self, matrix: Tensor, rows: int, columns: int) -> None:
-        self.base, self.block = matrix, (rows, columns)
-        self.shape, self.strides = matrix.shape, matrix.stride()
-
-
-class _Layout(NamedTuple):
-    shape: torch.Size
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
 
     @property
     def span(self) -> int:
         """The bytes from the first element to the end of the last."""
-        last = sum(
-            (length - 1) * step for length, step in zip(self.shape, self.stride, strict=True)
-        )
+        last = sum((n - 1) * step for n, step in zip(self.shape, self.stride, strict=True))
         return 0 if 0 in self.shape else (last + 1) * self.dtype.itemsize
 
 
-def _layout_of(tensor: Tensor) -> _Layout:
-    return _Layout(tensor.shape, tensor.stride(), tensor.dtype)
-
-
 @dataclass(eq=False)
-class _Buffer:
+class Buffer:
     slot: int
     start: int
-    layout: _Layout
+    """Its address while it was recorded."""
+    layout: Layout
+    first_use: int
+    last_use: int
     zeroed: bool | None = None
-    """None unless the tape itself allocates it."""
-    offset: int = 0
-    """From its slot's address, once it lies in a pool."""
+    """None unless the tape allocates it."""
     is_tensor: bool = False
     """torch or the caller needs it as a tensor, and not only as an address."""
-    last_use: int = -1
+    pool_offset: int | None = None
+
+    @property
+    def pool_end(self) -> int:
+        return (self.pool_offset or 0) + -(-self.layout.span // _POOL_ALIGNMENT) * _POOL_ALIGNMENT
 
 
 @dataclass
-class _Place:
-    buffer: _Buffer
+class Place:
+    buffer: Buffer
     offset: int
-    layout: _Layout
+    layout: Layout
+
+    @property
+    def address(self) -> Address:
+        return Address(self.buffer.slot, (self.buffer.pool_offset or 0) + self.offset)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.offset == 0 and self.layout == self.buffer.layout
 
     def reader(self) -> Callable[[list[Any]], Tensor]:
-        """The function that finds this tensor among a replay's buffers."""
+        """The function that finds this tensor in a replay."""
         slot, offset, (shape, stride, dtype) = self.buffer.slot, self.offset, self.layout
-        if offset == 0 and self.layout == self.buffer.layout:
-            return lambda tensors: tensors[slot]
+        if self.is_whole:
+            return operator.itemgetter(slot)
 
         def view(tensors: list[Any]) -> Tensor:
             base = tensors[slot]
@@ -107,180 +87,54 @@ class _Place:
         return view
 
 
+Event = Buffer | Callable[[], Step | Launch]
+"""An allocation, or the maker of a step, which must wait until every buffer has its place."""
+
+
 class Tape(NamedTuple):
     steps: list[Step]
     spare: list[Any]
-    """A 0 for each buffer that is no input."""
-    results: list[int]
-    """The slot of each result. The last slot holds None."""
+    """The slots after the inputs. The last one stays None."""
+    results: Callable[[list[Any]], Tensors]
 
 
-class Recorder(TorchDispatchMode):
-    """Sees torch's operators as a dispatch mode, and hears of launches from `Kernel`."""
-
-    def __init__(self, inputs: Tensors) -> None:
-        super().__init__()
-        self._slots = self._inputs = len(inputs)
-        self._device = next(x for x in inputs if x is not None).device
-        self._buffers = [
-            _Buffer(slot, x.data_ptr(), _layout_of(x))
-            for slot, x in enumerate(inputs)
-            if x is not None
-        ]
-        self._events: list[Callable[[], Step | None]] = []
-        self._is_whole = True
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Otherwise the first recording imports the compiler, which takes seconds."""
-        return False
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-    def can_tell_inputs_apart(self) -> bool:
-        spans = sorted((b.start, b.start + b.layout.span) for b in self._buffers)
-        ends = [0, *(end for _, end in spans)]
-        return all(before <= start < end for before, (start, end) in zip(ends, spans, strict=False))
-
-    def record(self, function: Callable[[], Tensors]) -> tuple[Tensors, Tape | None]:
-        thread.recorder = self
-        torch._C._push_on_torch_dispatch_stack(self)
-        try:
-            results = function()
-        finally:
-            torch._C._pop_torch_dispatch_stack(None)
-            thread.recorder = None
-        places = [None if x is None else self._place(x, is_tensor=True) for x in results]
-        return results, self._tape(places) if self._is_whole else None
-
-    def note_launch(self, binary: Any, programs: int, arguments: tuple[Any, ...]) -> None:
-        pointers, tiles, constants = {}, {}, list(arguments)
-        for position, argument in enumerate(arguments):
-            if isinstance(argument, Tensor):
-                pointers[position], constants[position] = self._place(argument), None
-            elif isinstance(argument, Tiled):
-                tiles[position], constants[position] = self._place(argument.base), None
-        self._events.append(lambda: _launch(binary, programs, constants, pointers, tiles))
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func in _ALLOCATIONS:
-            buffer = self._new_buffer(result, _ALLOCATIONS[func])
-            self._events.append(lambda: _allocation(buffer, self._device))
-            return result
-        made = tree_leaves(result)
-        self._is_whole &= all(x is None or isinstance(x, Tensor) for x in made)
-        given = {x.untyped_storage().data_ptr() for x in tree_leaves((args, kwargs)) if _is_real(x)}
-        fresh = [_is_real(x) and x.untyped_storage().data_ptr() not in given for x in made]
-        if any(fresh) or func._schema.is_mutable:
-            call = tree_map_only(Tensor, lambda x: self._place(x, is_tensor=True), (args, kwargs))
-            slots = [
-                self._new_buffer(x, None).slot if is_new else None
-                for x, is_new in zip(made, fresh, strict=True)
-            ]
-            self._events.append(lambda: _operation(func, call[0], call[1] or {}, slots))
-        return result
-
-    def _new_slot(self) -> int:
-        self._slots += 1
-        return self._slots - 1
-
-    def _new_buffer(self, tensor: Tensor, zeroed: bool | None) -> _Buffer:
-        self._is_whole &= tensor.device == self._device
-        buffer = _Buffer(self._new_slot(), tensor.data_ptr(), _layout_of(tensor), zeroed)
-        buffer.last_use = len(self._events)
-        self._buffers.append(buffer)
-        return buffer
-
-    def _place(self, tensor: Tensor, is_tensor: bool = False) -> _Place:
-        address = tensor.data_ptr()
-        # The newest first, since it may have the memory of one that was freed.
-        for buffer in reversed(self._buffers):
-            if 0 <= address - buffer.start < buffer.layout.span:
-                buffer.last_use = len(self._events)
-                buffer.is_tensor |= is_tensor
-                return _Place(buffer, address - buffer.start, _layout_of(tensor))
-        self._is_whole = False
-        return _Place(self._buffers[0], 0, _layout_of(tensor))
-
-    def _tape(self, results: list[_Place | None]) -> Tape:
-        for place in filter(None, results):
-            # Allocated in the result's own shape, it needs no view.
-            buffer, layout = place.buffer, place.layout
-            if buffer.zeroed is False and (place.offset, layout.span) == (0, buffer.layout.span):
-                buffer.layout = layout
-        own = [b for b in self._buffers if b.slot >= self._inputs]
-        steps = [self._pool(own, zeroed) for zeroed in (False, True)]
-        for index, event in enumerate(self._events):
-            dead = [b.slot for b in own if b.last_use == index and b.layout.span > _POOLED_BYTES]
-            steps += [event(), _release(dead) if dead else None]
-        slots = []
-        for place in results:
-            if place is None or (place.offset == 0 and place.layout == place.buffer.layout):
-                slots.append(-1 if place is None else place.buffer.slot)
-            else:
-                slots.append(self._new_slot())
-                steps.append(_view(place, slots[-1]))
-        spare = [0] * (self._slots - self._inputs)
-        return Tape([step for step in steps if step is not None], [*spare, None], slots)
-
-    def _pool(self, own: list[_Buffer], zeroed: bool) -> Step | None:
-        slot, size = self._new_slot(), 0
-        for buffer in own:
-            span = buffer.layout.span
-            if buffer.zeroed is zeroed and not buffer.is_tensor and span <= _POOLED_BYTES:
-                buffer.slot, buffer.offset, buffer.zeroed = slot, size, None
-                size += -(-span // _POOL_ALIGNMENT) * _POOL_ALIGNMENT
-        layout = _Layout(torch.Size([size // 4]), (1,), torch.int32)
-        return _allocation(_Buffer(slot, 0, layout, zeroed), self._device) if size else None
+def tape_of(
+    inputs: int, own: list[Buffer], events: list[Event], results: list[Place | None]
+) -> Tape:
+    """`own` are the buffers whose slots follow those of the inputs."""
+    for place in filter(None, results):
+        # Allocated in the result's own shape, it needs no view.
+        buffer = place.buffer
+        if buffer.zeroed is False and (place.offset, place.layout.span) == (0, buffer.layout.span):
+            buffer.layout = place.layout
+    slots = itertools.count(inputs + len(own))
+    work = _pool([b for b in own if b.zeroed is not None and not b.is_tensor], next(slots))
+    for index, event in enumerate(events):
+        if not isinstance(event, Buffer):
+            work.append(event())
+        elif event.pool_offset is None:
+            work += [event, *[_zero(event.slot)] * bool(event.zeroed)]
+        ending = [b for b in own if b.last_use == index and b.pool_offset is None]
+        work += [_release(b.slot) for b in ending if b.layout.span > _FREED_BYTES]
+    picked = []
+    for place in results:
+        if place is None or place.is_whole:
+            picked.append(-1 if place is None else place.buffer.slot)
+        else:
+            picked.append(next(slots))
+            work.append(_view(place, picked[-1]))
+    pick = operator.itemgetter(*picked) if len(picked) > 1 else lambda found: [found[picked[0]]]
+    return Tape(_steps(work), [None] * (next(slots) - inputs + 1), pick)
 
 
-def _is_real(value: object) -> bool:
-    return isinstance(value, Tensor) and value.numel() > 0
+def operation(func: Any, args: Any, kwargs: dict[str, Any], slots: list[int | None]) -> Step:
+    """An operator of torch's, with places for its tensors and a slot for each new result."""
 
-
-def _allocation(buffer: _Buffer, device: torch.device) -> Step | None:
-    slot, (shape, stride, dtype), zeroed = buffer.slot, buffer.layout, buffer.zeroed
-    if zeroed is None:
-        return None
-    like = torch.empty(0, dtype=dtype, device=device)
-
-    def allocate(tensors: list[Any], addresses: list[int], stream: int) -> None:
-        tensor = tensors[slot] = like.new_empty_strided(shape, stride)
-        addresses[slot] = tensor.data_ptr()
-        if zeroed:
-            tensor.zero_()
-
-    return allocate
-
-
-def _release(slots: list[int]) -> Step:
-    def release(tensors: list[Any], addresses: list[int], stream: int) -> None:
-        for slot in slots:
-            tensors[slot] = None
-
-    return release
-
-
-def _view(place: _Place, slot: int) -> Step:
-    read = place.reader()
-
-    def view(tensors: list[Any], addresses: list[int], stream: int) -> None:
-        tensors[slot] = read(tensors).detach()
-
-    return view
-
-
-def _operation(func: Any, args: Any, kwargs: dict[str, Any], slots: list[int | None]) -> Step:
     def reader(value: Any) -> Callable[[list[Any]], Any]:
         if isinstance(value, list):
             parts = [reader(part) for part in value]
             return lambda tensors: [read(tensors) for read in parts]
-        return value.reader() if isinstance(value, _Place) else lambda _: value
+        return value.reader() if isinstance(value, Place) else lambda _: value
 
     positional, named = [reader(x) for x in args], {k: reader(x) for k, x in kwargs.items()}
 
@@ -298,45 +152,68 @@ def _operation(func: Any, args: Any, kwargs: dict[str, Any], slots: list[int | N
     return operate
 
 
-class _Moved:
-    """A `Tiled` at another address."""
-
-    __slots__ = ("address", "shape", "strides")
-    padding, round_f32_to_tf32 = Tiled.padding, Tiled.round_f32_to_tf32
-
-    def __init__(self, address: int, layout: _Layout) -> None:
-        self.address, self.shape, self.strides = address, layout.shape, layout.stride
-
-    @property
-    def base(self) -> "_Moved":
-        return self
-
-    def data_ptr(self) -> int:
-        return self.address
-
-
-def _launch(
-    binary: Any,
-    programs: int,
-    constants: list[Any],
-    pointers: dict[int, _Place],
-    tiles: dict[int, _Place],
-) -> Step:
-    run = binary.run
-    head = [programs, 1, 1, 0, binary.function, binary.packed_metadata, None, None, None]
-    template = head + constants
-    patches, moves = (
-        [(len(head) + i, p.buffer.slot, p.buffer.offset + p.offset, p.layout) for i, p in found]
-        for found in (pointers.items(), tiles.items())
+def allocator() -> Callable[..., Tensor]:
+    """The one that compiled code calls takes half the time, but never fills memory with NaN."""
+    if not torch.are_deterministic_algorithms_enabled():
+        return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+    return lambda shape, stride, dtype: torch.empty_strided(
+        shape, stride, dtype=dtype, device="cuda"
     )
 
-    def launch(tensors: list[Any], addresses: list[int], stream: int) -> None:
-        values = template.copy()
-        values[3] = stream
-        for position, slot, offset, _ in patches:
-            values[position] = addresses[slot] + offset
-        for position, slot, offset, layout in moves:
-            values[position] = _Moved(addresses[slot] + offset, layout)
-        run(*values)
 
-    return launch
+def _pool(temporaries: list[Buffer], slot: int) -> list[Any]:
+    """Give each small temporary the first room that is free for as long as it lives. Those that
+    start as zeros come first, and are cleared together."""
+    placed: list[Buffer] = []
+    small = [buffer for buffer in temporaries if buffer.layout.span <= _POOLED_BYTES]
+    for buffer in sorted(small, key=lambda buffer: not buffer.zeroed):
+        buffer.slot, buffer.pool_offset = slot, 0
+        buffer.first_use = 0 if buffer.zeroed else buffer.first_use
+        for other in sorted(placed, key=lambda other: other.pool_offset or 0):
+            is_alive = other.first_use <= buffer.last_use and buffer.first_use <= other.last_use
+            if is_alive and (other.pool_offset or 0) < buffer.pool_end:
+                buffer.pool_offset = max(buffer.pool_offset, other.pool_end)
+        placed.append(buffer)
+    if not placed:
+        return []
+    size = max(buffer.pool_end for buffer in placed)
+    cleared = max((buffer.pool_end for buffer in placed if buffer.zeroed), default=0)
+    pool = Buffer(slot, 0, Layout((size,), (1,), torch.uint8), 0, 0)
+    return [pool, Clear(slot, cleared // 4)] if cleared else [pool]
+
+
+def _steps(work: list[Any]) -> list[Step]:
+    """Between two steps of the host's, the allocations go first, and then all the launches."""
+    steps: list[Step] = []
+    for is_step, run in itertools.groupby(work, callable):
+        items = list(run)
+        buffers = [item for item in items if isinstance(item, Buffer)]
+        launches = [item for item in items if isinstance(item, Launch | Clear)]
+        steps += items if is_step else []
+        steps += [_allocate(buffers)] if buffers else []
+        steps += [Launches(launches).send] if launches else []
+    return steps
+
+
+def _allocate(buffers: list[Buffer]) -> Step:
+    layouts, empty = [(buffer.slot, tuple(buffer.layout)) for buffer in buffers], allocator()
+
+    def allocate(tensors: list[Any], addresses: list[int], stream: int) -> None:
+        for slot, layout in layouts:
+            tensor = tensors[slot] = empty(*layout)
+            addresses[slot] = tensor.data_ptr()
+
+    return allocate
+
+
+def _zero(slot: int) -> Step:
+    return lambda tensors, *_: tensors[slot].zero_()
+
+
+def _release(slot: int) -> Step:
+    return lambda tensors, *_: tensors.__setitem__(slot, None)
+
+
+def _view(place: Place, slot: int) -> Step:
+    read = place.reader()
+    return lambda tensors, *_: tensors.__setitem__(slot, read(tensors).detach())

@@ -19,10 +19,9 @@ from lineal.kernels.tape import Tensors
 from lineal.nn.shared_input import SharedInput
 from lineal.nn.source import Gated, Source
 from lineal.nn.stage import LOCAL, Route, Stage, Wanted, check_weight, input_scaling
-from lineal.nn.weight import TENSORS, TRAINED, Form, Weight
+from lineal.nn.weight import TENSORS, TRAINED, TURNED, Form, Weight
 
-_NO_COPIES = [None] * 4
-_FIRST_WEIGHT = 1 + len(_NO_COPIES)
+_FIRST_WEIGHT = 5
 """Forward's tensors are x, the copies that x may have already, and then each weight's."""
 
 
@@ -49,11 +48,8 @@ class Chain(NamedTuple):
         first = Stage(weights[:2], wanted[:2], dx, dtype, routes[0], flat)
         if self.activation is None:
             return [first]
-        dh = dtype if self.needs_dh() else None
+        dh = dtype if any(self.wanted[: 1 + 2 * TRAINED]) else None
         return [first, Stage(weights[2:], wanted[2:], dh, dtype, routes[1], flat)]
-
-    def needs_dh(self) -> bool:
-        return any(dtype is not None for dtype in self.wanted[: 1 + 2 * TRAINED])
 
 
 def run(
@@ -71,22 +67,25 @@ def run(
         if isinstance(x, Tensor) and x.is_nested:
             return _map_nested(x, lambda rows: run(rows, weights, activation))
         require_float_tensor("x", x)
-    forms, tensors = [], [x, *_NO_COPIES]
+    forms: tuple[Form, ...] = ()
+    tensors: list[Any] = [x, None, None, None, None]
     for weight in weights:
-        forms.append(weight[0])
+        forms += weight[:1]
         tensors += weight[1:]
-    wanted = _wanted(x, weights) if torch.is_grad_enabled() else ()
+    if forward_ad._current_level >= 0:
+        _refuse_tangents(tensors)
+    wanted, trained = _wanted(tensors) if torch.is_grad_enabled() else ((), ())
     if shared is not None:
         readers = weights[:2]
-        trains = bool(wanted) and any(wanted[1 : 1 + TRAINED * len(readers) : TRAINED])
+        trains = any(wanted[1 : 1 + TRAINED * len(readers) : TRAINED])
         columnwise = trains and forms[0].recipe.quantize_weight_grad
-        copies = shared.take(x, input_scaling(list(readers)), columnwise, len(readers))
-        tensors[1:_FIRST_WEIGHT] = copies or _NO_COPIES
-    chain = Chain(tuple(forms), activation, autocast_dtype(x), wanted, routes)
-    # Under forward-mode autograd the Function raises, where skipping it would drop the tangent.
-    if wanted or forward_ad._current_level >= 0:
-        return _Function.apply(chain, *tensors)
-    return _do(_forward, chain, tensors)[0]
+        copies = shared.take(x, input_scaling(readers), columnwise, len(readers))
+        tensors[1:_FIRST_WEIGHT] = copies or [None] * 4
+    chain = Chain(forms, activation, autocast_dtype(x), wanted, routes)
+    if trained:
+        return (_Function.apply if replay.is_watched() else _apply)(chain, tensors, *trained)
+    # An exchange waits for other ranks, which no tape can hold.
+    return (_forward(chain, tensors) if routes else replay.run(_forward, chain, tensors))[0]  # type: ignore[return-value]
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -96,44 +95,46 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     return None
 
 
-def _wanted(x: Tensor, weights: Sequence[Weight]) -> tuple[torch.dtype | None, ...]:
-    found = [x.dtype if x.requires_grad else None]
-    for weight in weights:
-        for tensor in (weight.master, weight.bias, weight.lora_a, weight.lora_b):
-            found.append(tensor.dtype if tensor is not None and tensor.requires_grad else None)
-    return tuple(found) if found.count(None) < len(found) else ()
+def _wanted(tensors: list[Any]) -> tuple[tuple[torch.dtype | None, ...], Sequence[Tensor]]:
+    """`Chain.wanted`, and the tensors that it stands for."""
+    candidates = tensors[:1]
+    for start in range(_FIRST_WEIGHT, len(tensors), TENSORS):
+        candidates += tensors[start : start + TRAINED]
+    trained = [x for x in candidates if x is not None and x.requires_grad]
+    if not trained:
+        return (), ()
+    return tuple(
+        [x.dtype if x is not None and x.requires_grad else None for x in candidates]
+    ), trained
 
 
-def _do(function: Callable[[Chain, Any], Tensors], chain: Chain, tensors: list[Any]) -> Any:
-    """An exchange waits for other ranks, which no tape can hold."""
-    return function(chain, tensors) if chain.routes else replay.run(function, chain, tensors)
+def _refuse_tangents(tensors: list[Any]) -> None:
+    if any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+        raise NotImplementedError(
+            "a sparse, sharded or quantized linear has no jvp; use backward-mode autograd, or "
+            "leave this layer unconverted"
+        )
 
 
 class _Function(torch.autograd.Function):
+    """Only the tensors that want a gradient are its arguments, since each one costs time."""
+
     @staticmethod
-    def forward(ctx: Any, chain: Chain, *tensors: Any) -> Tensor:
-        y, *saved = _do(_forward, chain, list(tensors))
-        ctx.cached = []
-        for index in range(len(chain.forms)):
-            start = _FIRST_WEIGHT + TENSORS * index
-            master, _, a, b, data, scale, turned, turned_scale, kept, _ = tensors[
-                start : start + TENSORS
-            ]
-            if not (chain.needs_dh() if index == 2 else any(chain.wanted[:1])):
-                master = data = scale = turned = turned_scale = None
-            elif master is not None and turned is not None:
-                # Checkpointing may recompute after the cache has gone, and must find the same
-                # saved tensors. So the cached copy stays outside them, and an untracked alias of
-                # the weight stands in.
-                ctx.cached.append((len(saved) + 6, turned, turned_scale))
-                master, data, scale, turned, turned_scale = master.data, None, None, None, None
-            elif master is not None or turned is not None:
-                data = scale = None
-            saved += [master, None, a, b, data, scale, turned, turned_scale, kept, None]
+    def forward(ctx: Any, chain: Chain, tensors: list[Any], *trained: Tensor) -> Any:
+        routes, ctx.cached = chain.routes, []
+        y, *saved = _forward(chain, tensors) if routes else replay.run(_forward, chain, tensors)
+        for start in range(len(saved) - TENSORS * len(chain.forms), len(saved), TENSORS):
+            master, turned = saved[start], start + TURNED
+            if master is not None and saved[turned] is not None:
+                # Checkpointing may recompute after the weight cache has gone, and must find the
+                # same saved tensors. So the cached copy stays outside them, and an untracked
+                # alias of the weight stands in.
+                ctx.cached.append((turned, saved[turned : turned + 2]))
+                saved[start], saved[turned : turned + 2] = master.data, (None, None)
         ctx.save_for_backward(*saved)
-        if chain.routes:
-            chain = chain._replace(routes=tuple(route.for_backward() for route in chain.routes))
-        ctx.chain = chain
+        ctx.chain = (
+            chain._replace(routes=tuple(r.for_backward() for r in routes)) if routes else chain
+        )
         return y
 
     @staticmethod
@@ -143,14 +144,19 @@ class _Function(torch.autograd.Function):
                 "a sparse, sharded or quantized linear has no second derivative; drop "
                 "create_graph=True, or leave this layer unconverted"
             )
-        tensors = [dy, *ctx.saved_tensors]
-        for position, data, scale in ctx.cached:
-            tensors[1 + position : 3 + position] = data, scale
-        return None, *_do(_backward, ctx.chain, tensors)
+        chain, tensors = ctx.chain, [dy, *ctx.saved_tensors]
+        for position, copy in ctx.cached:
+            tensors[1 + position : 3 + position] = copy
+        found = _backward(chain, tensors) if chain.routes else replay.run(_backward, chain, tensors)
+        return None, None, *found
+
+
+_apply = super(torch.autograd.Function, _Function).apply  # type: ignore[misc]
+"""Without the checks for functorch, which `replay.is_watched` has made."""
 
 
 def _forward(chain: Chain, tensors: list[Any]) -> Tensors:
-    """The result. Then, under autograd, x, gate and up if they are needed, and the stages' own."""
+    """The result. Then what backward needs: x, gate, up, the stages' tensors, and the weights'."""
     x, rows, row_scale, columns, column_scale = tensors[:_FIRST_WEIGHT]
     require_float_tensor("x", x)
     if x.dim() == 0:
@@ -173,11 +179,16 @@ def _forward(chain: Chain, tensors: list[Any]) -> Tensors:
         outputs, more = last.forward(source)
         saved += more
     y = _shaped(outputs[0], x)
-    return [y, x.to(dtype) if first.needs_values else None, *wide, *saved] if chain.wanted else [y]
+    if not chain.wanted:
+        return [y]
+    for stage in stages:
+        for weight in stage.weights:
+            saved += weight.for_backward(stage.dx is not None)[1:]
+    return [y, x.to(dtype) if first.needs_values else None, *wide, *saved]
 
 
 def _backward(chain: Chain, tensors: list[Any]) -> Tensors:
-    """A gradient, or None, for each of forward's tensors."""
+    """The gradients that are wanted."""
     dy, x, gate, up, *rest = tensors
     count = len(chain.forms)
     saved, held = rest[: -TENSORS * count], rest[-TENSORS * count :]
@@ -193,13 +204,10 @@ def _backward(chain: Chain, tensors: list[Any]) -> Tensors:
         dh, later = stages[1].backward(outer, inner, saved[6:], tokens)
         outer = Gated(gate, up, dh, chain.activation)
         del inner, dh
-    if chain.activation is None or chain.needs_dh():
+    if chain.activation is None or stages[1].dx is not None:
         dx, gradients = stages[0].backward(outer, source, saved, tokens)
-    results = [None if dx is None else _shaped(dx, dy), *_NO_COPIES]
-    gradients = gradients + later
-    for index in range(count):
-        results += gradients[TRAINED * index : TRAINED * (index + 1)] + [None] * (TENSORS - TRAINED)
-    return results
+    found = [None if dx is None else _shaped(dx, dy), *gradients, *later]
+    return [each for each, dtype in zip(found, chain.wanted, strict=True) if dtype is not None]
 
 
 def _matrix(x: Tensor) -> Tensor:

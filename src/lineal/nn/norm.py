@@ -97,35 +97,21 @@ class _RmsNorm(torch.autograd.Function):
         if dy is None:
             return None, None, None
         x, weight, inverse_rms = ctx.saved_tensors
-        needs_dx, needs_dw = ctx.needs_input_grad[:2]
-        columns = x.shape[-1]
-        rows, dy, inverse_rms = (
-            x.reshape(-1, columns),
-            dy.reshape(-1, columns),
-            inverse_rms[:, None],
-        )
-        is_eager = not torch.compiler.is_compiling()
+        needs, is_eager = ctx.needs_input_grad[:2], not torch.compiler.is_compiling()
         is_differentiated = is_eager and torch.is_grad_enabled()
-        if is_differentiated:
-            inverse_rms = torch.rsqrt(rows.float().pow(2).mean(-1, keepdim=True) + ctx.eps)
         if x.is_cuda and is_eager and not is_differentiated:
             gain = 1 + weight if ctx.form == "one-plus" else weight
-            dx, dw = torch.ops.aten._fused_rms_norm_backward(
-                dy.contiguous(), rows, [columns], inverse_rms, gain, [needs_dx, needs_dw]
-            )
-        else:
-            gain = 1 + weight.float() if ctx.form == "one-plus" else weight.float()
-            dx, dw = _gradients(dy.float(), rows.float() * inverse_rms, inverse_rms, gain)
+            arguments = dy.contiguous(), x, weight.shape, inverse_rms, gain, needs
+            return *torch.ops.aten._fused_rms_norm_backward.default(*arguments), None
+        rows, outer = (each.reshape(-1, x.shape[-1]).float() for each in (x, dy))
+        inverse_rms = inverse_rms.view(-1, 1)
+        if is_differentiated:
+            inverse_rms = torch.rsqrt(rows.pow(2).mean(-1, keepdim=True) + ctx.eps)
+        normalised = rows * inverse_rms
+        scaled = outer * (1 + weight.float() if ctx.form == "one-plus" else weight.float())
+        dx = (scaled - normalised * (scaled * normalised).mean(-1, keepdim=True)) * inverse_rms
         return (
-            dx.view(x.shape).to(x.dtype) if needs_dx else None,
-            dw.to(weight.dtype) if needs_dw else None,
+            dx.contiguous().view(x.shape).to(x.dtype) if needs[0] else None,
+            (outer * normalised).sum(0).to(weight.dtype) if needs[1] else None,
             None,
         )
-
-
-def _gradients(
-    dy: Tensor, normalised: Tensor, inverse_rms: Tensor, gain: Tensor
-) -> tuple[Tensor, Tensor]:
-    scaled = dy * gain
-    along = (scaled * normalised).mean(-1, keepdim=True)
-    return ((scaled - normalised * along) * inverse_rms).contiguous(), (dy * normalised).sum(0)

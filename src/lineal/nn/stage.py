@@ -4,6 +4,7 @@ y = x @ W.T, dx = dy @ W and dW = dy.T @ x, each as a product of suitable copies
 x as its columnwise copy alone, unless something needs its values.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -95,8 +96,8 @@ class Route:
 LOCAL = Route()
 
 
-def input_scaling(weights: list[Weight]) -> Scaling:
-    is_sparse = any(weight.kept is not None for weight in weights)
+def input_scaling(weights: Sequence[Weight]) -> Scaling:
+    is_sparse = weights[0].kept is not None or weights[-1].kept is not None
     return activation_scaling(weights[0].form.recipe, sparse=is_sparse)
 
 

@@ -94,6 +94,17 @@ class Weight(NamedTuple):
         turned = (None, None) if columnwise is None else (columnwise.data, columnwise.scale)
         return Weight(*self[:5], rowwise.data, rowwise.scale, *turned, *self[9:])  # type: ignore[call-arg]
 
+    def for_backward(self, needs_dx: bool) -> "Weight":
+        """Only what `columnwise` and the adapter will read."""
+        weight = Weight(self.form, None, None, self.lora_a, self.lora_b, kept=self.kept)
+        if not needs_dx:
+            return weight
+        if self.master is None and self.turned_data is None:
+            return weight._replace(data=self.data, scale=self.scale)
+        return weight._replace(
+            master=self.master, turned_data=self.turned_data, turned_scale=self.turned_scale
+        )
+
     def _quantized(self, dtype: torch.dtype, columnwise: bool) -> Operand:
         master, scaling = self.master, self.form.scaling
         if master is None:
@@ -105,6 +116,7 @@ class Weight(NamedTuple):
 TRAINED = 4
 """The first so many tensors of a `Weight` can get a gradient."""
 TENSORS = len(Weight._fields) - 1
+TURNED = Weight._fields.index("turned_data") - 1
 
 
 def weight_of(

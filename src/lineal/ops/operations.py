@@ -96,11 +96,11 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, form: str, scaling: Scaling)
     """The norm of `x` over its last dimension, and each row's inverse RMS. Then, unless
     `scaling` is none, the data and the scale of the norm's rowwise copy."""
     rows, columns = x.numel() // x.shape[-1], x.shape[-1]
-    out, inverse_rms = x.new_empty(x.shape), x.new_empty(rows, dtype=torch.float32)
+    out, inverse_rms = x.new_empty(x.shape), x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)
     copy = None if scaling == UNSCALED else empty_operand(rows, columns, scaling, x.device)
     matrix, result = x.contiguous().view(rows, columns), out.view(rows, columns)
     backend_for(x).quantize_normed(
-        matrix, weight.contiguous(), eps, form, result, inverse_rms, copy
+        matrix, weight.contiguous(), eps, form, result, inverse_rms.view(rows), copy
     )
     return [out, inverse_rms, *_tensors((copy, None), False)]
 

@@ -11,11 +11,10 @@ from lineal.kernels.gpu import Gpu
 from lineal.kernels.hopper.kernel import matmul_kernel
 from lineal.kernels.hopper.shared import Config
 from lineal.kernels.hopper.walk import order_of
-from lineal.kernels.launch import Kernel, Options
+from lineal.kernels.launch import Kernel, Options, Tiled
 from lineal.kernels.patterns import pattern_arguments
 from lineal.kernels.plan import HopperPlan
 from lineal.kernels.signals import NO_ARRIVALS, Arrivals
-from lineal.kernels.tape import Tiled
 
 _MATMUL = Kernel(matmul_kernel)
 _LINE = 128

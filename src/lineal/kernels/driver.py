@@ -1,0 +1,234 @@
+"""Launches with their arguments packed once, sent straight to the CUDA driver.
+
+Triton's launcher parses every argument and encodes every descriptor on each call, which takes
+longer than the launch. And a run of launches that keeps coming back with the same addresses, as
+those of a training step do, becomes one CUDA graph. It is built node by node: a stream capture
+would make a `synchronize` on any other thread fail.
+"""
+
+import ctypes
+import functools
+import operator
+import struct
+import threading
+import weakref
+from collections.abc import Sequence
+from ctypes import byref, c_size_t, c_uint, c_uint64, c_void_p
+from typing import Any, NamedTuple
+
+import torch
+
+MOST_ADDRESSES = 8192
+"""Sets of addresses that are remembered, with or without a graph. A decoder layer has fifteen."""
+_SIGHTINGS = 3
+"""A graph takes as long to build as some ten runs save, so addresses must first prove steady."""
+_SCALARS = {"i1": "?", "u1": "?", "i32": "i", "i64": "q", "u32": "I", "u64": "Q", "fp32": "f"}
+_MAP_TYPES = {torch.float8_e4m3fn: 0, torch.float16: 6, torch.float32: 7, torch.bfloat16: 9}
+_MAP_BYTES, _MAP_PROMOTION = 128, 2
+_SCRATCH_POINTERS = 2
+"""Triton ends each kernel's parameters with them. No kernel of ours reads one."""
+_OVERLAP_ATTRIBUTE = (ctypes.c_int * 18)(6, 0, 1)
+"""CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, switched on."""
+_OVERLAP_EDGE = bytes([1, 0, 1, 0, 0, 0, 0, 0])
+"""The same as CUgraphEdgeData."""
+
+_seen: dict[tuple[Any, Any], "int | _Graph"] = {}
+
+
+@functools.cache
+def _cuda() -> Any:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _check(status: int) -> None:
+    if status:
+        text = ctypes.c_char_p()
+        _cuda().cuGetErrorString(status, byref(text))
+        raise RuntimeError(f"CUDA error in a lineal kernel: {(text.value or b'unknown').decode()}")
+
+
+class Address(NamedTuple):
+    """Some bytes into the buffer that has this slot in a replay."""
+
+    slot: int
+    offset: int
+
+
+class Tile(NamedTuple):
+    """A matrix for the copy engine."""
+
+    address: Address
+    example: int
+    """An address that it once had."""
+    shape: Sequence[int]
+    stride: Sequence[int]
+    dtype: torch.dtype
+
+
+_SIZES = [(name, c_uint) for name in ("programs", "y", "z", "threads", "ty", "tz", "shared")]
+
+
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (*_SIZES, ("stream", c_void_p), ("attributes", c_void_p), ("count", c_uint))
+
+
+class _KernelNode(ctypes.Structure):
+    _fields_ = (("function", c_void_p), *_SIZES, ("parameters", c_void_p), ("rest", c_void_p * 3))
+
+
+class Launch:
+    """One kernel with its parameters in memory, of which each replay rewrites the addresses."""
+
+    def __init__(self, binary: Any, programs: int, arguments: Sequence[Any]) -> None:
+        self._binary, self._function = binary, c_void_p(binary.function)
+        self._memory = ctypes.create_string_buffer(_MAP_BYTES * 8 + 8 * len(arguments))
+        self._start = ctypes.addressof(self._memory)
+        self._words = memoryview(self._memory).cast("B").cast("Q")
+        self._pointers: list[tuple[int, int, int]] = []
+        self._maps: list[tuple[c_void_p, int, int]] = []
+        self.sizes: list[int] = []
+        """Of each parameter."""
+        self._offsets = [0]
+        metadata = binary.metadata
+        layouts = iter(getattr(metadata, "tensordesc_meta", None) or ())
+        for kind, argument in zip(binary.src.signature.values(), arguments, strict=True):
+            if isinstance(argument, Tile):
+                self._put_map(argument, next(layouts))
+            elif isinstance(argument, Address):
+                self._pointers.append((self._put("Q", 0) // 8, *argument))
+            elif kind != "constexpr":
+                self._put(_SCALARS[kind], argument)
+        for _ in range(_SCRATCH_POINTERS):
+            self._put("Q", 0)
+        self._parameters = (c_void_p * len(self._offsets))(
+            *(self._start + n for n in self._offsets)
+        )
+        self.overlaps = bool(metadata.launch_pdl)
+        self._grid = programs, 1, 1, 32 * metadata.num_warps, 1, 1, metadata.shared
+        attributes = ctypes.addressof(_OVERLAP_ATTRIBUTE)
+        self._config = _LaunchConfig(*self._grid, None, attributes, self.overlaps)
+        self._arguments = byref(self._config), self._function, self._parameters, None
+        self.slots = {slot for _, slot, _ in (*self._pointers, *self._maps)}
+
+    def _put(self, code: str, value: Any) -> int:
+        offset, size = self._offsets[-1], struct.calcsize(code)
+        struct.pack_into(code, self._memory, offset, value)
+        self.sizes.append(size)
+        self._offsets.append(offset + max(size, 8))
+        return offset
+
+    def _put_map(self, tile: Tile, layout: dict[str, Any]) -> None:
+        self._offsets[-1] += -(self._start + self._offsets[-1]) % _MAP_BYTES
+        place = c_void_p(self._start + self._put(f"{_MAP_BYTES}s", b""))
+        pitch, box = tile.stride[0] * tile.dtype.itemsize, layout["block_size"]
+        _check(
+            _cuda().cuTensorMapEncodeTiled(
+                *(place, _MAP_TYPES[tile.dtype], 2, c_void_p(tile.example)),
+                *((c_uint64 * 2)(*tile.shape[::-1]), (c_uint64 * 1)(pitch)),
+                *((c_uint * 2)(*box[::-1]), (c_uint * 2)(1, 1)),
+                *(0, layout["swizzle"], _MAP_PROMOTION, 0),
+            )
+        )
+        self._maps.append((place, *tile.address))
+        for code, numbers in (("i", tile.shape), ("q", tile.stride)):
+            for number in numbers:
+                self._put(code, number)
+
+    def send(self, addresses: list[int], stream: int | None) -> None:
+        """Without a stream, only write the addresses."""
+        words, cuda = self._words, _cuda()
+        for word, slot, offset in self._pointers:
+            words[word] = addresses[slot] + offset
+        for place, slot, offset in self._maps:
+            if status := cuda.cuTensorMapReplaceAddress(place, c_void_p(addresses[slot] + offset)):
+                _check(status)
+        if stream is not None:
+            self._config.stream = stream
+            if status := cuda.cuLaunchKernelEx(*self._arguments):
+                _check(status)
+
+    def add_to(self, graph: c_void_p, addresses: list[int]) -> c_void_p:
+        self.send(addresses, None)
+        node = c_void_p()
+        described = _KernelNode(self._function, *self._grid, ctypes.addressof(self._parameters))
+        _check(
+            _cuda().cuGraphAddKernelNode_v2(byref(node), graph, None, c_size_t(0), byref(described))
+        )
+        return node
+
+
+class Clear:
+    """Zeroes for some words at the start of a buffer."""
+
+    overlaps = False
+
+    def __init__(self, slot: int, words: int) -> None:
+        self._slot, self._words, self.slots = slot, words, {slot}
+
+    def send(self, addresses: list[int], stream: int) -> None:
+        start = c_uint64(addresses[self._slot])
+        _check(_cuda().cuMemsetD32Async(start, 0, c_size_t(self._words), c_void_p(stream)))
+
+    def add_to(self, graph: c_void_p, addresses: list[int]) -> c_void_p:
+        node, context = c_void_p(), c_void_p()
+        described = struct.pack("QQIIQQ", addresses[self._slot], 0, 0, 4, self._words, 1)
+        _check(_cuda().cuCtxGetCurrent(byref(context)))
+        _check(
+            _cuda().cuGraphAddMemsetNode(byref(node), graph, None, c_size_t(0), described, context)
+        )
+        return node
+
+
+class Launches:
+    """Launches that follow one another with no work of the host between them."""
+
+    def __init__(self, launches: Sequence[Launch | Clear]) -> None:
+        self._launches, self._lock = launches, threading.Lock()
+        self._addresses_in = operator.itemgetter(*set().union(*(each.slots for each in launches)))
+
+    def send(self, tensors: object, addresses: list[int], stream: int) -> None:
+        if len(self._launches) > 1:
+            key = self, self._addresses_in(addresses)
+            seen = _seen.get(key, 0)
+            if isinstance(seen, int):
+                seen = self._noted(key, seen + 1, addresses)
+            if isinstance(seen, _Graph):
+                if status := _cuda().cuGraphLaunch(seen.handle, c_void_p(stream)):
+                    _check(status)
+                return
+        with self._lock:
+            for launch in self._launches:
+                launch.send(addresses, stream)
+
+    def _noted(self, key: tuple[Any, Any], sightings: int, addresses: list[int]) -> "int | _Graph":
+        if len(_seen) >= MOST_ADDRESSES:
+            forget()
+        with self._lock:
+            seen = sightings if sightings < _SIGHTINGS else _Graph(self._launches, addresses)
+        _seen[key] = seen
+        return seen
+
+
+class _Graph:
+    def __init__(self, launches: Sequence[Launch | Clear], addresses: list[int]) -> None:
+        cuda, graph, self.handle = _cuda(), c_void_p(), c_void_p()
+        _check(cuda.cuGraphCreate(byref(graph), 0))
+        try:
+            nodes = [launch.add_to(graph, addresses) for launch in launches]
+            for index in range(1, len(nodes)):
+                ends, one = (byref(nodes[index - 1]), byref(nodes[index])), c_size_t(1)
+                overlaps = launches[index].overlaps and isinstance(launches[index - 1], Launch)
+                # Drivers before CUDA 12.3 have only ordinary edges.
+                if overlaps and hasattr(cuda, "cuGraphAddDependencies_v2"):
+                    _check(cuda.cuGraphAddDependencies_v2(graph, *ends, _OVERLAP_EDGE, one))
+                else:
+                    _check(cuda.cuGraphAddDependencies(graph, *ends, one))
+            _check(cuda.cuGraphInstantiateWithFlags(byref(self.handle), graph, c_uint64(0)))
+        finally:
+            cuda.cuGraphDestroy(graph)
+        # The driver lets a graph that is still running finish first.
+        weakref.finalize(self, cuda.cuGraphExecDestroy, self.handle).atexit = False
+
+
+def forget() -> None:
+    _seen.clear()
