@@ -93,6 +93,8 @@ def follow_policies(me):
         assert_computes_like(model, whole)
     freezing.calibrate(whole[0], InputRule("tensor", static=True), torch.tensor([0.01]))
     assert_computes_like(sharded(copy.deepcopy(whole), me), whole)
+    with pytest.raises(TypeError, match="call unfreeze before"):
+        lineal.unfreeze(sharded(build(), me))
     with pytest.raises(ValueError, match=r"Shard\(0\)"):
         sharded(build(), me, shard_placement_fn=lambda p: Shard(p.dim() - 1))
 

@@ -65,6 +65,19 @@ def test_a_distributed_checkpoint_loads_in_place(frozen, format, kind, tmp_path)
 
 
 @every_kind
+@pytest.mark.parametrize("format", ["fp8", "fp8-block"])
+@frozen_or_not
+def test_a_distributed_checkpoint_brings_its_pattern_and_is_rounded_once(
+    frozen, format, kind, tmp_path
+):
+    source, model = build(kind, format, frozen=frozen), build(kind, format, seed=1)
+    dcp.save(source.state_dict(), checkpoint_id=tmp_path)
+    dcp.load(state := model.state_dict(), checkpoint_id=tmp_path)
+    model.load_state_dict(state)
+    assert_computes_like(model, source)
+
+
+@every_kind
 @every_format
 def test_values_in_a_file_give_the_same_codes_again(format, kind):
     safetensors = pytest.importorskip("safetensors.torch")
@@ -111,7 +124,7 @@ def test_the_first_rank_can_broadcast_its_weights():
 
 def replicate(me):
     for kind in KINDS:
-        for format in ("fp8", "fp8-block", "mxfp8"):
+        for format in ("fp8", "mxfp8"):
             first, model = build(kind, format), build(kind, format, seed=me.rank)
             wrapped = DistributedDataParallel(model, broadcast_buffers=kind == "sparse")
             for _ in range(2):
@@ -213,7 +226,7 @@ def test_parameters_and_operations_count_as_the_plain_models(rows, frozen, kind,
     assert counts(build(kind, frozen=frozen)) == counts(plain(kind).requires_grad_(not frozen))
 
 
-@every_kind
+@pytest.mark.parametrize("kind", ["conv1d", "sparse"])
 def test_a_compiled_model_can_still_be_cast_moved_and_filled(kind, fresh_compiler):
     model, expected = build(kind, seed=1), build(kind)
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)

@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from released_support import (
     PLAN,
     STATES,
@@ -86,9 +87,12 @@ def test_the_full_tensors_of_a_parallel_sparse_model_load_into_a_parallel_one(st
         assert_as_released(observed(model), "parallel-sparse")
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_a_distributed_checkpoint_of_a_frozen_model_loads(tmp_path):
     dcp_to_torch_save(V1 / "distributed-frozen-fp8", tmp_path / "state.pt")
     model = prepared(mlp(2), "fp8", frozen=True)
+    with pytest.raises(dcp.CheckpointException, match="dcp_to_torch_save"):
+        dcp.load(model.state_dict(), checkpoint_id=V1 / "distributed-frozen-fp8", no_dist=True)
     model.load_state_dict(torch.load(tmp_path / "state.pt"))
     assert_as_released(observed(model), "frozen-fp8")
 

@@ -104,8 +104,8 @@ def test_an_optimizer_that_holds_a_replaced_packed_weight_is_refused(matrix):
 
 
 def test_a_failure_changes_no_layer(matrix):
-    model = nn.Sequential(linear_with(matrix), lineal.freeze(lineal.convert(linear_with(matrix))))
-    with pytest.raises(ValueError, match=r"1 is frozen; make it sparse before lineal\.freeze"):
+    model = nn.Sequential(linear_with(matrix), linear_with(matrix.double()))
+    with pytest.raises(TypeError, match=r"weight of 1 is torch\.float64"):
         sparsify(model)
     assert type(model[0]) is nn.Linear
 
@@ -193,6 +193,7 @@ def test_a_dense_checkpoint_loads_only_if_it_fits_the_pattern(matrix):
 def test_a_damaged_checkpoint_is_named_and_changes_nothing(matrix, x, key, damage):
     layer = prepared(linear_with(matrix), "fp8", frozen=True)
     expected, state = layer(x), layer.state_dict()
+    state["weight_blocks"], state["weight_scale"] = state["weight_blocks"].operand[:2]
     state[key] = damage(state[key])
     with pytest.raises(RuntimeError, match=key):
         layer.load_state_dict({k: v for k, v in state.items() if v is not None}, strict=False)
@@ -203,7 +204,7 @@ def test_a_damaged_checkpoint_is_named_and_changes_nothing(matrix, x, key, damag
 def test_a_pickle_holds_the_mask_and_not_the_kernels_index(matrix, x, place):
     layer, file = sparse_layer(matrix, BLOCK), io.BytesIO()
     torch.save(copy.deepcopy(layer).to("meta") if place == "meta" else layer, file)
-    assert bytes(layer._pattern_index.view(torch.uint8).tolist()) not in file.getvalue()
+    assert bytes(layer._pattern.index.view(torch.uint8).tolist()) not in file.getvalue()
     file.seek(0)
     loaded = torch.load(file, "meta" if place == "mapped to meta" else None, weights_only=False)
     assert loaded.weight_mask.tolist() == layer.weight_mask.tolist()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lineal.core.formats import FLOAT_DTYPES, require_float_dtype
+from lineal.core.formats import E4M3, FLOAT_DTYPES, require_float_dtype
 from lineal.nn.codes import AWAITS_PATTERN, Codes, is_called_by, owned
 from lineal.nn.read_only import is_same_view, lazy_view, written_by
 
@@ -17,7 +17,8 @@ aten = torch.ops.aten
 _OVERWRITES = (aten.copy_, aten.fill_, aten.zero_, aten.normal_, aten.uniform_, aten._foreach_copy_)
 """They bring new values, which are quantized. Any other write must lose nothing by that."""
 _LOADERS = ("torch.distributed.checkpoint", "torch.distributed._state_dict_utils")
-"""They fill the shards of a `state_dict` in place, before the layer loads it."""
+"""They fill a `state_dict` in place. Only when the layer loads it are the other ranks' shards and
+the pattern known, on which scales depend."""
 
 
 class _Casts(threading.local):
@@ -114,9 +115,16 @@ def _pin_memory(weight: Codes, *_: Any) -> Codes:
 def _copy(weight: Codes, source: Any, non_blocking: bool = False) -> Any:
     if weight.is_meta or (isinstance(source, Codes) and weight.take_codes(source)):
         return weight
+    if getattr(source, "dtype", None) == E4M3:
+        raise TypeError(
+            f"a frozen weight takes values, but got {E4M3} codes without their scale; pass both "
+            "to load_state_dict. For a distributed checkpoint, call dcp_to_torch_save first"
+        )
+    source = source.dequantize() if isinstance(source, Codes) else source
     if type(source) not in (Tensor, nn.Parameter) or source.dtype not in FLOAT_DTYPES:
         return None
-    is_loaded = weight.spans_ranks and is_called_by(_LOADERS, depth=8)
+    lacks_scales = weight.spans_ranks or weight._index is not None
+    is_loaded = lacks_scales and is_called_by(_LOADERS, depth=8)
     (weight.write_range if is_loaded else weight.write)(source.expand(weight.shape))
     # DDP hands over the kept blocks first and the pattern later, but their scales go by it.
     is_replica = weight._index is not None and is_called_by("torch.distributed.utils", depth=8)

@@ -140,8 +140,10 @@ class Codes(Computed):
             part = part.narrow(*where)
         part.copy_(values)
         whole.write(exact, exact_for)
+        rounded = whole.dequantize()
+        is_needed = whole.spans_ranks or not torch.equal(exact, rounded)
         if not isinstance(whole, nn.Parameter):
-            whole._remembered = exact, whole.dequantize()
+            whole._remembered = (exact, rounded) if is_needed else None
 
     def unrounded(self) -> Tensor:
         values = self.dequantize()

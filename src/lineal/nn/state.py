@@ -65,7 +65,10 @@ def prepare(layer: Any, state_dict: dict[str, Any], prefix: str, metadata: Any, 
 
 def match_placements(module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
     """A hook by which a frozen model and its trainer need not be sharded alike. It gathers one
-    module's tensors at a time, so all the trainer's ranks must load together."""
+    module's tensors at a time, so all the trainer's ranks must load together.
+
+    Pickles name it, so it keeps its name and module.
+    """
     for name, ours in module.named_parameters(recurse=False):
         theirs = state_dict.get(prefix + name)
         if isinstance(theirs, Tensor) and (is_sharded(ours) or is_sharded(theirs)):
@@ -122,8 +125,10 @@ def _prepare_blocks(layer: Any, state_dict: dict[str, Any], prefix: str, is_lost
     else:
         return
     pattern: Any = operand.pattern
-    is_frozen = codes_in(ours) is not None
-    _require_memory(key, is_frozen and is_lost)
+    _require_memory(key, codes_in(ours) is not None and is_lost)
+    if isinstance(operand.data, StoredWeight) and not _has_pattern(operand.data, pattern):
+        # A distributed checkpoint has written these blocks into those of another pattern.
+        operand = plain(operand.data.unrounded(), pattern)
     if operand.data.shape != ours.shape:
         if is_sharded(ours):
             raise CheckpointError(
@@ -133,6 +138,10 @@ def _prepare_blocks(layer: Any, state_dict: dict[str, Any], prefix: str, is_lost
         sparsity.refill(ours, zero_blocks(ours, pattern))
     sparsity.set_pattern(layer, pattern)
     state_dict[key] = operand.data if operand.scale is None else stored(operand, ours.dtype)
+
+
+def _has_pattern(blocks: StoredWeight, pattern: Any) -> bool:
+    return blocks._index is None or torch.equal(blocks._index.cpu(), pattern.index.cpu())
 
 
 def zero_blocks(like: Tensor, pattern: Any) -> Tensor:
