@@ -17,7 +17,7 @@ class Source:
 
     @property
     def is_written(self) -> bool:
-        return bool(self._matrices)
+        return len(self._matrices) > 0
 
     def values(self) -> list[Tensor]:
         return self._matrices
