@@ -111,6 +111,10 @@ def load_in_every_way(me, kind, folder):
         model.load_state_dict(source.state_dict())
         assert_computes_like(model, source)
 
+        other = sharded(build(kind, format, seed=1).to("meta"), me)
+        other.load_state_dict(source.state_dict(), assign=True)
+        assert_computes_like(other, source)
+
         other = sharded(build(kind, format, seed=1), me)
         other(inputs())
         other.reshard()
@@ -142,13 +146,18 @@ def test_a_sharded_state_loads_exactly_by_every_route_and_on_one_process(kind, t
         assert_computes_like(model, build(kind, format))
 
 
-def serve_a_trainer(me):
+def serve_a_trainer(me, folder):
     for kind in KINDS:
         for format in ("fp8", "fp8-tensor"):
             trainer = sharded(build(kind, format, frozen=False), me)
             for server in (build(kind, format, seed=1), sharded(build(kind, format, seed=1), me)):
                 server.load_state_dict(trainer.state_dict())
                 assert_computes_like(server, build(kind, format))
+            dcp.save(trainer.state_dict(), checkpoint_id=folder / kind / format)
+            server = sharded(build(kind, format, seed=1), me)
+            dcp.load(state := server.state_dict(), checkpoint_id=folder / kind / format)
+            server.load_state_dict(state)
+            assert_computes_like(server, build(kind, format))
 
     def normed(seed):
         return nn.Sequential(*plain("dense", seed), nn.LayerNorm(40, dtype=BF16))
@@ -159,8 +168,8 @@ def serve_a_trainer(me):
 
 
 @ranks.sharing(3)
-def test_a_frozen_model_takes_the_state_of_a_sharded_trainer():
-    ranks.run(serve_a_trainer, 3)
+def test_a_frozen_model_takes_the_state_of_a_sharded_trainer(tmp_path):
+    ranks.run(serve_a_trainer, 3, tmp_path)
 
 
 def negate_while_reusing(me):

@@ -200,6 +200,14 @@ def test_a_frozen_weight_that_requires_a_gradient_names_unfreeze(kind):
         assert_computes_like(model, build(kind))
 
 
+def test_a_cast_through_data_keeps_the_codes():
+    model = build()
+    for parameter in model.parameters():
+        parameter.data = parameter.data.float()
+    assert model[0].weight.dtype == torch.float32 and lineal.explain(model)[0].frozen
+    assert_computes_like(model.to(BF16), build())
+
+
 def test_a_module_that_peft_saves_whole_names_unfreeze_and_then_trains():
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=4, target_modules=["0"], modules_to_save=["2"])

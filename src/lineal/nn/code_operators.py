@@ -77,7 +77,9 @@ def _alias(weight: Codes) -> Codes:
 
 def _detach(weight: Codes) -> Codes:
     is_range = weight._place is not None and weight._place[1]
-    return _alias(weight) if is_range else weight.like(weight.operand)
+    if is_range or is_called_by(_LOADERS, depth=3):
+        return _alias(weight)
+    return weight.like(weight.operand)
 
 
 def _slice(weight: Codes, dim: int = 0, start: Any = None, stop: Any = None, step: int = 1) -> Any:

@@ -179,7 +179,7 @@ def owned(operand: Operand, device: Any = None) -> Operand:
 
 
 def index_on(device: torch.device, index: Tensor) -> Tensor:
-    """A copy of a pattern's index. Kernels trust it, so for the meta device it stays on the host."""
+    """A copy of a pattern's index. Kernels trust it, so the host stands in for the meta device."""
     return index.to("cpu" if device.type == "meta" and not index.is_meta else device, copy=True)
 
 

@@ -78,18 +78,25 @@ def read_operand(
         if scale is not None:
             raise _fault(prefix + BLOCKS, blocks, f"{E4M3} beside a scale")
         return plain(blocks, pattern)
-    if not _fits(scale, pattern, scaling):
-        others = [repr(name) for name, f in FORMATS.items() if _fits(scale, pattern, f.weight)]
-        cure = f"convert the model with {' or '.join(others)}" if others else "it fits no format"
-        raise CheckpointError(
-            f"{prefix + SCALE} is {described(scale)}, which does not suit the recipe; {cure}"
-        )
+    require_scale(prefix + SCALE, scale, pattern.shape, scaling, pattern)
     return Operand(blocks, scale, scaling, pattern)
 
 
-def _fits(scale: object, pattern: Pattern, scaling: Scaling) -> bool:
-    like = empty_operand(*pattern.shape, scaling, torch.device("meta"), pattern).scale
-    return scaling != UNSCALED and described(scale) == described(like)
+def require_scale(
+    key: str, scale: object, shape: Any, scaling: Scaling, pattern: Pattern | None = None
+) -> None:
+    """Raise unless `scale` suits codes of this [N, K], dense or sparse."""
+
+    def needed(by: Scaling) -> str:
+        like = empty_operand(shape[0], shape[1], by, torch.device("meta"), pattern).scale
+        return "no scale" if by == UNSCALED else described(like)
+
+    if described(scale) != needed(scaling):
+        others = [repr(name) for name, f in FORMATS.items() if described(scale) == needed(f.weight)]
+        cure = f"convert the model with {' or '.join(others)}" if others else "it fits no format"
+        raise CheckpointError(
+            f"{key} is {described(scale)}, but the layer's recipe needs {needed(scaling)}; {cure}"
+        )
 
 
 def _fault(key: str, value: object, needed: str) -> CheckpointError:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lineal import ops
 from lineal.core.blocks import covers, to_blocks, to_matrix
-from lineal.core.formats import E4M3, E8M0, FLOAT_DTYPES, FORMATS, UNSCALED, Scaling
+from lineal.core.formats import E4M3, E8M0, FLOAT_DTYPES, Scaling
 from lineal.core.operand import Operand, plain
 from lineal.core.recipe import weight_scaling
 from lineal.core.versions import CheckpointError, described, require_known_version
@@ -206,19 +206,5 @@ def _take_codes(
     # A model's folder has exponents as bytes, and a single scale as a vector.
     scale = scale.view(E8M0) if scale.dtype == torch.uint8 else scale
     scale = scale[None] if scale.shape == (1,) else scale
-    if not _fits(scale, shape, scaling):
-        others = [
-            repr(name) for name, other in FORMATS.items() if _fits(scale, shape, other.weight)
-        ]
-        cure = f"convert the model with {' or '.join(others)}" if others else "it fits no format"
-        needed = f"{scaling.scale_dtype} of shape {scaling.scale_shape(*shape)}"
-        raise CheckpointError(
-            f"{scale_key} is {described(scale)}, but the layer's recipe needs "
-            f"{'no scale' if scaling == UNSCALED else needed}; {cure}"
-        )
+    sparse_state.require_scale(scale_key, scale, shape, scaling)
     return Operand(data, scale, scaling)
-
-
-def _fits(scale: Tensor, shape: torch.Size, scaling: Scaling) -> bool:
-    expected = (scaling.scale_shape(*shape), scaling.scale_dtype)
-    return scaling != UNSCALED and (scale.shape, scale.dtype) == expected

@@ -34,8 +34,11 @@ class StoredWeight(Shardable):
 
     @data.setter
     def data(self, other: Tensor) -> None:
+        """Plain values may only move or cast the weight, as `p.data = p.data.float()` does."""
         if not isinstance(other, StoredWeight):
-            raise RuntimeError(ROUNDED_AWAY.format("assigning to .data"))
+            if not torch.equal(self.dequantize().to(other), other):
+                raise RuntimeError(ROUNDED_AWAY.format("assigning to .data"))
+            other = self.copied(other.device, other.dtype)
         Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
         self.__dict__.update({k: v for k, v in other.__dict__.items() if k != "_is_param"})
 
