@@ -42,8 +42,8 @@ def named_layers(model: nn.Module) -> Layers:
     }
 
 
-def is_sparse(layer: nn.Module) -> bool:
-    return sparsity.pattern_of(layer) is not None
+def is_sparse(layer: Any) -> bool:
+    return (sparsity.pattern_of(layer) or getattr(layer._sharding, "pattern", None)) is not None
 
 
 def entries(state: dict[str, Tensor], layers: Layers, masters: Collection[str]) -> Iterator[Entry]:
@@ -82,7 +82,7 @@ def stored_state(
     dtype: torch.dtype | None = None,
 ) -> dict[str, Tensor]:
     """`layers` are quantized, frozen or not, unless they are `masters`. Ties stay one object."""
-    state = {}
+    state: dict[str, Tensor] = {}
     for keys, value in found:
         name, _, part = keys[0].rpartition(".")
         if isinstance(value, Tensor):

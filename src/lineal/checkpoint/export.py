@@ -144,7 +144,7 @@ def _untied(state: dict[str, Tensor], layers: Layers) -> dict[str, Tensor]:
 def _stand_in(model: Any) -> PreTrainedModel:
     """The same modules, not sharded and under a config that `save_pretrained` may change."""
     kind = next(kind for kind in type(model).__mro__ if not kind.__name__.startswith("FSDP"))
-    twin = object.__new__(kind)
+    twin: Any = object.__new__(kind)
     vars(twin).update(vars(model), config=copy.deepcopy(model.config), hf_quantizer=None)
     architecture.drop_quantization(twin.config)
     vars(twin.config).pop("distributed_config", None)

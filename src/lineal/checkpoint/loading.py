@@ -21,8 +21,9 @@ from lineal.core.operand import Operand
 from lineal.core.pattern import Pattern
 from lineal.core.versions import CheckpointError
 from lineal.nn import freezing, selection, sparsity
+from lineal.nn.codes import owned
 from lineal.nn.linear import QuantizedLayer, conv1d_base, make_quantized
-from lineal.nn.stored import owned, stored
+from lineal.nn.stored import stored
 
 
 def load_model(

@@ -9,19 +9,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from lineal.core.blocks import (
-    dense_operand,
-    nonzero_blocks,
-    pattern_on,
-    sparse_operand,
-    to_blocks,
-    to_matrix,
-)
+from lineal.core.blocks import mask_of, pattern_on, sparse_operand, to_blocks, to_matrix
 from lineal.core.formats import E4M3
 from lineal.core.operand import Operand, plain
+from lineal.core.pattern import Pattern
 from lineal.core.recipe import weight_scaling
-from lineal.core.reference import recode, scale_per_element
-from lineal.nn.linear import QuantizedLayer
+from lineal.core.reference import SMALLEST_SCALE, recode, scale_per_element
 from lineal.nn.sparse_weight import PackedWeight
 from lineal.nn.stored import StoredWeight
 
@@ -52,37 +45,34 @@ def whole(like: Any, shard: Tensor | None = None) -> Tensor:
     return DTensor.from_local(shard, mesh, like.placements, **layout).full_tensor()
 
 
-def whole_weight(weight: Any, layer: QuantizedLayer) -> Operand:
+def whole_weight(weight: Any, layer: Any) -> Operand:
     """A layer's sharded matrix or kept blocks. Codes travel with a scale for each of them, so
     that it does not matter where the shards were cut."""
-    shard, pattern, local = weight._local_tensor, layer._pattern, None
-    if isinstance(shard, PackedWeight):
-        shard, local = shard._blocks, shard._pattern()
-    is_turned = layer._stores_transposed and pattern is None
+    shard, pattern = weight._local_tensor, _whole_pattern(layer, weight.device_mesh.device_type)
+    shard = shard.unpacked() if isinstance(shard, PackedWeight) else shard
+    is_turned = layer._stores_transposed and shard.dim() == 2
 
     def matrix(part: Tensor) -> Tensor:
-        if pattern is None:
-            gathered = whole(weight, part.T if is_turned else part)
-            return gathered.T if is_turned else gathered
-        blocks = whole(weight, part.reshape(shard.shape))
-        return to_matrix(blocks, pattern._replace(index=pattern.index.to(blocks.device)))
+        if pattern is not None and shard.dim() == 3:
+            return to_matrix(whole(weight, part.reshape(shard.shape)), pattern)
+        return whole(weight, part.T).T if is_turned else whole(weight, part)
 
-    if isinstance(shard, StoredWeight):
-        ours = dense_operand(shard.operand)
-        codes = matrix(ours.data.view(torch.uint8)).view(E4M3)
-        scales = matrix(scale_per_element(ours).expand(ours.shape))
-        operand = recode(codes, scales, weight_scaling(layer.recipe))
-    elif local is None:
-        operand = plain(matrix(shard.T if is_turned else shard))
-    else:
-        operand = plain(matrix(to_matrix(shard, local)))
-    if local is not None:
-        kept = to_matrix(torch.ones(shard.shape, dtype=torch.uint8, device=shard.device), local)
-        mask = nonzero_blocks(matrix(kept), local.block)
-        pattern = pattern_on(mask.device, mask, operand.shape, local.block)
-    if pattern is None:
-        return operand
-    pattern = pattern._replace(index=pattern.index.to(operand.data.device))
-    if operand.scale is None:
-        return plain(to_blocks(operand.data, pattern), pattern)
-    return sparse_operand(operand, pattern)
+    if not isinstance(shard, StoredWeight):
+        values = matrix(shard.T if is_turned else shard)
+        return plain(values if pattern is None else to_blocks(values, pattern), pattern)
+    ours, scaling = shard.operand, weight_scaling(layer.recipe)
+    codes = matrix(ours.data.view(torch.uint8)).view(E4M3)
+    scales = matrix(scale_per_element(ours).expand(ours.shape))
+    if not scaling.power_of_two:
+        scales.clamp_min_(SMALLEST_SCALE)  # Absent blocks bring none.
+    return sparse_operand(recode(codes, scales, scaling), pattern)
+
+
+def _whole_pattern(layer: Any, device: str) -> Pattern | None:
+    pattern, cut = layer._pattern, layer._sharding
+    if cut is not None and cut.pattern is not None:
+        masks: list[Any] = [None] * cut.mesh.size()
+        dist.all_gather_object(masks, mask_of(cut.pattern).cpu(), cut.mesh.get_group())
+        mask = torch.cat(masks, int(cut.kind == "row"))
+        return pattern_on(torch.device(device), mask, cut.shape, cut.pattern.block)
+    return pattern and pattern._replace(index=pattern.index.to(device))

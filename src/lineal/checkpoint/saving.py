@@ -162,7 +162,7 @@ def _write_module(
                 size = 0
             shards[-1].append(key)
             size, total = size + tensor.nbytes, total + tensor.nbytes
-    files = {}
+    files: dict[str, str] = {}
     for index, keys in enumerate(shards, 1):
         name = f"model-{index:05}-of-{len(shards):05}.safetensors"
         name = name if len(shards) > 1 else SINGLE_FILE

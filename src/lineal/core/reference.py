@@ -23,7 +23,7 @@ once, at the end, and so does Gemma, which multiplies by `1 + weight`."""
 _NAN_BYTE = 0x7F
 _NAN_EXPONENT = 0xFF
 _MANTISSA_BITS = 23
-_SMALLEST_SCALE = 2.0**-126
+SMALLEST_SCALE = 2.0**-126
 
 
 @torch.no_grad()
@@ -172,7 +172,7 @@ def _quantized(x: Tensor, scaling: Scaling, amax_limit: float | None) -> Operand
         scale = torch.where(finite, exponent, _NAN_EXPONENT).to(torch.uint8).view(E8M0)
     else:
         # Dividing by a Python number may multiply by its rounded reciprocal instead.
-        scale = (amax / amax.new_full((), E4M3_MAX)).clamp_min(_SMALLEST_SCALE)
+        scale = (amax / amax.new_full((), E4M3_MAX)).clamp_min(SMALLEST_SCALE)
         inverse = torch.ones_like(scale) / scale
         scale = torch.where(finite, scale, torch.nan)
     data = _to_e4m3(_matrix(blocks * torch.where(finite, inverse, torch.nan), x.shape))
