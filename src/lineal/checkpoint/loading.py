@@ -169,6 +169,8 @@ def _fill_module(
                 f"into ties {key} to {first}, but they differ in {source.folder}; untie them"
             )
     others = own.keys() - {f"{name}.weight" for name in found.layers}
+    unsaved = getattr(model, "_keys_to_ignore_on_save", None) or ()
+    others -= {key for key in others if key in unsaved and not own[key].is_meta}
     if missing := [key for key in others if id(own[key]) not in firsts]:
         raise missing_error(weights, missing)
 
@@ -208,6 +210,7 @@ def _read(
     linear: nn.Module, layer: StoredLayer, dtype: torch.dtype, device: torch.device | None
 ) -> tuple[nn.Parameter, Pattern | None]:
     """The layer's Parameter, which is frozen if it is stored quantized."""
+    require_float_dtype(f"the dtype for {layer.weight}", dtype)
     weight = layer.read()
     if weight.scale is None:
         return nn.Parameter(weight.data.to(device, dtype)), weight.pattern

@@ -93,7 +93,8 @@ def _quantize(source: Path, destination: Path) -> None:
 def _load(folder: Path) -> None:
     """Reads every tensor, so that none can stay behind in a file."""
     for key, tensor in load(folder).state_dict().items():
-        if not tensor.view(torch.uint8).max():
+        held = tensor.operand.data if hasattr(tensor, "operand") else tensor
+        if not held.view(torch.uint8).max():
             raise WrongResult(f"{key} was loaded as zeros")
 
 
