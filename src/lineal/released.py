@@ -6,13 +6,14 @@ Nothing else in lineal exists for their sake.
 import importlib
 import sys
 import types
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from lineal.core.formats import E4M3
 from lineal.core.operand import Operand
+from lineal.core.pattern import Pattern
 from lineal.core.recipe import weight_scaling
 from lineal.core.versions import require_known_version
 from lineal.nn import freezing, linear, sparsity
@@ -31,6 +32,8 @@ _MOVED = {
     "nn.calibrated": "nn.weight",
     "nn.frozen": "nn.linear",
     "nn.sparse": "sparse.sparsification",
+    "parallel.layer": "parallel.sharding",
+    "parallel.sparsity": "released",
 }
 _MIXINS = ("FrozenLayer", "CalibratedLayer", "SparseLayer", "FrozenSparseLayer", "ParallelLayer")
 
@@ -45,6 +48,13 @@ class _Moved(types.ModuleType):
             return None
         target = _MOVED[self.__name__.removeprefix("lineal.")]
         return getattr(importlib.import_module(f"lineal.{target}"), name)
+
+
+class Sparsity(NamedTuple):
+    """What a sharding held in place of its pattern."""
+
+    mask: torch.Tensor
+    pattern: Pattern
 
 
 class _OldLayer(nn.Module):
@@ -78,6 +88,21 @@ class _OldLayer(nn.Module):
             sparsity.set_pattern(layer, pattern)
         if input_scale is not None:
             freezing.calibrate(layer, layer._input_rule, input_scale.view(torch.float32))
+        if layer._sharding is not None:
+            _renew_sharding(layer)
+
+
+def _renew_sharding(layer: Any) -> None:
+    """A row layer's check was a hook, and a sparse layer's part was dense."""
+    from lineal.parallel import adapters, parts, patterns
+
+    vars(layer).update(adapters.WHOLE_ADAPTERS)
+    for key, hook in list(layer._forward_pre_hooks.items()):
+        if getattr(hook, "func", None) is parts.require_summed:
+            layer._sharding = layer._sharding._replace(name=hook.args[0])
+            del layer._forward_pre_hooks[key], layer._forward_pre_hooks_with_kwargs[key]
+    if layer._sharding.pattern is not None:
+        patterns.set_pattern(layer, layer._sharding.pattern.pattern)
 
 
 def _new_layer(_: object, plain_class: type, version: int) -> _OldLayer:

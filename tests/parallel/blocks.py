@@ -64,6 +64,19 @@ def whole(tensor):
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
+def values(model):
+    """Every Parameter as a whole, plain tensor."""
+    return {name: whole(p.detach()).clone() for name, p in model.named_parameters()}
+
+
+def held_bytes(tensor):
+    """The memory behind this rank's part of a tensor."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return tensor.untyped_storage().nbytes()
+    parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    return sum(held_bytes(part) for part in parts if isinstance(part, torch.Tensor))
+
+
 def step(model, x):
     """The output and every gradient, whole and by name."""
     model.zero_grad()

@@ -177,14 +177,11 @@ def refusals(me):
     for module, error, message in (
         (nn.Embedding(4, 4), TypeError, "only linear layers"),
         (layer, ValueError, "sharded already"),
-        (lineal.freeze(lineal.Linear(16, 16)), ValueError, "it is frozen"),
     ):
         with pytest.raises(error, match=message):
             parallelize_module(module, mesh, RowParallel())
     with pytest.raises(TypeError, match="to_local"):
         layer(DTensor.from_local(x, mesh, [Shard(0)]))
-    with pytest.raises(TypeError, match="reuse_weights"):
-        lineal.freeze(lineal.convert(layer))
     with collectives.check_agreement(), pytest.raises(ValueError, match=r"\[4, 16\]\n.*\[3, 16\]"):
         layer(x[me.rank :])
 

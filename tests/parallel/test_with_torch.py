@@ -220,10 +220,11 @@ def torchs_styles(me, converts_first, layout):
 
     expected, shares = step(plain, x), 1 if layout is None else me.size
     expected |= {name: expected[name].chunk(shares, 1)[me.rank % shares] for name in ("y", "dx")}
-    with counting(ops, "matmul_nt") as matmuls:
+    with counting(ops, "matmul_nt") as matmuls, counting(ops, "weight_gradient") as more:
         got = step(block, x.chunk(shares, 1)[me.rank % shares])
     assert_agree({k: v if k == "y" else v / shares for k, v in got.items()}, expected, QUANTIZED)
-    assert [call.args[0].scaling.name for call in matmuls.call_args_list] == ["row"] * 9
+    calls = matmuls.call_args_list + more.call_args_list
+    assert [call.args[0].scaling.name for call in calls] == ["row"] * 9
 
 
 @ranks.at_sizes(3)

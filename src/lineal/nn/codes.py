@@ -68,6 +68,11 @@ class Codes(Computed):
         values = ops.dequantize(self.operand, dtype or self.dtype)
         return values.T.contiguous() if self._transposed else values.view(self.shape)
 
+    def contiguous(self, *args: Any, **kwargs: Any) -> Tensor:
+        """DTensor scatters the result, by a collective that reads memory without an operator."""
+        values = self.clone() if is_called_by("torch.distributed.tensor") else self
+        return Tensor.contiguous(values, *args, **kwargs)
+
     def like(self, operand: Operand, dtype: torch.dtype | None = None) -> Self:
         """Other codes in this tensor's form."""
         shape = tuple(operand.data.shape)[:: -1 if self._transposed else 1]

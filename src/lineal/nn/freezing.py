@@ -29,7 +29,9 @@ def require_changeable(name: str, layer: QuantizedLayer, action: str) -> None:
         )
     own_mesh = layer._sharding and layer._sharding.mesh
     for tensor in (weight, *layer._weight_cache.shards.values()):
-        is_ours = is_sharded(tensor) and tensor.device_mesh == own_mesh  # type: ignore[attr-defined]
+        is_ours = is_sharded(tensor) and (
+            tensor.device_mesh == own_mesh or all(at.is_replicate() for at in tensor.placements)  # type: ignore[attr-defined]
+        )
         if not is_ours and type(tensor) not in (nn.Parameter, PackedWeight, StoredWeight):
             raise TypeError(
                 f"the weight of {name} is a {type(tensor).__name__}, which fully_shard or another "
@@ -86,7 +88,7 @@ def _mapped(weight: Any, change: Any, requires_grad: bool) -> nn.Parameter:
             local = inside(tensor._local_tensor)
             return type(tensor).from_local(local, tensor.device_mesh, tensor.placements, **layout)
         if isinstance(tensor, PackedWeight):
-            return PackedWeight(change(tensor._blocks), tensor._pattern())
+            return tensor.like(change(tensor._blocks))
         return change(tensor)
 
     with torch.inference_mode(False), torch.no_grad():

@@ -32,7 +32,7 @@ class Shardable(Codes):
     """FSDP2 makes a shard as `new_zeros(padded).narrow(...).copy_(chunk)`, and then gathers it."""
 
     def new_zeros(self, size: Any, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
-        if not is_called_by(_FSDP):
+        if not is_called_by(_FSDP, depth=2):  # A packed weight passes the call on.
             return super().new_zeros(size, *args, **kwargs)
         if size[1:] != self.shape[1:]:
             raise ValueError(

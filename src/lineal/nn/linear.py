@@ -31,7 +31,10 @@ class Sharding(Protocol):
     def local(
         self, layer: "QuantizedLayer", weight: Tensor, bias: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        """This rank's parts of the layer's Parameters. A sparse weight is packed, as [N, K]."""
+        """This rank's parts of the layer's Parameters. A sparse weight is packed."""
+
+    def follow_checkpoint(self, layer: "QuantizedLayer", key: str, weight: Tensor) -> None:
+        """Settle the layer's pattern for the weight that it is about to load."""
 
     def local_shape(self) -> tuple[int, int]: ...
 

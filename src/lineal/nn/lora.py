@@ -1,6 +1,7 @@
 """peft's LoRA layer, with its adapter as a part of the base layer's stage. This imports peft."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,13 +25,24 @@ _LEAST_KEPT = 0.8
 class AdaptedLora(Wrapper, lora.Linear):
     """Adds the update inside the matmul that makes it, in both directions."""
 
+    _after_update: Callable[["AdaptedLora"], None] | None = None
+    """Tensor parallelism replicates each new adapter with this."""
+
+    def update_layer(self, *args: Any, **kwargs: Any) -> None:
+        super().update_layer(*args, **kwargs)
+        if self._after_update is not None:
+            self._after_update(self)
+
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         base: Any = self.base_layer
         sharding = getattr(base, "_sharding", None)
         reason = "gets more arguments than its input" if args or kwargs else self.obstacle()
         if reason is not None or not isinstance(x, Tensor):
-            if sharding is not None and self._active():
-                raise ValueError(f"LoRA cannot run on a tensor-parallel layer that {reason}")
+            if sharding is not None and reason and self._active() and not self.merged:
+                raise ValueError(
+                    f"LoRA cannot run on a tensor-parallel layer that {reason}; use plain LoRA, "
+                    "or leave the layer out of the plan"
+                )
             return super().forward(x, *args, **kwargs)
         weight, shared = self._weight(x), shared_by(self, x)
         if functional.is_sharded(weight.master):
@@ -90,32 +102,60 @@ class AdaptedLora(Wrapper, lora.Linear):
         return 0.0 if type(dropout) is nn.Identity else None
 
     def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
-        """Let peft merge into an fp32 copy of a frozen weight, and requantize that in place."""
-        names, base = check_adapters_to_merge(self, adapter_names), self.base_layer
-        if names and sparsity.pattern_of(base) is not None:
+        """peft would assign to `.data`, which neither a frozen weight nor a shard can follow."""
+        base: Any = self.base_layer
+        names, sharding = check_adapters_to_merge(self, adapter_names), vars(base).get("_sharding")
+        if names and (sparsity.pattern_of(base) or (sharding and sharding.pattern)):
             raise ValueError(
                 "an adapter's update is dense, so it cannot be merged into a block-sparse layer; "
                 "keep the adapter unmerged"
             )
-        codes = codes_in(base.weight)  # type: ignore[arg-type]
-        if not names or codes is None:
+        weight = base.weight.detach()
+        is_shard = functional.is_sharded(weight)
+        if not names or (codes_in(weight) is None and not is_shard):
             return super().merge(safe_merge, names)
-        before = codes.dequantize(torch.float32)
-        wide = nn.Linear(1, 1, device="meta")
-        wide.weight, wide.bias = nn.Parameter(before.clone(), requires_grad=False), base.bias  # type: ignore[assignment]
-        self.base_layer = wide
-        try:
-            super().merge(safe_merge, names)
-        finally:
-            self.base_layer = base
-        codes.detach().copy_(wide.weight)
-        wanted, got = wide.weight - before, codes.dequantize(torch.float32) - before
+        before = weight.to_local() if is_shard else weight
+        before = before.float() if codes_in(before) is None else before.dequantize(torch.float32)
+        merge = self._merged_shard if is_shard else self._merged_copy
+        after = merge(before, safe_merge, names)
+        own = weight.to_local() if is_shard else weight
+        own.copy_(after)
+        torch.autograd.graph.increment_version(base.weight)
+        if codes_in(own) is None:
+            return None
+        wanted, got = after - before, own.dequantize(torch.float32) - before
         if (wanted * got).sum() < _LEAST_KEPT * wanted.square().sum():
             warnings.warn(
                 "rounding to FP8 lost much of a merged adapter, whose update is smaller than the "
                 "steps between FP8 values; keep it unmerged, or merge it before quantizing",
                 stacklevel=1,
             )
+
+    def _merged_copy(self, matrix: Tensor, safe_merge: bool, names: list[str]) -> Tensor:
+        base, wide = self.base_layer, nn.Linear(1, 1, device="meta")
+        wide.weight, wide.bias = nn.Parameter(matrix.clone(), requires_grad=False), base.bias  # type: ignore[assignment]
+        self.base_layer = wide
+        try:
+            super().merge(safe_merge, names)
+        finally:
+            self.base_layer = base
+        return wide.weight
+
+    @torch.no_grad()
+    def _merged_shard(self, shard: Tensor, safe_merge: bool, names: list[str]) -> Tensor:
+        names, weight = [name for name in names if name in self.lora_A], self.base_layer.weight
+        for name in names:
+            if name in self.lora_variant or self.lora_bias[name]:
+                raise ValueError(
+                    f"the adapter {name!r} is no plain LoRA, so it cannot be merged into a sharded "
+                    "layer; save it, and merge it into a model that is not sharded"
+                )
+            update: Any = self.get_delta_weight(name)
+            if safe_merge and not update.full_tensor().isfinite().all():
+                raise ValueError(f"the adapter {name!r} is not finite; load an earlier one")
+            shard = shard + update.redistribute(placements=weight.placements).to_local()  # type: ignore[union-attr]
+        self.merged_adapters += names
+        return shard
 
     def unmerge(self) -> None:
         if self.merged and codes_in(self.base_layer.weight) is not None:  # type: ignore[arg-type]
@@ -125,9 +165,13 @@ class AdaptedLora(Wrapper, lora.Linear):
         super().unmerge()
 
 
+def is_adaptable(module: nn.Module) -> bool:
+    return type(module) in (lora.Linear, AdaptedLora)
+
+
 def adapt_layers(model: nn.Module) -> list[AdaptedLora]:
     """Give each of peft's plain LoRA layers this class, in place. Returns all that have it."""
-    layers: list[Any] = [m for m in model.modules() if type(m) in (lora.Linear, AdaptedLora)]
+    layers: list[Any] = [m for m in model.modules() if is_adaptable(m)]
     for layer in layers:
         layer.__class__ = AdaptedLora
     return layers

@@ -1,9 +1,8 @@
 """`PackedWeight`: a matrix that stores only its kept blocks, as a tensor."""
 
 import copy
-import functools
 from collections import OrderedDict
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,9 +14,11 @@ from lineal import ops
 from lineal.core.blocks import (
     checked_block,
     covers,
+    dense_operand,
     mask_of,
     pattern_on,
     same_pattern,
+    sparse_operand,
     to_blocks,
     to_matrix,
 )
@@ -25,9 +26,13 @@ from lineal.core.pattern import Pattern
 from lineal.core.recipe import as_recipe
 from lineal.core.versions import FORMAT_VERSION, CheckpointError, require_known_version
 from lineal.nn import bsr, chain
-from lineal.nn.read_only import as_leaf, is_same_view, lazy_view, written_by
+from lineal.nn.codes import is_called_by, owned
+from lineal.nn.read_only import Computed, as_leaf, is_same_view, lazy_view, written_by
+from lineal.nn.stored import StoredWeight, stored
 from lineal.nn.weight import weight_of
 
+aten = torch.ops.aten
+_FSDP = "torch.distributed.fsdp"
 _HOOK_KEY = -1
 """torch numbers a tensor's hooks from 0."""
 
@@ -42,15 +47,28 @@ class PackedWeight(Tensor):
 
     _blocks: Tensor
     _index: Tensor
+    _transposed: bool
+    """The tensor is [K, N], as in transformers' Conv1D. Blocks and pattern are those of [N, K]."""
 
     @staticmethod
-    def __new__(cls, blocks: Tensor, pattern: Pattern) -> "PackedWeight":
+    def __new__(cls, blocks: Tensor, pattern: Pattern, transposed: bool = False) -> "PackedWeight":
+        shape = pattern.shape[:: -1 if transposed else 1]
         with torch.inference_mode(False):
             weight = Tensor._make_wrapper_subclass(
-                cls, pattern.shape, dtype=blocks.dtype, device=blocks.device
+                cls, shape, dtype=blocks.dtype, device=blocks.device
             )
         weight._blocks, weight._index = blocks, pattern.index.to(blocks.device)
+        weight._transposed = transposed
         return weight
+
+    def like(self, blocks: Tensor) -> "PackedWeight":
+        return PackedWeight(blocks, self._pattern(), self._transposed)
+
+    def unpacked(self) -> Tensor:
+        """A dense copy without a gradient, which is frozen if the blocks are."""
+        if isinstance(self._blocks, StoredWeight):
+            return stored(dense_operand(self._blocks.operand), self.dtype, self._transposed)
+        return _matrix(self, self._blocks.detach())
 
     @property
     def block(self) -> tuple[int, int]:
@@ -68,7 +86,7 @@ class PackedWeight(Tensor):
         return self._blocks
 
     def to_dense(self) -> Tensor:  # type: ignore[override]
-        return to_matrix(self.values(), self._pattern()).contiguous()
+        return _matrix(self, self.values())
 
     def to_sparse_bsr(self, blocksize: Any = None) -> Tensor:  # type: ignore[override]
         """torch's BSR tensor, by default with the same blocks."""
@@ -86,7 +104,7 @@ class PackedWeight(Tensor):
 
     def _pattern(self) -> Pattern:
         with torch._C.DisableTorchFunctionSubclass():
-            rows, columns = self.shape
+            rows, columns = self.shape[:: -1 if self._transposed else 1]
         return Pattern(self._index, (rows, columns), self.block)
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -99,20 +117,32 @@ class PackedWeight(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         flags = self.requires_grad, isinstance(self, torch.nn.Parameter)
-        return _rebuild, (FORMAT_VERSION, self._blocks, self.mask, tuple(self.shape), *flags)
+        parts = self._blocks, self.mask, self._pattern().shape
+        return _rebuild, (FORMAT_VERSION, *parts, *flags, self._transposed)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        twin = PackedWeight(copy.deepcopy(self._blocks.detach()), self._pattern())
+        twin = self.like(copy.deepcopy(self._blocks.detach()))
         return as_leaf(twin, self.requires_grad, isinstance(self, torch.nn.Parameter))
 
-    def __tensor_flatten__(self) -> tuple[list[str], None]:
-        return ["_blocks", "_index"], None
+    def __get_tensor_shard__(self, _: Any) -> Tensor:
+        """torch.distributed.checkpoint reads and writes a DTensor's local tensor through this."""
+        return _Window(self, [range(length) for length in self.shape])
+
+    def new_zeros(self, size: Any, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
+        """FSDP2 makes the room for a dense shard with this, in which frozen blocks stay frozen."""
+        like: Any = self.unpacked() if is_called_by(_FSDP) else super()
+        return like.new_zeros(size, *args, **kwargs)
+
+    def __tensor_flatten__(self) -> tuple[list[str], bool]:
+        return ["_blocks", "_index"], self._transposed
 
     @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], _: None, shape: Any, stride: Any) -> Tensor:
-        blocks = inner["_blocks"]
-        block = blocks.shape[1], blocks.shape[2]
-        return PackedWeight(blocks, Pattern(inner["_index"], tuple(shape), block))
+    def __tensor_unflatten__(
+        inner: dict[str, Tensor], transposed: bool, shape: Any, stride: Any
+    ) -> Tensor:
+        blocks, (rows, columns) = inner["_blocks"], shape[:: -1 if transposed else 1]
+        pattern = Pattern(inner["_index"], (rows, columns), (blocks.shape[1], blocks.shape[2]))
+        return PackedWeight(blocks, pattern, transposed)
 
     @classmethod
     def __torch_function__(
@@ -141,10 +171,48 @@ class PackedWeight(Tensor):
         if _acts_on_blocks(func, args, kwargs):
             return _on_blocks(func, args, kwargs)
         if func.is_view and is_same_view(func, args, kwargs):
-            return PackedWeight(args[0]._blocks, args[0]._pattern())
+            return args[0].like(args[0]._blocks)
+        if func is aten.split.Tensor and is_called_by(_FSDP, depth=3):
+            return func(args[0].unpacked(), *args[1:], **kwargs)
         if func.is_view:
-            return lazy_view(func, args, kwargs, _dense_reader(args[0]))
+            return lazy_view(func, args, kwargs, partial(_matrix, args[0], args[0]._blocks))
+        if _is_norm(func, args, kwargs):
+            return func(tree_map_only(cls, _kept_values, args[0]), *args[1:], **kwargs)
         return _on_matrices(func, args, kwargs)
+
+
+class _Window(Computed):
+    """A rectangle of a packed weight. It reads as a dense tensor, and `copy_` writes through."""
+
+    _weight: PackedWeight
+    _ranges: list[range]
+
+    @staticmethod
+    def __new__(cls, weight: PackedWeight, ranges: list[range]) -> "_Window":
+        shape = [len(each) for each in ranges]
+        window = Tensor._make_wrapper_subclass(cls, shape, dtype=weight.dtype, device=weight.device)
+        window._weight, window._ranges = weight.detach(), ranges  # type: ignore[assignment]
+        return window
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        weight, ranges = args[0]._weight, list(args[0]._ranges)
+        if func is aten.slice.Tensor:
+            ranges[args[1]] = ranges[args[1]][slice(*args[2:])]
+        if func in (aten.slice.Tensor, aten.detach.default):
+            return _Window(weight, ranges)
+        matrix = _matrix(weight, weight._blocks)
+        part = matrix[tuple(slice(each.start, each.stop) for each in ranges)]
+        result = func(part, *args[1:], **(kwargs or {}))
+        if func._schema.is_mutable:
+            weight.copy_(matrix)
+            return args[0]
+        return result
 
 
 def is_packed(weight: object) -> bool:
@@ -166,9 +234,24 @@ def wrap(blocks: Tensor, pattern: Pattern) -> PackedWeight:
     return PackedWeight(blocks.detach(), pattern)
 
 
+def packed(matrix: Tensor, pattern: Pattern, transposed: bool = False) -> PackedWeight:
+    """These blocks of a dense, frozen or packed tensor. Gradients flow through this."""
+    if isinstance(matrix, PackedWeight):
+        if matrix.device == pattern.index.device and same_pattern(matrix._pattern(), pattern):
+            return matrix
+        matrix = matrix.to_dense() if matrix.requires_grad else matrix.unpacked()
+    pattern = pattern._replace(index=pattern.index.to(matrix.device))
+    if isinstance(matrix, StoredWeight):
+        blocks = stored(owned(sparse_operand(matrix.operand, pattern)), matrix.dtype)
+        return PackedWeight(blocks.requires_grad_(matrix.requires_grad), pattern, transposed)
+    return _Pack.apply(matrix, pattern, transposed)
+
+
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not isinstance(weight, PackedWeight):
         return F.linear(input, weight, bias)
+    if weight._transposed:
+        return F.linear(input, weight.to_dense(), bias)
     return chain.run(
         input, [weight_of(weight.values(), bias, as_recipe("none"), weight._pattern())]
     )
@@ -182,24 +265,31 @@ class _Wrap(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _packed_gradient(ctx.pattern, gradient).values(), None
+        return packed(gradient, ctx.pattern).values(), None
 
 
 class _Unwrap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: PackedWeight) -> Tensor:
-        ctx.pattern = weight._pattern()
+        ctx.form = weight._pattern(), weight._transposed
         return weight._blocks.detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return PackedWeight(gradient.contiguous(), ctx.pattern)
+        return PackedWeight(gradient.contiguous(), *ctx.form)
 
 
-def _packed_gradient(pattern: Pattern, gradient: Tensor) -> PackedWeight:
-    if isinstance(gradient, PackedWeight) and same_pattern(gradient._pattern(), pattern):
-        return gradient
-    return wrap(to_blocks(gradient, pattern), pattern)
+class _Pack(torch.autograd.Function):
+    """Autograd's own backward of an indexing would sort the indices, in case some repeat."""
+
+    @staticmethod
+    def forward(ctx: Any, matrix: Tensor, pattern: Pattern, transposed: bool) -> Tensor:
+        blocks = to_blocks(matrix.T if transposed else matrix, pattern)
+        return PackedWeight(blocks, pattern, transposed)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient.to_dense(), None, None
 
 
 def _prepare(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -212,7 +302,8 @@ def _prepare(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         if weight.requires_grad and weight.is_leaf and "_hooked" not in weight.__dict__:
             # Module.to swaps a tensor's contents, which unhooks it until its hooks are assigned.
             hooks = weight._backward_hooks or OrderedDict()
-            hooks[_HOOK_KEY] = functools.partial(_packed_gradient, weight._pattern())
+            form: Any = {"pattern": weight._pattern(), "transposed": weight._transposed}
+            hooks[_HOOK_KEY] = partial(packed, **form)
             weight._backward_hooks, weight.__dict__["_hooked"] = hooks, True
 
 
@@ -243,9 +334,22 @@ def _acts_on_blocks(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     return all(_are_aligned(operands) for operands in zip(*lists, strict=True))
 
 
+def _is_norm(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether this is a norm of whole tensors to which zeros add nothing, as in clipping."""
+    names = ("linalg_vector_norm", "linalg__powsum", "_foreach_norm", "_foreach_powsum")
+    is_whole = len(args) <= 2 and kwargs.keys() <= {"dtype"}
+    return func.overloadpacket.__name__ in names and is_whole and (*args, 2)[1] >= 0
+
+
+def _kept_values(weight: PackedWeight) -> Tensor:
+    return weight._blocks if len(weight._blocks) else weight._blocks.new_zeros(1)
+
+
 def _are_aligned(operands: Any) -> bool:
     tensors = [x for x in operands if isinstance(x, Tensor) and x.dim() > 0]
     patterns = [x._pattern() for x in _packed_in(tensors)]
+    if len({x._transposed for x in _packed_in(tensors)}) > 1:
+        return False
     return len(patterns) in (0, len(tensors)) and all(
         other.index.device == patterns[0].index.device and same_pattern(patterns[0], other)
         for other in patterns[1:]
@@ -262,34 +366,35 @@ def _on_blocks(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
                 weight._blocks.copy_(to_blocks(to_matrix(weight._blocks, pattern), pattern))
         return None if result is None else args[0]
     if isinstance(result, Tensor):
-        return PackedWeight(result, _packed_in(args)[0]._pattern())
+        return _packed_in(args)[0].like(result)
     return [
-        PackedWeight(part, source._pattern()) if isinstance(source, PackedWeight) else part
+        source.like(part) if isinstance(source, PackedWeight) else part
         for part, source in zip(result, args[0], strict=True)
     ]
 
 
 def _on_matrices(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    matrices = {id(weight): _dense_reader(weight)() for weight in _packed_in((args, kwargs))}
+    matrices = {id(x): _matrix(x, x._blocks) for x in _packed_in((args, kwargs))}
     dense_args, dense_kwargs = tree_map_only(
         PackedWeight, lambda x: matrices[id(x)], (args, kwargs)
     )
     result = func(*dense_args, **dense_kwargs)
     for weight in _written(func, args, kwargs):
         matrix, pattern = matrices[id(weight)], weight._pattern()
-        if matrix.shape != weight.shape or not covers(pattern, matrix):
+        values = matrix.T if weight._transposed else matrix
+        if matrix.shape != weight.shape or not covers(pattern, values):
             raise ValueError(
                 f"{func} would write outside the kept blocks of a packed weight; apply it to "
                 "to_dense(), and pack the result"
             )
-        weight._blocks.copy_(to_blocks(matrix, pattern))
+        weight._blocks.copy_(to_blocks(values, pattern))
         result = weight if result is matrix else result
     return result
 
 
-def _dense_reader(weight: PackedWeight) -> Callable[[], Tensor]:
-    blocks, pattern = weight._blocks, weight._pattern()
-    return lambda: to_matrix(blocks, pattern).contiguous()
+def _matrix(weight: PackedWeight, blocks: Tensor) -> Tensor:
+    matrix = to_matrix(blocks, weight._pattern())
+    return (matrix.T if weight._transposed else matrix).contiguous()
 
 
 def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[PackedWeight]:
@@ -313,7 +418,7 @@ def _rebuild(
     pattern = pattern_on(blocks.device, mask.bool(), shape, block)
     if mask.shape != pattern.grid or pattern.kept != len(blocks):
         raise CheckpointError("this pickled weight is damaged: its mask and blocks disagree")
-    return as_leaf(PackedWeight(blocks, pattern), *flags)
+    return as_leaf(PackedWeight(blocks, pattern, *flags[2:]), *flags[:2])
 
 
 torch.serialization.add_safe_globals([_rebuild])

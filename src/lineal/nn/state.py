@@ -48,6 +48,8 @@ def prepare(layer: Any, state_dict: dict[str, Any], prefix: str, metadata: Any, 
         # Each rank quantizes all the values, and then takes its part.
         if (values := sharded.whole_values(state_dict[key])) is not None:
             state_dict[key] = as_codes(layer, values)
+    if fits and layer._sharding is not None:
+        layer._sharding.follow_checkpoint(layer, key, state_dict[key])
     match_placements(layer, state_dict, prefix)
     if not fits:
         return

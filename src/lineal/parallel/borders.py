@@ -1,7 +1,8 @@
 """Crossings between what every rank computes alike and what each computes a part of.
 
 Every rank holds the whole gradient of a replicated tensor. The collectives' own gradients
-assume a loss that is summed over the ranks, and would count it once for each.
+assume a loss that is summed over the ranks, and would count it once for each. A group goes by its
+name, which a compiled graph can hold.
 """
 
 from collections.abc import Callable
@@ -9,31 +10,42 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd.function import once_differentiable
-from torch.distributed import ProcessGroup
 
 from lineal import collectives
+from lineal.collectives.groups import peers_of
+from lineal.parallel.eager import in_graph
 from lineal.parallel.shards import chunk_sizes
 
 Step = Callable[[Tensor], Tensor]
 
 
-def sum_gradient(x: Tensor, group: ProcessGroup) -> Tensor:
+@in_graph
+def sum_gradient(x: Tensor, group: str) -> Tensor:
     """A replicated tensor, of whose gradient each rank will compute one term."""
-    return _Crossing.apply(x, lambda x: x.view_as(x), lambda dy: _sum(dy, group))
+    # While a graph is traced, all readers of one tensor share its crossing.
+    made = vars(x).setdefault("_crossings", {}) if isinstance(x, FunctionalTensor) else {}
+    key = group, x.grad_fn, torch.is_grad_enabled()
+    if key not in made:
+        made[key] = _Crossing.apply(x, lambda x: x.view_as(x), lambda dy: _sum(dy, group))
+    return made[key]
 
 
-def sum_terms(x: Tensor, group: ProcessGroup) -> Tensor:
+@in_graph
+def sum_terms(x: Tensor, group: str) -> Tensor:
     return _Crossing.apply(x, lambda x: _sum(x, group), lambda dy: dy)
 
 
-def split(x: Tensor, dim: int, group: ProcessGroup) -> Tensor:
+@in_graph
+def split(x: Tensor, dim: int, group: str) -> Tensor:
     """This rank's shard of a replicated tensor."""
     take, gather = _steps(x.shape[dim], dim, group)
     return _Crossing.apply(x, take, gather)
 
 
-def join(x: Tensor, dim: int, length: int, group: ProcessGroup) -> Tensor:
+@in_graph
+def join(x: Tensor, dim: int, length: int, group: str) -> Tensor:
     """Undo `split` for a whole of this `length`."""
     take, gather = _steps(length, dim, group)
     return _Crossing.apply(x, gather, take)
@@ -45,15 +57,16 @@ def reordered(matrix: Tensor, forward: Step, backward: Step) -> Tensor:
     return _Crossing.apply(matrix, lambda x: forward(x).detach(), backward)
 
 
-def _sum(x: Tensor, group: ProcessGroup) -> Tensor:
+def _sum(x: Tensor, group: str) -> Tensor:
     return collectives.wait(collectives.all_reduce(x, "sum", group))
 
 
-def _steps(length: int, dim: int, group: ProcessGroup) -> tuple[Step, Step]:
-    sizes = chunk_sizes(length, group.size())
+def _steps(length: int, dim: int, group: str) -> tuple[Step, Step]:
+    _, rank, ranks = peers_of(group)
+    sizes = chunk_sizes(length, ranks)
 
     def take(whole: Tensor) -> Tensor:
-        return whole.split(sizes, dim)[group.rank()].clone(memory_format=torch.contiguous_format)
+        return whole.split(sizes, dim)[rank].clone(memory_format=torch.contiguous_format)
 
     def gather(shard: Tensor) -> Tensor:
         whole = collectives.wait(collectives.all_gather(shard, dim, group, sizes=sizes))

@@ -1,4 +1,4 @@
-"""Exchanges use streams and keep state between calls, which the compiler cannot trace."""
+"""Where the compiler stops, and what it takes as one call."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,5 +9,14 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def eager(function: Function) -> Function:
-    """`torch.compiler.disable`, with the function's type kept."""
-    return torch.compiler.disable(function)
+    return torch.compiler.disable(
+        function,
+        reason="lineal's overlapped exchanges use streams and keep state between calls, which no "
+        "graph can hold; compile without fullgraph=True, or parallelize without sequence "
+        "parallelism",
+    )
+
+
+def in_graph(function: Function) -> Function:
+    """Dynamo sees one call. The stage after it runs the function, with autograd's graph."""
+    return torch.compiler.allow_in_graph(function)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -12,20 +12,14 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from lineal.core.formats import require_choice
 from lineal.nn import selection
+from lineal.nn.freezing import take_sharded_states
 from lineal.nn.linear import require_module
-from lineal.parallel import failures, parts
+from lineal.parallel import adapters, failures, parts
 from lineal.parallel.choice import transport_for
-from lineal.parallel.replicas import LocalView, distributed
+from lineal.parallel.replicas import LocalView, device_of, distributed
 from lineal.parallel.sequence import Stretch, blocks_around
-from lineal.parallel.sharding import device_of
 from lineal.parallel.sharing import is_attention, share_inputs
-from lineal.parallel.styles import (
-    ColumnParallel,
-    RowParallel,
-    Style,
-    require_line,
-    require_shardable,
-)
+from lineal.parallel.styles import ColumnParallel, RowParallel, Style, require_line
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -65,11 +59,29 @@ def parallelize(
     """
     require_module(model)
     require_line(mesh)
-    roles = _roles(model, plan)
+    root: Any = model
+    if hasattr(type(model), "get_base_model"):  # peft's wrapper may be taken off later.
+        root = root.get_base_model()
+    prefix = next(f"{name}." for name, module in model.named_modules() if module is root)
+    _shard(root, mesh, _roles(root, plan, prefix), sequence_parallel, sequence_dim, transport)
+    for module in model.modules():
+        if root in module.children():
+            adapters.keep_hooks(module, root)
+    return model
+
+
+def _shard(
+    model: nn.Module,
+    mesh: DeviceMesh,
+    roles: dict[str, str],
+    sequence_parallel: bool,
+    sequence_dim: int,
+    transport: str,
+) -> None:
     sharded = {name: role for name, role in roles.items() if role in ROLES[:4]}
     if not sharded:
         raise ValueError("the plan shards no layer; give it some 'column' and 'row' entries")
-    _check_layers(model, sharded, mesh.size())
+    _check_layers(model, sharded, mesh)
     stacks = _stacks(model, sharded) if sequence_parallel else []
     inside = {module for stack in stacks for block in stack for module in block.modules()}
     styles = {
@@ -96,16 +108,17 @@ def parallelize(
             vars(layer)["_sharding"] = vars(layer)["_sharding"]._replace(name=name)
     for stack in stacks:
         Stretch(mesh, sequence_dim).enclose(stack[0], stack[-1])
-    return share_inputs(model)
+    share_inputs(model)
+    take_sharded_states(model)
 
 
-def _roles(model: nn.Module, plan: Mapping[str, str] | None) -> dict[str, str]:
-    """The role of each module that has one, by name."""
+def _roles(model: nn.Module, plan: Mapping[str, str] | None, prefix: str) -> dict[str, str]:
+    """The role of each module that has one, by name. A glob may include peft's `prefix`."""
     own = {
         pattern: _TRANSFORMERS_ROLES.get(role, role)
         for pattern, role in (getattr(model, "tp_plan", None) or {}).items()
     }
-    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
+    names = adapters.plain_names(model)
     parameters = [name for name, _ in model.named_parameters(remove_duplicate=False)]
     if plan is not None and not isinstance(plan, Mapping):
         raise TypeError(f"plan is a {type(plan).__name__}; pass a dict of globs and roles")
@@ -118,7 +131,12 @@ def _roles(model: nn.Module, plan: Mapping[str, str] | None) -> dict[str, str]:
     for pattern, role in (own if plan is None else plan).items():
         if not isinstance(pattern, str):
             raise TypeError(f"plan has the key {pattern!r}; pass globs of module names")
-        matches = [name for name in names if fnmatchcase(name, pattern)]
+        matches = [
+            name
+            for name, plain in names.items()
+            if fnmatchcase(plain, pattern)
+            or (prefix != "." and fnmatchcase(prefix + plain, pattern))
+        ]
         if plan is None and role not in ROLES:
             if not matches and not any(fnmatchcase(name, pattern) for name in parameters):
                 continue  # One plan serves a family, with and without experts.
@@ -130,7 +148,7 @@ def _roles(model: nn.Module, plan: Mapping[str, str] | None) -> dict[str, str]:
         if not matches and plan is not None:
             raise ValueError(
                 f"plan pattern {pattern!r} matches no module; patterns match whole names, such as "
-                f"{names[-1]!r}, so try a leading '*'"
+                f"{[*names.values()][-1]!r}, so try a leading '*'"
             )
         for name in matches:
             if roles.setdefault(name, role) != role:
@@ -139,11 +157,11 @@ def _roles(model: nn.Module, plan: Mapping[str, str] | None) -> dict[str, str]:
         # A head that is tied to the embedding stays whole with it.
         return {n: r for n, r in roles.items() if r != "column-gather" or not _is_tied(model, n)}
     # The model knows which modules follow its heads, and their gradients depend on that.
-    split = {name.rpartition(".")[0] for name, role in roles.items() if role == "column"}
-    joined = {name.rpartition(".")[0] for name, role in roles.items() if role == "row"}
-    for name in names:
-        parent = name.rpartition(".")[0]
-        wanted = {role for pattern, role in own.items() if fnmatchcase(name, pattern)}
+    split = {names[name].rpartition(".")[0] for name, role in roles.items() if role == "column"}
+    joined = {names[name].rpartition(".")[0] for name, role in roles.items() if role == "row"}
+    for name, plain in names.items():
+        parent = plain.rpartition(".")[0]
+        wanted = {role for pattern, role in own.items() if fnmatchcase(plain, pattern)}
         if "per-head" in wanted and parent in split:
             roles.setdefault(name, "per-head")
         if "column-gather" in wanted and roles.get(name) == "column" and parent in joined:
@@ -159,16 +177,20 @@ def _is_tied(model: nn.Module, name: str) -> bool:
     return any(holders[id(p)] > 1 for p in model.get_submodule(name).parameters())
 
 
-def _check_layers(model: nn.Module, roles: dict[str, str], ranks: int) -> None:
+def _check_layers(model: nn.Module, roles: dict[str, str], mesh: DeviceMesh) -> None:
     if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
         raise ValueError("the model has DTensors already; parallelize once, and before fully_shard")
     holders = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
+    names, ranks = adapters.plain_names(model), mesh.size()
+    for name, module in model.named_modules():
+        if adapters.is_wrapper(module):
+            adapters.require_lora(name, module)
     for name, role in roles.items():
         layer, label = model.get_submodule(name), name or "the model"
-        require_shardable(label, layer, role.startswith("column"), ranks)
+        _style(role, None, "auto").checked(label, layer, mesh)
         if any(holders[id(parameter)] > 1 for parameter in layer.parameters()):
             raise ValueError(f"{label} is tied to another module; leave it out of the plan")
-        parent = model.get_submodule(name.rpartition(".")[0])
+        parent = model.get_submodule(names[name].rpartition(".")[0])
         if isinstance(parent, nn.MultiheadAttention | nn.TransformerEncoderLayer):
             raise ValueError(f"{type(parent).__name__} reads the weight of {label}; leave it out")
         width, features = getattr(parent, "head_dim", None), getattr(layer, "out_features", 0)
@@ -224,11 +246,15 @@ def _style(role: str, sequence_dim: int | None, transport: str) -> Style:
 
 def _replicate(model: nn.Module, mesh: DeviceMesh, sums_gradients: dict[nn.Module, bool]) -> None:
     replicas: dict[nn.Parameter, nn.Parameter] = {}
+    wrappers = [module for module in model.modules() if adapters.is_wrapper(module)]
+    added = {m for w in wrappers for m in w.modules()} - {w.base_layer for w in wrappers}
     for label, module in model.named_modules():
         parameters = dict(module.named_parameters(recurse=False, remove_duplicate=False))
-        if parameters and "_sharding" not in vars(module):
+        if parameters and "_sharding" not in vars(module) and module not in added:
             for name, parameter in parameters.items():
                 if parameter not in replicas:
                     replicas[parameter] = distributed(parameter, mesh, Replicate())
-                module.register_parameter(name, replicas[parameter])
+                setattr(module, name, replicas[parameter])
             LocalView(label, module, sums_gradients.get(module))
+    for wrapper in wrappers:
+        adapters.adopt(wrapper)

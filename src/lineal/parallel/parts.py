@@ -4,13 +4,14 @@ A replicated tensor that is used there gets only a part of its gradient, unless 
 """
 
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
-from lineal.parallel.eager import eager
+from lineal.parallel.eager import in_graph
 
 _PART = "_lineal_part"
 
@@ -28,7 +29,6 @@ def begin(y: Tensor) -> Tensor:
     return mark(y)
 
 
-@eager
 def end(*_: Any) -> None:
     _position.is_between = False
 
@@ -38,6 +38,7 @@ def is_between() -> bool:
     return _position.is_between and not _is_in_backward()
 
 
+@in_graph
 def mark(y: Tensor) -> Tensor:
     """What lies behind `y` takes care of a partial gradient."""
     if y.grad_fn is not None:
@@ -45,8 +46,9 @@ def mark(y: Tensor) -> Tensor:
     return y
 
 
-def come_from_a_part(nodes: list[Any]) -> bool:
+def come_from_a_part(tensors: Sequence[Tensor]) -> bool:
     """Whether torch's own operators lead here from a marked tensor. Exchanges are Functions."""
+    nodes: list[Any] = [x.grad_fn for x in tensors if x.grad_fn is not None]
     seen = set(nodes)
     while nodes:
         node = nodes.pop()
@@ -57,7 +59,6 @@ def come_from_a_part(nodes: list[Any]) -> bool:
     return False
 
 
-@eager
 def require_summed(name: str, x: Tensor) -> None:
     """The gradient of the input of the row layer `name` must reach only marked tensors."""
     nodes: list[Any] = [] if x.grad_fn is None else [x.grad_fn]
@@ -85,4 +86,4 @@ def _earlier(node: Any, seen: set[Any]) -> set[Any]:
 
 
 def _is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1

@@ -77,7 +77,8 @@ class Gather(_Exchange):
                     self._received[layout], factor, weight.bias, stage.dtype, accumulate
                 )
             outputs.append(y)
-        return outputs, self._received[layout] if stage.quantizes_dw else None
+        is_factor = stage.quantizes_dw or (stage.needs_dw and stage.scaling == UNSCALED)
+        return outputs, self._received[layout] if is_factor else None
 
     def carry(self, low: Tensor) -> Tensor:
         return self._whole(low)

@@ -29,7 +29,7 @@ class Stretch(NamedTuple):
                 f"a multiple of {ranks} along dimension {self.dim}; pad the sequences, or "
                 "parallelize without it"
             )
-        shard = borders.split(x, self.dim, self.mesh.get_group())
+        shard = borders.split(x, self.dim, self.mesh.get_group().group_name)
         return with_first_argument(block, args, kwargs, shard)
 
     @eager
@@ -41,7 +41,7 @@ class Stretch(NamedTuple):
                 "parallelism needs the hidden states, alone or first in a tuple"
             )
         length = x.shape[self.dim] * self.mesh.size()
-        whole = borders.join(x, self.dim, length, self.mesh.get_group())
+        whole = borders.join(x, self.dim, length, self.mesh.get_group().group_name)
         return (whole, *output[1:]) if type(output) is tuple else whole
 
 

@@ -8,22 +8,23 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from lineal.core.formats import require_float_tensor
+from lineal.core import pieces
+from lineal.core.formats import WHOLE, Scaling, require_float_tensor
 from lineal.core.pattern import Pattern
 from lineal.core.recipe import activation_scaling, weight_scaling
 from lineal.nn import chain
 from lineal.nn import functional as one_rank
 from lineal.nn.linear import QuantizedLayer
 from lineal.nn.shared_input import SharedInput
+from lineal.nn.sparse_weight import PackedWeight, packed
 from lineal.nn.stage import input_scaling
 from lineal.nn.weight import Weight
-from lineal.parallel import borders, functional, parts, schedule, sharing
+from lineal.parallel import borders, functional, parts, patterns, schedule, sharing
 from lineal.parallel.choice import chosen_transport
 from lineal.parallel.eager import eager
 from lineal.parallel.message import Layout
-from lineal.parallel.replicas import local
-from lineal.parallel.shards import chunk_sizes
-from lineal.parallel.sparsity import packed
+from lineal.parallel.replicas import device_of, local
+from lineal.parallel.shards import chunk_sizes, span_of
 
 
 class Sharding(NamedTuple):
@@ -45,6 +46,50 @@ class Sharding(NamedTuple):
     def __deepcopy__(self, memo: object) -> "Sharding":
         return self
 
+    @property
+    def axis(self) -> int:
+        """That of the [N, K] weight along which the ranks share it."""
+        return 1 if self.kind == "row" else 0
+
+    @property
+    def device(self) -> torch.device:
+        return device_of(self.mesh)
+
+    def span(self) -> tuple[int, int]:
+        """The start and the length of this rank's features."""
+        return span_of(self.shape[self.axis], self.mesh.size(), self.mesh.get_local_rank())
+
+    def local_shape(self) -> tuple[int, int]:
+        (n, k), share = self.shape, self.span()[1]
+        return (share, k) if self.kind == "column" else (n, share)
+
+    def block_obstacle(self, block: tuple[int, int]) -> str | None:
+        """Why the layer cannot be sparse with such blocks."""
+        length, side = self.shape[self.axis], block[self.axis]
+        share = chunk_sizes(length, self.mesh.size())[0]
+        if share == length or share % side == 0:
+            return None
+        return (
+            f"each rank would get {share} of its {length} features, which cuts its blocks of "
+            f"{side}; use smaller blocks, or a mesh of another size"
+        )
+
+    def scale_obstacle(self, scaling: Scaling) -> str | None:
+        """Why codes with such scales cannot be cut. Kernels count blocks from a part's start."""
+        length, side = self.shape[self.axis], pieces.extent(scaling, self.axis)
+        spans = [span_of(length, self.mesh.size(), rank) for rank in range(self.mesh.size())]
+        if side == WHOLE or not any(0 < start % side > side - n for start, n in spans):
+            return None
+        return (
+            f"each rank would get {spans[0][1]} of its {length} features, but it is frozen with "
+            f"a scale for each {side}; use a mesh of another size, or call lineal.unfreeze, "
+            "lineal.parallelize and then lineal.freeze"
+        )
+
+    def follow_checkpoint(self, layer: QuantizedLayer, key: str, weight: Tensor) -> None:
+        if not weight.is_meta:
+            patterns.follow_checkpoint(layer, key, weight)
+
     def local(
         self, layer: QuantizedLayer, weight: Tensor, bias: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
@@ -52,7 +97,9 @@ class Sharding(NamedTuple):
             raise RuntimeError(
                 "the weight is still sharded by fully_shard; call the module that was wrapped"
             )
-        matrix = packed(local(weight), self.pattern, layer._stores_transposed)
+        matrix = local(weight)
+        if self.pattern is not None and not isinstance(matrix, PackedWeight):
+            matrix = packed(matrix, self.pattern, layer._stores_transposed)
         return matrix, None if bias is None else local(bias)
 
     def mlp_obstacle(self, layers: Sequence[QuantizedLayer]) -> str | None:
@@ -79,12 +126,12 @@ class Sharding(NamedTuple):
         weights = [cut._with_local_adapter(w) for cut, w in zip(cuts, weights, strict=True)]
         if self.sequence_dim is not None:
             return self._overlapped(layers[0], x, weights, activation)
-        group, last, bias = self.mesh.get_group(), cuts[-1], None
+        group, last, bias = self.mesh.get_group().group_name, cuts[-1], None
         if self.kind == "column":
             x = sharing.shared(layers[0], x, (group,), lambda x: borders.sum_gradient(x, group))
         elif self.whole_features:
             x = borders.split(x, -1, group)
-        elif self.name is not None:
+        elif self.name is not None and not torch.compiler.is_compiling():
             parts.require_summed(self.name, x)
         if last.kind == "row":
             parts.end()
@@ -114,21 +161,11 @@ class Sharding(NamedTuple):
         """Every rank holds a whole adapter, uses a part of it, and gets a term of its gradient."""
         if weight.lora_a is None or weight.lora_b is None:
             return weight
-        group, (start, length) = self.mesh.get_group(), self.span()
+        group, (start, length) = self.mesh.get_group().group_name, self.span()
         a, b = (borders.sum_gradient(local(half), group) for half in (weight.lora_a, weight.lora_b))
         if self.kind == "column":
             return weight._replace(lora_a=a, lora_b=b.narrow(0, start, length))
         return weight._replace(lora_a=a.narrow(1, start, length), lora_b=b)
-
-    def span(self) -> tuple[int, int]:
-        """The start and the length of this rank's features."""
-        sizes = chunk_sizes(self.shape[self.kind == "row"], self.mesh.size())
-        rank = self.mesh.get_local_rank()
-        return sum(sizes[:rank]), sizes[rank]
-
-    def local_shape(self) -> tuple[int, int]:
-        (n, k), share = self.shape, self.span()[1]
-        return (share, k) if self.kind == "column" else (n, share)
 
     def describe(self, layer: QuantizedLayer) -> str:
         """What `explain` says of the path between the ranks. It is no collective."""
@@ -138,7 +175,7 @@ class Sharding(NamedTuple):
             when = "backward" if kind == "column" else "forward"
             also = " and all-gather" * self.whole_features
             return f"{start}: all-reduce in {when}{also} by torch.distributed, no overlap"
-        transport = chosen_transport(mesh.get_group(), device_of(mesh), self.transport)
+        transport = chosen_transport(mesh.get_group(), self.device, self.transport)
         exchange = "all-gather" if kind == "column" else "reduce-scatter"
         if transport is None:
             return f"{start}: {exchange}, by the transport that its first call chooses"
@@ -151,9 +188,3 @@ class Sharding(NamedTuple):
             if schedule.feeds_kernel(transport, layout, weight_scaling(recipe), recipe.accumulate):
                 overlap = "overlapped inside one kernel"
         return f"{start}: {exchange} by {transport.name}, {overlap}"
-
-
-def device_of(mesh: DeviceMesh) -> torch.device:
-    if mesh.device_type == "cuda":
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device(mesh.device_type)

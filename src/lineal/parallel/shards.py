@@ -74,6 +74,12 @@ def chunk_sizes(length: int, size: int) -> list[int]:
     return [max(min(longest, length - rank * longest), 0) for rank in range(size)]
 
 
+def span_of(length: int, size: int, rank: int) -> tuple[int, int]:
+    """The start and the length of one of those parts."""
+    sizes = chunk_sizes(length, size)
+    return sum(sizes[:rank]), sizes[rank]
+
+
 def _checked_dim(x: Tensor, dim: int) -> int:
     if isinstance(dim, bool) or not isinstance(dim, int):
         raise TypeError(f"dim is a {type(dim).__name__}; pass an integer")

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from lineal.nn.hooks import base_of
 from lineal.parallel.eager import eager
 
 Model = TypeVar("Model", bound=nn.Module)
 Made = TypeVar("Made")
-
-COLUMN_MARK = "_gathers_input"
 
 
 class WholeInput(Tensor):
@@ -76,9 +75,11 @@ def shared(
     layer: nn.Module, x: Tensor, key: tuple[Hashable, ...], make: Callable[[Tensor], Made]
 ) -> Made:
     """`make` of this rank's part of `x`, or what it gave a sibling of `layer` for the same key."""
+    if torch.compiler.is_compiling():
+        return make(x)
     call = _calls.open[-1] if _calls.open else None
     local = x.shard if isinstance(x, WholeInput) else x
-    if call is None or layer not in call.parent._modules.values():
+    if call is None or layer not in map(base_of, call.parent._modules.values()):
         return make(local)
     if call.whole is not None and local is x:
         raise ValueError(
@@ -106,26 +107,39 @@ def _with_version(x: Tensor) -> Tensor:
 
 
 def _columns(module: nn.Module) -> list[Any]:
-    return [child for child in module.children() if getattr(child, COLUMN_MARK, False)]
+    """The sharding of each column layer among its children."""
+    cuts = [getattr(base_of(child), "_sharding", None) for child in module._modules.values()]
+    return [cut for cut in cuts if cut is not None and cut.kind == "column"]
+
+
+def _open(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    sharding = _columns(module)[0]
+    if sharding.sequence_dim is None and torch.compiler.is_compiling():
+        return None
+    return _begin_call(module, sharding, args, kwargs)
+
+
+def _close(module: nn.Module, *_: Any) -> None:
+    if not torch.compiler.is_compiling() or _columns(module)[0].sequence_dim is not None:
+        _end_call(module)
 
 
 @eager
-def _open(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    sharding, whole = _columns(module)[0]._sharding, None
+def _begin_call(module: nn.Module, sharding: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    whole = None
     if sharding.sequence_dim is not None and is_attention(module):
         dim, ranks = sharding.sequence_dim, sharding.mesh.size()
         whole = WholeInput(first_argument(module, args, kwargs), dim, ranks)
         args, kwargs = with_first_argument(module, args, kwargs, whole)
     elif args and type(args[0]) is Tensor and args[0].is_inference():
         args = (_with_version(args[0]), *args[1:])
-    # An interrupt skips `_close`.
-    _calls.open = [call for call in _calls.open if call.parent is not module]
+    _end_call(module)  # An interrupt skips `_close`.
     _calls.open.append(_Call(module, whole, {}))
     return args, kwargs
 
 
 @eager
-def _close(module: nn.Module, *_: Any) -> None:
+def _end_call(module: nn.Module) -> None:
     _calls.open = [call for call in _calls.open if call.parent is not module]
 
 

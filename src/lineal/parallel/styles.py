@@ -1,6 +1,6 @@
 """`ColumnParallel` and `RowParallel`, for torch's `parallelize_module`."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -11,11 +11,11 @@ from lineal.core.formats import require_choice
 from lineal.nn import selection
 from lineal.nn.linear import conv1d_base, held_by, make_quantized
 from lineal.nn.sparse_weight import is_packed
-from lineal.parallel import sparsity
+from lineal.nn.stored import codes_in
+from lineal.parallel import adapters, patterns
 from lineal.parallel.choice import TRANSPORTS, transport_for
-from lineal.parallel.replicas import distributed
-from lineal.parallel.sharding import Sharding, device_of
-from lineal.parallel.sharing import COLUMN_MARK
+from lineal.parallel.replicas import distributed, from_source
+from lineal.parallel.sharding import Sharding
 
 
 class Style(ParallelStyle):
@@ -35,33 +35,48 @@ class Style(ParallelStyle):
         self._sequence_dim, self._whole_features = sequence_dim, whole_features
         self._transport = transport
 
+    def checked(self, name: str, layer: Any, mesh: DeviceMesh) -> Sharding:
+        """How `layer` will be cut. It raises if it cannot be, and changes nothing."""
+        require_line(mesh)
+        is_transposed = conv1d_base(type(layer)) is not None
+        if not isinstance(layer, nn.Linear) and not is_transposed:
+            kind = type(layer).__name__
+            raise TypeError(f"{name} is a {kind}; only linear layers can be sharded")
+        obstacle, weight = selection.obstacles(layer).get(layer), held_by(layer)
+        if any(isinstance(parameter, DTensor) for parameter in layer.parameters()):
+            obstacle = "it is sharded already; parallelize once, and before fully_shard"
+        elif weight is None:
+            obstacle = obstacle or "its weight is computed from other tensors"
+        elif is_packed(weight):
+            obstacle = "its weight is a sparse tensor; call lineal.sparse.sparsify first"
+        shape = layer.weight.shape[:: -1 if is_transposed else 1]
+        options = self._sequence_dim, self._whole_features, self._transport
+        sharding = Sharding(self._kind, mesh, tuple(shape), *options)
+        if (pattern := vars(layer).get("_pattern")) is not None:
+            obstacle = obstacle or sharding.block_obstacle(pattern.block)
+        if (codes := codes_in(weight)) is not None:
+            obstacle = obstacle or sharding.scale_obstacle(codes._scaling)
+        if obstacle is not None:
+            raise ValueError(f"{name} cannot be sharded: {obstacle}")
+        return sharding
+
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
-        require_line(device_mesh)
-        is_column, device = self._kind == "column", device_of(device_mesh)
-        require_shardable("the module", module, is_column, device_mesh.size())
+        sharding, source = self.checked("the module", module, device_mesh), self.src_data_rank
         if self._sequence_dim is not None:
-            transport_for(device_mesh.get_group(), device, self._transport)
-        layer, pattern = make_quantized(module), None
-        if layer._pattern is not None:
-            axis = 0 if is_column else 1
-            pattern = sparsity.cut(module, axis, device_mesh, device, self.src_data_rank)
-            sparsity.unpack_in_place(module)
-        rows, columns = layer.weight.shape[:: -1 if layer._stores_transposed else 1]
-        placement = Shard(0 if is_column != layer._stores_transposed else 1)
-        layer.weight = distributed(layer.weight, device_mesh, placement, self.src_data_rank)
+            transport_for(device_mesh.get_group(), sharding.device, self._transport)
+        layer = make_quantized(module)
+        whole = layer._pattern
+        mask = None if whole is None else patterns.unpack_in_place(layer, source, device_mesh)
+        placement = Shard(sharding.axis ^ layer._stores_transposed)
+        layer.weight = distributed(layer.weight, device_mesh, placement, source)
         if layer.bias is not None:
-            bias_placement = Shard(0) if is_column else Replicate()
-            layer.bias = distributed(layer.bias, device_mesh, bias_placement, self.src_data_rank)
-        layer.__dict__[COLUMN_MARK] = is_column
-        layer._sharding = Sharding(
-            kind=self._kind,
-            mesh=device_mesh,
-            shape=(rows, columns),
-            sequence_dim=self._sequence_dim,
-            whole_features=self._whole_features,
-            transport=self._transport,
-            pattern=pattern,
-        )
+            bias_placement = Replicate() if sharding.axis else Shard(0)
+            layer.bias = distributed(layer.bias, device_mesh, bias_placement, source)
+        if "input_scale" in layer._buffers and not layer.input_scale.is_meta:
+            layer.input_scale = from_source(layer.input_scale, source, device_mesh)
+        vars(layer).update(adapters.WHOLE_ADAPTERS, _sharding=sharding)
+        if whole is not None and mask is not None:
+            patterns.set_pattern(layer, patterns.share_of(layer, mask, whole.block))
         return layer
 
 
@@ -110,19 +125,3 @@ def require_line(mesh: object) -> None:
         raise TypeError(f"mesh is a {type(mesh).__name__}; pass a DeviceMesh")
     if mesh.ndim != 1:
         raise ValueError(f"mesh has {mesh.ndim} dimensions; pass one of them, such as mesh['tp']")
-
-
-def require_shardable(name: str, module: nn.Module, is_column: bool, ranks: int) -> None:
-    if not isinstance(module, nn.Linear) and not conv1d_base(type(module)):
-        raise TypeError(f"{name} is a {type(module).__name__}; only linear layers can be sharded")
-    obstacle = selection.obstacles(module).get(module)
-    if any(isinstance(parameter, DTensor) for parameter in module.parameters()):
-        obstacle = "it is sharded already; parallelize once, and before fully_shard"
-    elif vars(module).get("_pattern") is not None:
-        obstacle = sparsity.cut_obstacle(module, 0 if is_column else 1, ranks)
-    elif is_packed(module.weight):
-        obstacle = "its weight is a sparse tensor; call lineal.sparse.sparsify on the model first"
-    elif held_by(module) is None:
-        obstacle = "its weight is computed from other tensors"
-    if obstacle is not None:
-        raise ValueError(f"{name} cannot be sharded: {obstacle}")

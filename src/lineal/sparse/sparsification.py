@@ -2,6 +2,8 @@
 
 import warnings
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +17,6 @@ from lineal.core.blocks import (
     nonzero_blocks,
     pattern_on,
     require_block_fits,
-    sparse_operand,
     to_blocks,
 )
 from lineal.core.formats import require_float_tensor
@@ -24,11 +25,12 @@ from lineal.core.recipe import as_recipe
 from lineal.core.versions import CheckpointError
 from lineal.model.conversion import Model, adopt_packed, hook_bypassed_layers
 from lineal.nn import selection, sparse_state, state
+from lineal.nn.functional import is_sharded
 from lineal.nn.linear import QuantizedLayer, conv1d_base, make_quantized, require_module
 from lineal.nn.selection import NOTE, SPARSE_NOTE
-from lineal.nn.sparse_weight import is_packed, unpack
+from lineal.nn.sparse_weight import is_packed, packed, unpack
 from lineal.nn.sparsity import BLOCKS, HEADER, MASK, PatternKeys, make_sparse, refill
-from lineal.nn.stored import StoredWeight, frozen
+from lineal.nn.stored import StoredWeight
 
 
 def sparsify(model: Model, block: Block = 64, *, skip: selection.Globs = ()) -> Model:
@@ -47,15 +49,23 @@ def sparsify(model: Model, block: Block = 64, *, skip: selection.Globs = ()) -> 
     if not layers:
         warnings.warn("sparsify found no linear layer in the model", stacklevel=2)
     left = dict.fromkeys(selection.matching(layers, skip, "skip"), "it matches skip=")
+    for layer in layers:
+        weight: Any = layer._parameters.get("weight")
+        if is_sharded(weight) and all(place.is_replicate() for place in weight.placements):
+            left[layer] = "every rank holds it whole; sparsify before parallelize to pack it"
     left |= unpackable(model, [layer for layer in layers if layer not in left])
     chosen = [layer for layer in layers if layer not in left and not _is_sparse(layer)]
 
-    masks, packed = {}, []
+    sharded = [layer for layer in chosen if "_sharding" in vars(layer)]
+    shares = _shares({layer: layers[layer][0] or "the layer" for layer in sharded}, sides)
+    masks, adopted = {}, []
     for layer in chosen:
+        if layer in sharded:
+            continue
         name, weight = layers[layer][0] or "the layer", layer._parameters.get("weight")
         if weight is not None and is_packed(weight):
             _require_recipe_fits(layer, unpack(weight, f"the weight of {name}")[1].block)
-            packed.append(layer)
+            adopted.append(layer)
             continue
         require_packable(layer, name, sides)
         if not matrix_of(layer).is_meta:
@@ -63,7 +73,9 @@ def sparsify(model: Model, block: Block = 64, *, skip: selection.Globs = ()) -> 
             if not mask.all():
                 masks[layer] = mask
 
-    adopt_packed(packed)
+    adopt_packed(adopted)
+    for pack_share in shares:
+        pack_share()
     pack_layers(model, masks, sides)
     for layer in layers:
         if _is_sparse(layer):
@@ -71,6 +83,8 @@ def sparsify(model: Model, block: Block = 64, *, skip: selection.Globs = ()) -> 
         reason = left.get(layer, f"it has no zero block of {sides[0]}x{sides[1]}")
         layer.__dict__[SPARSE_NOTE] = f"not packed: {reason}"
         hooks = [getattr(hook, "hook", None) for hook in layer._load_state_dict_pre_hooks.values()]
+        if layer not in left:
+            layer.__dict__["_awaited_block"] = sides
         if layer not in left and follow_checkpoint not in hooks:
             layer.register_load_state_dict_pre_hook(follow_checkpoint)
             PatternKeys((HEADER, MASK, BLOCKS), matrix_of(layer).device, None).attach(layer)
@@ -106,7 +120,25 @@ def follow_checkpoint(
 
 
 def _is_sparse(layer: nn.Module) -> bool:
-    return vars(layer).get("_pattern") is not None
+    sharding = vars(layer).get("_sharding")
+    return (vars(layer).get("_pattern") if sharding is None else sharding.pattern) is not None
+
+
+def _shares(names: dict[Any, str], block: tuple[int, int]) -> list[Callable[[], None]]:
+    """Check tensor-parallel layers, with all ranks together. Each result packs one."""
+    steps: list[Callable[[], None]] = []
+    for layer, name in names.items():
+        from lineal.parallel import patterns
+
+        _require_recipe_fits(layer, block)
+        mask = None if layer.weight.is_meta else patterns.zero_blocks_of(layer, layer.weight, block)
+        if mask is not None:
+            if (obstacle := layer._sharding.block_obstacle(block)) is not None:
+                raise ValueError(f"{name} cannot be packed: {obstacle}")
+            steps.append(
+                partial(patterns.set_pattern, layer, patterns.share_of(layer, mask, block))
+            )
+    return steps
 
 
 def unpackable(model: nn.Module, candidates: list[nn.Module]) -> dict[nn.Module, str]:
@@ -156,7 +188,8 @@ def pack_layers(model: nn.Module, masks: dict[nn.Module, Tensor], block: tuple[i
             pattern = pattern_on(weight.device, mask, matrix_of(layer).shape, block)
             patterns[id(weight)], gradient = pattern, weight.grad
             with torch.inference_mode(False):
-                refill(weight, _kept_blocks(layer, weight, pattern))
+                transposed = conv1d_base(type(layer)) is not None
+                refill(weight, packed(weight.detach(), pattern, transposed).values())
                 if gradient is not None:
                     weight.grad = to_blocks(matrix_of(layer, gradient), pattern)
         make_sparse(make_quantized(layer), weight, patterns[id(weight)])
@@ -168,12 +201,6 @@ def pack_layers(model: nn.Module, masks: dict[nn.Module, Tensor], block: tuple[i
             m in masks for m in module.modules()
         ):
             module.register_forward_pre_hook(_refuse_stale_wrapper)
-
-
-def _kept_blocks(layer: nn.Module, weight: Tensor, pattern: Pattern) -> Tensor:
-    if isinstance(weight, StoredWeight):
-        return frozen(sparse_operand(weight.operand, pattern), weight.dtype)
-    return to_blocks(matrix_of(layer), pattern)
 
 
 def _require_recipe_fits(layer: nn.Module, block: tuple[int, int]) -> None:

@@ -3,7 +3,7 @@
 import pytest
 import ranks
 import torch
-from fusion_support import Block, assert_near, count_calls, inputs, notes, twins
+from fusion_support import Block, assert_near, count_calls, inputs, twins
 from parallel.blocks import gradients, line
 from torch.distributed.fsdp import fully_shard
 
@@ -15,7 +15,7 @@ PLAN |= {"*.gate": "column", "*.up": "column", "*.down": "row"}
 
 def assert_train_alike(fused, plain, device):
     """Returns which fused quantizers ran."""
-    x, results = inputs(device, 32, torch.float32), []
+    x, results = inputs(device, 32, torch.float32).requires_grad_(), []
     with pytest.MonkeyPatch.context() as patch:
         counts = count_calls(patch)
         for model in (fused, plain):
@@ -37,16 +37,15 @@ def parallelized(me, fuses_first, sequence_parallel):
         lineal.parallelize(model, line(me), PLAN, sequence_parallel=sequence_parallel)
     if not fuses_first:
         lineal.fuse(fused)
-    assert assert_train_alike(fused, plain, me.device) == {"norm": 2}
-    assert "gate is a ParallelLinear" in notes(fused)["mlp.down"]
+    counts = assert_train_alike(fused, plain, me.device)
+    assert (counts["gated"], counts["gradients"]) == (1, 1)
+    assert counts.get("norm", 0) + counts.get("norm with copy", 0) == 2
 
 
 @ranks.at_sizes(2)
 @pytest.mark.parametrize("fuses_first", [False, True])
 @pytest.mark.parametrize("sequence_parallel", [False, True])
-def test_tensor_parallel_layers_run_as_they_are_between_fused_norms(
-    size, fuses_first, sequence_parallel
-):
+def test_a_tensor_parallel_block_stays_fused(size, fuses_first, sequence_parallel):
     ranks.run(parallelized, size, fuses_first, sequence_parallel)
 
 

@@ -1,0 +1,103 @@
+"""Block-sparse layers over several ranks.
+
+The Parameter is a DTensor of the dense shape, as optimizers and distributed checkpoints need it,
+and its local tensor is packed. FSDP2 and the meta device leave that dense, so the layer's
+`Sharding` has the pattern too, and a call then takes the kept blocks.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from lineal import collectives
+from lineal.core.blocks import covers, mask_of, nonzero_blocks, pattern_on, require_block_fits
+from lineal.core.pattern import Pattern
+from lineal.core.versions import CheckpointError
+from lineal.nn.sparse_weight import PackedWeight, packed
+from lineal.nn.sparsity import make_dense
+from lineal.parallel.replicas import from_source, retire
+
+
+def unpack_in_place(layer: Any, source: int | None, mesh: Any) -> Tensor:
+    """Give a sparse layer a dense `weight` again. Returns the mask that the rank `source` has."""
+    blocks, pattern = layer.weight_blocks, layer._pattern
+    weight = PackedWeight(blocks.detach(), pattern, layer._stores_transposed).unpacked()
+    retire(blocks)
+    make_dense(layer, nn.Parameter(weight, blocks.requires_grad))
+    return from_source(mask_of(pattern), source, mesh)
+
+
+def zero_blocks_of(layer: Any, weight: Tensor, block: tuple[int, int]) -> Tensor | None:
+    """The mask of a whole weight, if it lacks any block. It is a collective for a DTensor."""
+    matrix = _whole(weight)
+    mask = nonzero_blocks(matrix.T if layer._stores_transposed else matrix, block).cpu()
+    return None if mask.all() else mask
+
+
+def share_of(layer: Any, mask: Tensor, block: tuple[int, int]) -> Pattern:
+    """This rank's part of a whole mask, whose blocks no rank cuts."""
+    sharding = layer._sharding
+    (start, length), side = sharding.span(), block[sharding.axis]
+    part = mask.narrow(sharding.axis, start // side, -(-length // side))
+    return pattern_on(sharding.device, part, sharding.local_shape(), block)
+
+
+def set_pattern(layer: Any, pattern: Pattern) -> None:
+    """Keep only these blocks of this rank's part. The Parameter stays the same object."""
+    layer._weight_cache.clear()
+    layer._sharding = layer._sharding._replace(pattern=pattern)
+    if layer.weight.is_meta or not _is_on_line(layer, layer.weight):
+        return
+    for tensor in (layer.weight, layer.weight.grad):
+        if tensor is not None:
+            with torch.inference_mode(False):
+                local = packed(tensor._local_tensor.detach(), pattern, layer._stores_transposed)
+            tensor._local_tensor = local
+
+
+def follow_checkpoint(layer: Any, key: str, theirs: Tensor) -> None:
+    """Take the pattern that `theirs` carries, or else keep the layer's. All ranks raise alike."""
+    sharding, block = layer._sharding, vars(layer).get("_awaited_block")
+    local, pattern = getattr(theirs, "_local_tensor", None), sharding.pattern
+    is_alike = _is_on_line(layer, theirs)
+    if is_alike and isinstance(local, PackedWeight):
+        pattern = local._pattern()
+    elif pattern is not None:
+        local = local if is_alike else _whole(theirs).narrow(_dim(layer), *sharding.span())
+        fits = covers(pattern, local.T if layer._stores_transposed else local)  # type: ignore[union-attr, arg-type]
+        votes = torch.tensor(int(fits), device=sharding.device)
+        if not collectives.wait(collectives.all_reduce(votes, "min", sharding.mesh)):
+            raise CheckpointError(
+                f"{key} is not zero in the blocks that this sparse layer lacks; load it before "
+                "lineal.sparse.sparsify"
+            )
+    elif block is not None and (mask := zero_blocks_of(layer, theirs, block)) is not None:
+        if (obstacle := sharding.block_obstacle(block)) is not None:
+            raise CheckpointError(f"{key} cannot be packed: {obstacle}")
+        pattern = share_of(layer, mask, block)
+    if pattern is not None:
+        try:
+            require_block_fits(pattern.block, layer.recipe)
+        except ValueError as error:
+            raise CheckpointError(f"{key}: {error}") from None
+        set_pattern(layer, pattern)
+
+
+def _dim(layer: Any) -> int:
+    return layer._sharding.axis ^ layer._stores_transposed
+
+
+def _is_on_line(layer: Any, weight: Tensor) -> bool:
+    """Whether its local tensor is just this rank's part of the layer."""
+    return (
+        isinstance(weight, DTensor)
+        and weight.device_mesh == layer._sharding.mesh
+        and weight.placements[0].is_shard(_dim(layer))
+    )
+
+
+def _whole(weight: Tensor) -> Tensor:
+    weight = weight.detach()
+    return weight.full_tensor() if isinstance(weight, DTensor) else weight
