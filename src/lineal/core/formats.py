@@ -38,7 +38,7 @@ class Scaling(NamedTuple):
 
     def for_matmul(self) -> "Scaling":
         """The variant for an operand that only a matmul will read, which may skip a pass."""
-        return SCALINGS.get(self.name + "-rebased", self)
+        return SCALINGS.get(self.name + "-rebased", self) if self.columns else self
 
 
 def _block_count(length: int, block: int) -> int:

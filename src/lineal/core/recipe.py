@@ -35,6 +35,10 @@ class Recipe:
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"{name} is {getattr(self, name)!r}; pass True or False")
 
+    def __hash__(self) -> int:
+        """Every call of a layer looks its recipe up."""
+        return hash(self.format)
+
     def __str__(self) -> str:
         notes = [
             f"{self.accumulate} accumulation" * (self.accumulate != "precise"),

@@ -20,8 +20,12 @@ import torch
 
 MOST_ADDRESSES = 8192
 """Sets of addresses that are remembered, with or without a graph. A decoder layer has fifteen."""
-_SIGHTINGS = 3
-"""A graph takes as long to build as some ten runs save, so addresses must first prove steady."""
+_SIGHTINGS = 2
+"""Addresses get a graph once they have come so often."""
+_GRAPH_PRICE = 16
+"""About as many runs of a graph save the time that it took to build."""
+_FIRST_CREDIT = 512 * _GRAPH_PRICE
+"""Enough for all the layers of a model. After that, graphs must have earned the next one."""
 _SCALARS = {"i1": "?", "u1": "?", "i32": "i", "i64": "q", "u32": "I", "u64": "Q", "fp32": "f"}
 _MAP_TYPES = {torch.float8_e4m3fn: 0, torch.float16: 6, torch.float32: 7, torch.bfloat16: 9}
 _MAP_BYTES, _MAP_PROMOTION = 128, 2
@@ -183,30 +187,28 @@ class Launches:
     """Launches that follow one another with no work of the host between them."""
 
     def __init__(self, launches: Sequence[Launch | Clear]) -> None:
-        self._launches, self._lock = launches, threading.Lock()
+        self._launches, self._lock, self._credit = launches, threading.Lock(), _FIRST_CREDIT
         self._addresses_in = operator.itemgetter(*set().union(*(each.slots for each in launches)))
+        self._send_graph = _cuda().cuGraphLaunch
 
     def send(self, tensors: object, addresses: list[int], stream: int) -> None:
-        if len(self._launches) > 1:
-            key = self, self._addresses_in(addresses)
-            seen = _seen.get(key, 0)
-            if isinstance(seen, int):
-                seen = self._noted(key, seen + 1, addresses)
-            if isinstance(seen, _Graph):
-                if status := _cuda().cuGraphLaunch(seen.handle, c_void_p(stream)):
-                    _check(status)
-                return
-        with self._lock:
-            for launch in self._launches:
-                launch.send(addresses, stream)
-
-    def _noted(self, key: tuple[Any, Any], sightings: int, addresses: list[int]) -> "int | _Graph":
+        key = self, self._addresses_in(addresses)
+        seen = _seen.get(key, 0)
+        if type(seen) is _Graph:
+            self._credit += 1
+            if status := self._send_graph(seen.handle, c_void_p(stream)):
+                _check(status)
+            return
         if len(_seen) >= MOST_ADDRESSES:
             forget()
         with self._lock:
-            seen = sightings if sightings < _SIGHTINGS else _Graph(self._launches, addresses)
-        _seen[key] = seen
-        return seen
+            for launch in self._launches:
+                launch.send(addresses, stream)
+            if seen + 1 < _SIGHTINGS or self._credit < _GRAPH_PRICE:  # type: ignore[operator]
+                _seen[key] = seen + 1  # type: ignore[operator]
+            else:
+                self._credit -= _GRAPH_PRICE
+                _seen[key] = _Graph(self._launches, addresses)
 
 
 class _Graph:

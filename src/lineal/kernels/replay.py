@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch.compiler import is_dynamo_compiling
 
 from lineal.kernels import driver, gpu
 from lineal.kernels.recorder import Recorder, thread
@@ -17,7 +19,7 @@ Static = TypeVar("Static", bound=Hashable)
 
 MOST_TAPES = 4096
 """A tape takes a few KiB, and a model has about twenty for each token count."""
-_PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _tapes: dict[tuple[Any, ...], Tape | bool] = {}
 """True for a call that was seen once, and False for one that leaves no tape."""
 
@@ -25,10 +27,10 @@ _tapes: dict[tuple[Any, ...], Tape | bool] = {}
 def is_watched() -> bool:
     """Whether a compiler, a tracer or a mode must be told of each operator."""
     return bool(
-        torch.compiler.is_compiling()
-        or (torch._C._len_torch_dispatch_stack() and thread.recorder is None)
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
+        is_dynamo_compiling()
+        or (_len_torch_dispatch_stack() and thread.recorder is None)
+        or _are_functorch_transforms_active()
+        or _is_tracing()
     )
 
 
@@ -37,9 +39,10 @@ def is_direct(*tensors: Tensor | None) -> bool:
     if is_watched():
         return False
     # A lazy negation is not in memory, and torch carries it out before an operator.
-    return all(
-        x is None or (type(x) in _PLAIN_TYPES and not x.is_meta and not x.is_neg()) for x in tensors
-    )
+    for x in tensors:
+        if x is not None and (type(x) not in _PLAIN_TYPES or x.is_meta or x.is_neg()):
+            return False
+    return True
 
 
 def is_recording() -> bool:
@@ -54,20 +57,21 @@ def run(function: Callable[[Static, Any], Tensors], static: Static, tensors: lis
     first call loads the kernels that a CUDA graph will use.
     """
     device = None if is_watched() else _eager_device(tensors[0])
-    kinds = () if device is None else tuple(map(type, tensors))
-    if device is None or not _PLAIN_TYPES.issuperset(kinds):
+    if device is None:
         return function(static, tensors)
     if device != _current_device():
         with torch.cuda.device(device):
             return run(function, static, tensors)
-    traits: list[Any] = [function, static, kinds, gpu.forced_family]
+    traits: list[Any] = [function, static, gpu.forced_family]
     buffers, addresses = [], []
-    for x in tensors:
+    for position, x in enumerate(tensors):
         if x is not None:
+            if type(x) not in _PLAIN_TYPES or x.is_neg():
+                return function(static, tensors)
             address = x.data_ptr()
             buffers.append(x)
             addresses.append(address)
-            traits += (x.shape, x.stride(), x.dtype, x.get_device(), x.is_neg(), address & 15)
+            traits += (position, x.shape, x.stride(), x.dtype, x.get_device(), address & 15)
     key = tuple(traits)
     tape = _tapes.get(key)
     if type(tape) is not Tape:
@@ -87,7 +91,7 @@ def forget() -> None:
 
 
 def _prepare(key: tuple[Any, ...], work: Callable[[], Tensors], inputs: list[Tensor]) -> Tensors:
-    if _tapes.get(key) and not is_recording() and is_direct(*inputs):
+    if _tapes.get(key) and not is_recording():
         recorder = Recorder(inputs)
         if recorder.can_tell_inputs_apart():
             results, tape = recorder.record(work)

@@ -41,7 +41,7 @@ class WeightCache:
     def begin_call(self, weight: Tensor, is_first_microbatch: bool | None) -> bool:
         """Drop what this call must not see, and say whether it uses the cache."""
         # A traced or captured graph outlives the promise, so it quantizes on every run.
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             if is_first_microbatch and self._source is not None:
                 self.clear()
             return False

@@ -75,7 +75,7 @@ def run(
     if forward_ad._current_level >= 0:
         _refuse_tangents(tensors)
     wanted, trained = _wanted(tensors) if torch.is_grad_enabled() else ((), ())
-    if shared is not None:
+    if shared is not None and forms[0].rule is None:
         readers = weights[:2]
         trains = any(wanted[1 : 1 + TRAINED * len(readers) : TRAINED])
         columnwise = trains and forms[0].recipe.quantize_weight_grad
@@ -89,7 +89,9 @@ def run(
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
-    device = "cuda" if x.is_cuda else x.device.type
+    if not torch._C._is_any_autocast_enabled():
+        return None
+    device = x.device.type
     if device != "meta" and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     return None
@@ -151,8 +153,12 @@ class _Function(torch.autograd.Function):
         return None, None, *found
 
 
-_apply = super(torch.autograd.Function, _Function).apply  # type: ignore[misc]
-"""Without the checks for functorch, which `replay.is_watched` has made."""
+def unchecked_apply(function: type) -> Callable[..., Tensor]:
+    """A Function's `apply` without its checks for functorch, for calls that nothing watches."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[arg-type]
+
+
+_apply = unchecked_apply(_Function)
 
 
 def _forward(chain: Chain, tensors: list[Any]) -> Tensors:

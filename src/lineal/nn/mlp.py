@@ -43,8 +43,11 @@ class GatedMlp(NamedTuple):
         gate, up, down = children[self.gate], children[self.up], children[self.down]
         weights = gate._weight(x), up._weight(x), down._weight(None)
         # The module's own forward broadcasts, and torch's parallel styles move the input.
-        if weights[0].form.shape != weights[1].form.shape or any(
-            is_sharded(weight.master) for weight in weights
+        is_moved = is_sharded(weights[0].master) or is_sharded(weights[1].master)
+        if (
+            is_moved
+            or is_sharded(weights[2].master)
+            or weights[0].form.shape != weights[1].form.shape
         ):
             return None
         shared, sharding = shared_by(gate, x), base_of(gate)._sharding

@@ -10,9 +10,9 @@ from lineal import ops
 from lineal.core.formats import UNSCALED, Scaling
 from lineal.kernels import replay
 from lineal.kernels.tape import Tensors
-from lineal.nn.chain import autocast_dtype
+from lineal.nn.chain import autocast_dtype, unchecked_apply
 from lineal.nn.hooks import is_ordinary
-from lineal.nn.shared_input import shared_by
+from lineal.nn.shared_input import copies_of, shared_by
 
 
 class Norm(NamedTuple):
@@ -33,20 +33,20 @@ class Norm(NamedTuple):
         weight = self._weight(module)
         if weight is None or not self._takes(x, weight):
             return None
-        shared, scaling = shared_by(module, x), UNSCALED
+        shared, work = shared_by(module, x), _Work(self.eps, self.form)
         if shared is not None and shared.scaling.rows == 1 and ops.is_direct(x, weight):
-            scaling = shared.scaling
-        work = self.eps, self.form, scaling
+            work = _Work(self.eps, self.form, shared.scaling, shared.columnwise)
+        copies: list[Any] = []
         if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
-            out, *copy = _RmsNorm.apply(x, weight, work)
-        elif scaling is not UNSCALED and torch.is_inference_mode_enabled():
+            out = (_RmsNorm.apply if replay.is_watched() else _apply)(x, weight, work, copies)
+        elif work.scaling is not UNSCALED and torch.is_inference_mode_enabled():
             # Only an ordinary tensor counts its writes, which is how a copy is known to be fresh.
             with torch.inference_mode(False):
-                out, _, *copy = replay.run(_normed, work, [x, weight])
+                out, _, *copies = replay.run(_normed, work, [x, weight])
         else:
-            out, _, *copy = replay.run(_normed, work, [x, weight])
-        if shared is not None and copy:
-            shared.offer(out, *copy)
+            out, _, *copies = replay.run(_normed, work, [x, weight])
+        if shared is not None and copies:
+            shared.offer(out, copies)
         return out
 
     def _weight(self, module: nn.Module) -> Tensor | None:
@@ -75,34 +75,42 @@ class Norm(NamedTuple):
         return is_torch_s and autocast_dtype(x) is not None
 
 
-def _normed(work: tuple[float, str, Scaling], tensors: list[Tensor]) -> Tensors:
-    return ops.rms_norm(tensors[0], tensors[1], *work)
+class _Work(NamedTuple):
+    eps: float
+    form: str
+    scaling: Scaling = UNSCALED
+    columnwise: bool = False
+
+
+def _normed(work: _Work, tensors: list[Tensor]) -> Tensors:
+    """The result and each row's inverse RMS. Then any copies, as `SharedInput` holds them."""
+    out, inverse_rms, *rowwise = ops.rms_norm(tensors[0], tensors[1], *work[:3])
+    if not rowwise:
+        return out, inverse_rms
+    return out, inverse_rms, *rowwise, *copies_of((work.scaling, False, work.columnwise), [out])[2:]
 
 
 class _RmsNorm(torch.autograd.Function):
     """Saves its input and one number a row, where the step-by-step norm saves fp32 copies."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, work: tuple[float, str, Scaling]) -> Any:
-        out, inverse_rms, *copy = replay.run(_normed, work, [x, weight])
+    def forward(ctx: Any, x: Tensor, weight: Tensor, work: _Work, copies: list[Any]) -> Any:
+        out, inverse_rms, *made = replay.run(_normed, work, [x, weight])
         ctx.save_for_backward(x, weight, inverse_rms)
-        ctx.eps, ctx.form, _ = work
-        if copy:
-            ctx.mark_non_differentiable(*copy)
-            ctx.set_materialize_grads(False)
-        return out, *copy
+        ctx.eps, ctx.form = work[:2]
+        if made:
+            copies += made
+        return out
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-        if dy is None:
-            return None, None, None
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, inverse_rms = ctx.saved_tensors
         needs, is_eager = ctx.needs_input_grad[:2], not torch.compiler.is_compiling()
         is_differentiated = is_eager and torch.is_grad_enabled()
         if x.is_cuda and is_eager and not is_differentiated:
             gain = 1 + weight if ctx.form == "one-plus" else weight
             arguments = dy.contiguous(), x, weight.shape, inverse_rms, gain, needs
-            return *torch.ops.aten._fused_rms_norm_backward.default(*arguments), None
+            return *torch.ops.aten._fused_rms_norm_backward.default(*arguments), None, None
         rows, outer = (each.reshape(-1, x.shape[-1]).float() for each in (x, dy))
         inverse_rms = inverse_rms.view(-1, 1)
         if is_differentiated:
@@ -114,4 +122,8 @@ class _RmsNorm(torch.autograd.Function):
             dx.contiguous().view(x.shape).to(x.dtype) if needs[0] else None,
             (outer * normalised).sum(0).to(weight.dtype) if needs[1] else None,
             None,
+            None,
         )
+
+
+_apply = unchecked_apply(_RmsNorm)

@@ -7,12 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from lineal import ops
-from lineal.core.formats import UNSCALED, Scaling, require_float_tensor
+from lineal.core.formats import Scaling, require_float_tensor
 from lineal.kernels import replay
 from lineal.kernels.plan import SHORT_TILE
 from lineal.kernels.tape import Tensors
+
+_NONE = (None, None, None, None)
 
 
 class SharedInput:
@@ -21,37 +24,33 @@ class SharedInput:
     A reader gets them only for the very tensor that they were made from, unchanged since.
     """
 
-    def __init__(self, readers: int, scaling: Scaling) -> None:
-        self.scaling = scaling
-        """What the first reader will ask for."""
-        self._readers_left = readers
+    def __init__(self, readers: int, scaling: Scaling, columnwise: bool) -> None:
+        """The first reader will ask for `scaling`, and perhaps for a `columnwise` copy."""
+        self.scaling, self.columnwise, self._readers_left = scaling, columnwise, readers
         self._forget()
 
     def _forget(self) -> None:
         self._source: Tensor | None = None
         self._stamp: tuple[Any, ...] = ()
-        self._copies: list[Tensor | None] = [None] * 4
+        self._copies: Tensors = _NONE
 
-    def offer(self, x: Tensor, data: Tensor, scale: Tensor) -> None:
-        """Keep the rowwise copy that the maker of `x` wrote along with it."""
-        self._source, self._stamp = x, _stamp(x, self.scaling)
-        self._copies = [data, scale, None, None]
+    def offer(self, x: Tensor, copies: Tensors) -> None:
+        """Keep the copies that the maker of `x` wrote along with it."""
+        self._source, self._stamp, self._copies = x, _stamp(x), copies
 
     def take(self, x: Tensor, scaling: Scaling, columnwise: bool, readers: int) -> Tensors | None:
         """The data and scale of each copy of `x`. None if the reader must make its own."""
+        self._readers_left -= readers
         # An inference tensor does not count its writes. A mode must see the same operators when
         # a checkpoint runs one reader again.
-        if scaling == UNSCALED or not ops.is_direct(x) or x.is_inference() or x.dim() == 0:
+        if scaling is not self.scaling or not ops.is_direct(x) or x.is_inference():
             return None
-        stamp = _stamp(x, scaling)
-        if x is not self._source or stamp != self._stamp:
-            self._forget()
-        copies = self._copies
+        stamp = _stamp(x)
+        copies = self._copies if x is self._source and stamp == self._stamp else _NONE
         lacks = copies[0] is None, columnwise and copies[2] is None
-        if any(lacks):
-            made = replay.run(_quantize, (scaling, *lacks), [x])
+        if lacks[0] or lacks[1]:
+            made = replay.run(copies_of, (scaling, *lacks), [x])
             copies = [old if new is None else new for old, new in zip(copies, made, strict=True)]
-        self._readers_left -= readers
         if self._readers_left > 0:
             self._source, self._stamp, self._copies = x, stamp, copies
         else:
@@ -59,7 +58,7 @@ class SharedInput:
         return copies if columnwise else [*copies[:2], None, None]
 
 
-def _quantize(wanted: tuple[Scaling, bool, bool], tensors: list[Tensor]) -> Tensors:
+def copies_of(wanted: tuple[Scaling, bool, bool], tensors: list[Tensor]) -> Tensors:
     (scaling, rowwise, columnwise), (x,) = wanted, tensors
     require_float_tensor("x", x)
     matrix = x.detach().reshape(math.prod(x.shape[:-1]), x.shape[-1])
@@ -67,15 +66,15 @@ def _quantize(wanted: tuple[Scaling, bool, bool], tensors: list[Tensor]) -> Tens
     return [part for copy in copies for part in (copy or (None, None))[:2]]
 
 
-def _stamp(x: Tensor, scaling: Scaling) -> tuple[Any, ...]:
+def _stamp(x: Tensor) -> tuple[Any, ...]:
     """All that shows a change of `x`, and where its copies are ready. A CUDA graph must hold the
     quantizer itself, so a capture takes nothing from before it."""
     # Holding the storage keeps new memory from getting its address.
-    stamp = (scaling, x._version, x.untyped_storage(), x.data_ptr(), x.dtype, x.shape, x.stride())
+    stamp = (x._version, x.untyped_storage(), x.data_ptr(), x.dtype, x.shape, x.stride())
     if not x.is_cuda:
         return stamp
     stream = torch._C._cuda_getCurrentRawStream(x.get_device())
-    return *stamp, stream, torch.cuda.is_current_stream_capturing()
+    return *stamp, stream, torch._C._cuda_isCurrentStreamCapturing()
 
 
 class Scope:
@@ -108,7 +107,7 @@ _open = _Open()
 
 def shared_by(module: nn.Module, x: Tensor) -> SharedInput | None:
     """What this layer or norm shares in the calls that are running, the outermost first."""
-    if torch.compiler.is_compiling() or not _open.scopes or _is_eager_decoding(x):
+    if is_dynamo_compiling() or not _open.scopes or _is_eager_decoding(x):
         return None
     for scope in _open.scopes:
         shared = scope.find(module)
@@ -124,5 +123,5 @@ def _is_eager_decoding(x: object) -> bool:
     return (
         x.numel() <= SHORT_TILE * x.shape[-1]
         and not (x.requires_grad and torch.is_grad_enabled())
-        and not (x.is_cuda and torch.cuda.is_current_stream_capturing())
+        and not (x.is_cuda and torch._C._cuda_isCurrentStreamCapturing())
     )

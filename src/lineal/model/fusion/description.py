@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from lineal.model.fusion import groups
 from lineal.model.fusion.groups import Group, child, scaling_of, taker_obstacle
 from lineal.model.fusion.modules import NOTE, FusedModule
 from lineal.model.fusion.units import is_linear, looks_like_norm
@@ -74,10 +75,10 @@ def _group_notes(parent: nn.Module, group: Group) -> dict[nn.Module, tuple[bool,
         for name, module in parent.named_modules(remove_duplicate=False)
         if name in names
     }
-    reason = group.obstacle(parent)
-    if reason is not None:
-        return dict.fromkeys(layers, (False, f"input not shared: {reason}"))
-    takers = group.takers(parent)
+    readers = group.layers(parent)
+    if isinstance(readers, str):
+        return dict.fromkeys(layers, (False, f"input not shared: {readers}"))
+    takers = groups.takers(readers)
     notes = {
         layer: (False, f"input not shared: it {taker_obstacle(layer) or 'has another format'}")
         for layer in layers

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from lineal.core.formats import UNSCALED, Scaling
@@ -13,10 +14,10 @@ from lineal.nn.hooks import (
     base_of,
     has_global_hooks,
     intercepts_input,
-    is_hooked,
     layer_obstacle,
     own_forward,
 )
+from lineal.nn.linear import held_by
 from lineal.nn.shared_input import SharedInput
 
 _METADATA = ("shape", "dtype", "device", "ndim", "is_cuda", "requires_grad")
@@ -29,32 +30,39 @@ class Group(NamedTuple):
 
     readers: tuple[Path, ...]
     norm: Path | None
+    modules: tuple[tuple[Path, bool], ...] = ()
+    """The members and those above them, each with whether it returns after the last reader."""
 
-    def obstacle(self, parent: nn.Module) -> str | None:
-        """Why the members cannot share as they are now. Code that the trace has not seen might
-        write to the tensor in a way that leaves no mark, as through `.data`."""
+    def layers(self, parent: nn.Module) -> list[Any] | str:
+        """The readers, or why they cannot share as they are now. Code that the trace has not seen
+        might write to the tensor in a way that leaves no mark, as through `.data`."""
         if has_global_hooks():
             return "a hook is registered for all modules"
-        last = self.readers[-1]
-        for path in (*self.readers, *filter(None, [self.norm])):
-            module: Any = parent
-            for depth, name in enumerate(path, 1):
-                module = module._modules.get(name)
-                if module is None:
-                    return f"{'.'.join(path)} is gone; call lineal.fuse again"
-                returns_last = depth < len(path) and path[:depth] == last[:depth]
-                if intercepts_input(module) if returns_last else is_hooked(module):
-                    return f"{'.'.join(path[:depth])} has a hook"
-            if path != self.norm and not _only_reads(module):
-                return f"{'.'.join(path)} is a {type(module).__name__} with a forward of its own"
-        return None
+        found: dict[Path, Any] = {(): parent}
+        for path, returns_last in self.modules:
+            module = found[path] = found[path[:-1]]._modules.get(path[-1])
+            if module is None:
+                return f"{'.'.join(path)} is gone; call lineal.fuse again"
+            if intercepts_input(module) or (module._forward_hooks and not returns_last):
+                return f"{'.'.join(path)} has a hook"
+        layers = [found[path] for path in self.readers]
+        for path, layer in zip(self.readers, layers, strict=True):
+            if own_forward(layer) and not _is_plain_lora(layer):
+                return f"{'.'.join(path)} is a {type(layer).__name__} with a forward of its own"
+        return layers
 
-    def takers(self, parent: nn.Module) -> list[Any]:
-        """The readers that quantize alike, as the first of them to take a quantized input does."""
-        layers = [child(parent, path) for path in self.readers]
-        able = [layer for layer in layers if taker_obstacle(layer) is None]
-        scalings = [scaling_of(layer) for layer in able]
-        return [layer for layer, kind in zip(able, scalings, strict=True) if kind == scalings[0]]
+
+def _group(readers: tuple[Path, ...], norm: Path | None) -> Group:
+    paths = [path for path in (*readers, norm) if path]
+    above = dict.fromkeys(path[:depth] for path in paths for depth in range(1, len(path) + 1))
+    last = [readers[-1][:depth] for depth in range(1, len(readers[-1]))]
+    return Group(readers, norm, tuple((path, path in last) for path in above))
+
+
+def takers(layers: list[Any]) -> list[Any]:
+    """The readers that quantize alike, as the first of them to take a quantized input does."""
+    able = [layer for layer in layers if taker_obstacle(layer) is None]
+    return [layer for layer in able if scaling_of(layer) is scaling_of(able[0])]
 
 
 def scaling_of(layer: nn.Module) -> Scaling:
@@ -76,23 +84,30 @@ def taker_obstacle(layer: nn.Module) -> str | None:
     return None
 
 
-def _only_reads(layer: nn.Module) -> bool:
-    """Whether its forward is torch's, peft's or lineal's, and so leaves its input as it is."""
-    return not own_forward(layer) or (
-        hasattr(layer, "lora_A") and not own_forward(layer.get_submodule("base_layer"))
-    )
+def _is_plain_lora(layer: Any) -> bool:
+    """peft's own forward leaves its input as it is too."""
+    return hasattr(layer, "lora_A") and not own_forward(layer.base_layer)
 
 
 def members(parent: nn.Module, groups: tuple[Group, ...]) -> dict[nn.Module, SharedInput]:
     """A new, empty `SharedInput` for each group that can share, under each of its members."""
     found: dict[nn.Module, SharedInput] = {}
     for group in groups:
-        takers = [] if group.obstacle(parent) else group.takers(parent)
-        if takers:
-            norms = [] if group.norm is None else [child(parent, group.norm)]
-            shared = SharedInput(len(takers), scaling_of(takers[0]))
-            found |= dict.fromkeys(takers + norms, shared)
+        layers = group.layers(parent)
+        for layer in () if isinstance(layers, str) else layers:
+            if taker_obstacle(layer) is None:
+                shared = SharedInput(len(layers), scaling_of(layer), _trains(base_of(layer)))
+                found |= dict.fromkeys(layers, shared)
+                if group.norm is not None:
+                    found[child(parent, group.norm)] = shared
+                break
     return found
+
+
+def _trains(layer: Any) -> bool:
+    weight = held_by(layer)
+    is_trained = weight is not None and weight.requires_grad and torch.is_grad_enabled()
+    return is_trained and layer._recipe.quantize_weight_grad
 
 
 def child(parent: nn.Module, path: Path) -> Any:
@@ -115,7 +130,7 @@ def find_groups(module: nn.Module) -> tuple[Group, ...]:
         return ()
     trace = Trace(module, lambda each: holds_linear(each) or looks_like_norm(each))
     return tuple(
-        group
+        _group(group.readers, group.norm)
         for group in _runs(module, trace)
         if len({path[0] for path in (*group.readers, *filter(None, [group.norm]))}) > 1
     )
@@ -130,7 +145,7 @@ def _runs(module: nn.Module, trace: Trace) -> Iterator[Group]:
         path, x = step.arguments if is_call else ((), None)
         callee = _registered(module, path) if is_call else None
         if holds_linear(callee) and isinstance(x, Ref):
-            readers, norm = runs.get(x, Group((), None))
+            readers, norm, _ = runs.get(x, Group((), None))
             runs[x] = Group((*readers, path), norm)
             continue
         ended = list(runs) if _may_write(step) else [x for x in runs if _is_given(x, step)]
