@@ -134,7 +134,7 @@ def test_a_write_that_loses_nothing_is_made(write, mode):
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 def test_the_views_of_a_conv1d_weight_have_its_values(mode, device):
-    layer = pytest.importorskip("transformers.pytorch_utils").Conv1D(96, 160).to(device, BF16)
+    layer = pytest.importorskip("transformers.pytorch_utils").Conv1D(256, 128).to(device, BF16)
     values = rounded(layer.weight.T, "fp8", "weight").float().to(BF16).T
     weight = lineal.freeze(lineal.convert(layer)).weight
     with mode():

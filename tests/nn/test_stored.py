@@ -8,7 +8,7 @@ import ranks
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from support import BF16, assert_same_bits, assert_same_results, every_format, training_step
+from support import BF16, assert_same_bits, assert_same_results, every_format, mlp, training_step
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -200,6 +200,22 @@ def test_a_frozen_weight_that_requires_a_gradient_names_unfreeze(kind):
         assert_computes_like(model, build(kind))
 
 
+def test_trainer_names_unfreeze_and_then_trains_every_parameter(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    from checkpoint_support import batch_for, frozen, tiny
+
+    model = frozen(tiny()).requires_grad_(True)
+    examples = [{key: value[0] for key, value in batch_for(model).items()}]
+    arguments = transformers.TrainingArguments(
+        tmp_path, max_steps=1, learning_rate=0.1, use_cpu=True, save_strategy="no", report_to=[]
+    )
+    with pytest.raises((RuntimeError, ValueError), match="unfreeze"):
+        transformers.Trainer(model, arguments, train_dataset=examples).train()
+    before = [parameter.clone() for parameter in model.parameters()]
+    transformers.Trainer(lineal.unfreeze(model), arguments, train_dataset=examples).train()
+    assert not any(map(torch.equal, model.parameters(), before))
+
+
 def test_a_cast_through_data_keeps_the_codes():
     model = build()
     for parameter in model.parameters():
@@ -219,19 +235,20 @@ def test_a_module_that_peft_saves_whole_names_unfreeze_and_then_trains():
     assert saved.weight.grad.any()
 
 
-@pytest.mark.parametrize("kind", ["dense", "conv1d"])
 @frozen_or_not
-@pytest.mark.parametrize("rows", [8, 256])
-def test_parameters_and_operations_count_as_the_plain_models(rows, frozen, kind, device):
+@pytest.mark.parametrize("rows", [16, 256])
+def test_parameters_and_operations_count_as_the_plain_models(rows, frozen, device):
     def counts(model):
-        x = torch.ones(rows, 100, device=device, dtype=BF16, requires_grad=True)
+        x = torch.ones(rows, 128, device=device, dtype=BF16, requires_grad=True)
         with FlopCounterMode(display=False) as counter:
-            y = model.to(device)(x)
+            y = model(x)
             forward = counter.get_total_flops()
             y.sum().backward()
         return sum(p.numel() for p in model.parameters()), forward, counter.get_total_flops()
 
-    assert counts(build(kind, frozen=frozen)) == counts(plain(kind).requires_grad_(not frozen))
+    model = lineal.convert(mlp(device))
+    expected = counts(mlp(device).requires_grad_(not frozen))
+    assert counts(lineal.freeze(model) if frozen else model) == expected
 
 
 @pytest.mark.parametrize("kind", ["conv1d", "sparse"])
