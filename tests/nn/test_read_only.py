@@ -143,6 +143,17 @@ def test_the_views_of_a_conv1d_weight_have_its_values(mode, device):
         assert_same_bits(torch.cat(weight.split(32, 1), 1), values)
 
 
+@every_format
+def test_a_range_that_begins_inside_a_block_of_scales_is_read_and_written(format, device):
+    layer, values = frozen_and_values(format, device)
+    part = layer.weight[100:200, 20:70]
+    assert_same_bits(part.clone(), values[100:200, 20:70])
+    part.zero_()
+    values[100:200, 20:70] = 0
+    assert not layer.weight[100:200, 20:70].any()
+    assert (layer.weight - values).abs().max() <= values.abs().max() / 16
+
+
 def test_turning_its_gradient_off_is_allowed():
     weight = frozen_and_values("fp8", "cpu")[0].weight
     weight.requires_grad = False

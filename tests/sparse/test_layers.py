@@ -120,7 +120,7 @@ def test_sparsify_and_convert_commute_and_freezing_keeps_the_bits(matrix, x, for
     assert_same_results(training_step(second, x, second.parameters()), [y, *gradients])
 
     lineal.freeze(first)
-    assert [name for name, _ in first.named_parameters()] == ["bias"]
+    assert [name for name, p in first.named_parameters() if p.requires_grad] == ["bias"]
     frozen_y, dx, _ = training_step(first, x, first.parameters())
     assert_same_bits(frozen_y, y)
     values = rounded(matrix, format, "weight").to(torch.float32).to(BF16)

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from lineal import ops
-from lineal.core import pieces
+from lineal.core import pieces, reference
 from lineal.core.blocks import same_pattern, sparse_operand
-from lineal.core.formats import E4M3, Scaling
-from lineal.core.operand import Operand, empty_matrix, scale_of
+from lineal.core.formats import E4M3, SCALINGS, Scaling
+from lineal.core.operand import Operand, empty_matrix, empty_operand, scale_of
 from lineal.core.pattern import Pattern
 from lineal.nn.read_only import Computed
 
@@ -65,7 +65,7 @@ class Codes(Computed):
         return self._gathered_scaling is not None and not (is_alike and self.dim() == 2)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        values = ops.dequantize(self.operand, dtype or self.dtype)
+        values = _values_of(self.operand, dtype or self.dtype)
         return values.T.contiguous() if self._transposed else values.view(self.shape)
 
     def contiguous(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -126,9 +126,9 @@ class Codes(Computed):
         if self._borrows_scales:
             return self.write_range(values, exact_for)
         matrix = values.T if self._transposed else values.reshape(operand.data.shape)
-        new = ops.quantize_one(matrix, operand.scaling, pattern=operand.pattern)
-        is_same = (ops.dequantize(operand, matrix.dtype) == matrix).all()
-        if exact_for and not (is_same or torch.equal(ops.dequantize(new, matrix.dtype), matrix)):
+        new = _quantized_like(operand, matrix)
+        is_same = (_values_of(operand, matrix.dtype) == matrix).all()
+        if exact_for and not (is_same or torch.equal(_values_of(new, matrix.dtype), matrix)):
             raise RuntimeError(ROUNDED_AWAY.format(exact_for))
         data, scale = (
             torch.where(is_same, as_bytes(old), as_bytes(fresh)).view(old.dtype)
@@ -167,6 +167,23 @@ class Codes(Computed):
 
 AWAITS_PATTERN = "awaits_pattern"
 """The attribute of a weight's codes that keeps values whose pattern is yet to come."""
+
+
+def _values_of(operand: Operand, dtype: torch.dtype) -> Tensor:
+    """A range can have a scale for each column, which no format has and no kernel reads."""
+    if operand.scaling.name in SCALINGS:
+        return ops.dequantize(operand, dtype)
+    values = operand.data.new_empty(operand.shape, dtype=dtype)
+    reference.dequantize(operand, values)
+    return values
+
+
+def _quantized_like(operand: Operand, matrix: Tensor) -> Operand:
+    if operand.scaling.name in SCALINGS:
+        return ops.quantize_one(matrix, operand.scaling, pattern=operand.pattern)
+    new = empty_operand(*operand.shape, operand.scaling, matrix.device)
+    reference.quantize(matrix, new, None, None)
+    return new
 
 
 def owned(operand: Operand, device: Any = None) -> Operand:

@@ -50,7 +50,7 @@ class Shardable(Codes):
         shard._gathered_scaling = self._gathered_scaling or self._scaling
         return shard
 
-    def narrow(self, dim: int, start: Any, length: Any) -> Tensor:  # type: ignore[override]
+    def narrow(self, dim: int, start: Any, length: Any) -> Tensor:
         part: Any = super().narrow(dim, start, length)
         if is_called_by(_FSDP):  # The rest is padding.
             part._place, part._borrows_scales = None, False

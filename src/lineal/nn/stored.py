@@ -69,11 +69,11 @@ class StoredWeight(Shardable):
         return as_leaf(self.copied(), self.requires_grad, isinstance(self, nn.Parameter))
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        data, scale, scaling, pattern = self.operand
+        data, _, scaling, pattern = self.operand
         blocks = pattern and (pickled_mask(pattern), pattern.shape, pattern.block)
         form = tuple(scaling), blocks, tuple(self.shape), self.dtype, self._transposed
         flags = self.requires_grad, isinstance(self, nn.Parameter)
-        return _rebuild, (PICKLE_VERSION, as_bytes(data), as_bytes(scale), *form, *flags)
+        return _rebuild, (PICKLE_VERSION, as_bytes(data), as_bytes(self._scale), *form, *flags)
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         names = ["_data", "_scale", "_index"][: 2 + (self._index is not None)]
