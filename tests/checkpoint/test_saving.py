@@ -264,7 +264,9 @@ def test_save_pretrained_writes_the_state_dict_that_it_is_given(tmp_path):
 def test_a_model_that_a_pruner_finished_saves_its_blocks(tmp_path):
     model = tiny()
     optimizer = torch.optim.SGD(model.parameters(), lr=0)
-    lineal.sparse.Pruner(model, optimizer, sparsity=0.5, block=64, end=4, every=1).finish()
+    pruner = lineal.sparse.Pruner(model, optimizer, sparsity=0.5, block=64, end=1, every=1)
+    pruner.step()
+    pruner.finish()
     model.save_pretrained(tmp_path)
     assert f"{WEIGHT}_blocks" in tensors_in(tmp_path)
     assert_same_bits(logits(lineal.load(tmp_path)), logits(model))
