@@ -3,9 +3,9 @@ import copy
 import pytest
 import torch
 from checkpoint_support import LAYER, batch_for, frozen, frozen_names, logits, relative_error, tiny
+from fusion_support import Mlp, notes
 from support import (
     BF16,
-    E4M3,
     assert_same_bits,
     assert_same_results,
     assert_within,
@@ -48,12 +48,12 @@ def test_a_step_has_the_float64_output_and_gradients(adapted, wide, device):
     step = torch.autocast(device.type, BF16, enabled=wide)(layer.forward)
     results = training_step(step, x.view(2, 128, 128), trained(layer), dy.view(2, 128, 256))
 
-    state, scaling = layer.base_layer.state_dict(), layer.scaling["default"]
-    weight = state["weight"].double() * state["weight_scale"]
+    (data, scale, *_), scaling = layer.base_layer.weight.operand, layer.scaling["default"]
+    weight = data.double() * scale
     columns = rounded(layer.base_layer.weight.T.clone(), "fp8", "weight")
     a, b = (half.detach().to(BF16).double() for half in trained(layer))
     operands = [x.double(), rounded(x, "fp8"), dy.double(), rounded(dy, "fp8"), weight, columns]
-    operands += [state["bias"].double(), a, b * scaling]
+    operands += [layer.base_layer.bias.double(), a, b * scaling]
 
     def formulas(x, x8, dy, dy8, weight, columns, bias, a, b):
         y, dx = x8 @ weight.T + bias + x @ a.T @ b.T, dy8 @ columns.T + dy @ b @ a
@@ -81,11 +81,52 @@ def test_adapt_agrees_with_peft_on_two_adapters(dropout, needs_dx):
     assert all(relative_error(*pair) < 0.02 for pair in zip(*results, strict=True))
 
 
-@pytest.mark.parametrize("options", [{"use_dora": True}, {"lora_bias": True}, {"wide": True}])
+@pytest.mark.parametrize("options", [{"use_dora": True}, {"lora_bias": True}])
 def test_what_adapt_cannot_shorten_keeps_pefts_bits(options):
     plain, x = lora_layer("cpu", **options), varied(16, 128, device="cpu")
     models = adapt(copy.deepcopy(plain)), plain
     assert_same_results(*(training_step(model, x, trained(model)) for model in models))
+
+
+BASES = {
+    "plain": lambda model: model,
+    "converted": lineal.convert,
+    "frozen": frozen,
+    "weight only": lambda model: frozen(model, lineal.Recipe(weight_only=True)),
+}
+
+
+@pytest.mark.parametrize("base", BASES)
+@pytest.mark.parametrize("options", [{}, {"wide": True}, {"lora_dropout": 0.25}], ids=str)
+def test_adapt_gives_pefts_results_on_any_base(base, options, device, monkeypatch):
+    plain = with_lora(
+        BASES[base](Mlp().to(device, BF16)), ["gate", "up", "down"], **options
+    ).train()
+    ours, x = adapt(copy.deepcopy(plain)), varied(256, 128, device=device)
+    if base != "plain":
+        lineal.fuse(ours)
+        assert notes(ours)["base_model.model.down.base_layer"] == "down of a fused silu MLP"
+    # Both draw their masks from the same operator.
+    dropout = lambda x, p, *_: torch.native_dropout(x, p, True)[0]  # noqa: E731
+    monkeypatch.setattr(torch.nn.functional, "dropout", dropout)
+    results = []
+    for model in (ours, plain):
+        torch.manual_seed(0)
+        results.append(training_step(model, x, trained(model)))
+    assert len(results[0]) == 8
+    for got, expected in zip(*results, strict=True):
+        assert got.dtype == expected.dtype
+        assert relative_error(got, expected) < (0.01 if base in ("plain", "weight only") else 0.06)
+
+
+def test_a_base_that_is_not_frozen_trains_and_merges_beside_its_adapter():
+    model = adapt(with_lora(torch.nn.Sequential(varied_layer("fp8", "cpu")), ["0"], wide=True))
+    layer, x = model.base_model.model[0], varied(16, 128, device="cpu")
+    weight = layer.base_layer.weight.requires_grad_()
+    dy = varied(16, 256, device="cpu")
+    assert_same_bits(*(training_step(m, x, [weight], dy)[2] for m in (model, layer.base_layer)))
+    total = (weight.detach() + layer.get_delta_weight("default").detach()).to(BF16)
+    assert relative_error(model.merge_and_unload()[0].weight, total) < 2.0**-8
 
 
 def test_hooks_see_what_they_would_without_adapt():
@@ -105,7 +146,8 @@ def test_a_loaded_model_learns_while_its_weights_stay_the_same_bytes(
 ):
     lineal.save(frozen(tiny()), tmp_path / "base")
     base = lineal.load(tmp_path / "base", device)
-    weights = {key: x.clone() for key, x in base.state_dict().items() if x.dtype == E4M3}
+    layers = [base.get_submodule(name) for name in frozen_names(base)]
+    codes = [layer.weight.operand.data.clone() for layer in layers]
     if checkpointing:
         base.gradient_checkpointing_enable()
     config = peft.LoraConfig(target_modules="all-linear")
@@ -119,9 +161,9 @@ def test_a_loaded_model_learns_while_its_weights_stay_the_same_bytes(
         losses.append(loss.item())
 
     assert losses[-1] < 0.8 * losses[0]
-    assert held_bytes(model.buffers()) < 1.05 * sum(x.numel() for x in weights.values())
-    for key, weight in weights.items():
-        assert_same_bits(base.state_dict()[key.replace(".weight", ".base_layer.weight")], weight)
+    held = [part for layer in layers for part in layer.weight.operand[:2]]
+    assert held_bytes(held) < 1.05 * sum(x.numel() for x in codes)
+    assert_same_results(held[::2], codes)
     model.save_pretrained(tmp_path / "adapter")
     again = peft.PeftModel.from_pretrained(
         lineal.load(tmp_path / "base", device), tmp_path / "adapter", autocast_adapter_dtype=False
@@ -161,8 +203,8 @@ def test_a_merge_that_cannot_work_says_why():
         model.merge_adapter()
     with pytest.raises(RuntimeError, match="cannot be undone"):
         model.unmerge_adapter()
-    with pytest.raises(ValueError, match="no LoRA layer on a frozen layer"):
-        adapt(with_lora(tiny()))
+    with pytest.raises(ValueError, match="no LoRA layer"):
+        adapt(tiny())
 
 
 def test_a_sparse_layer_takes_an_adapter_but_no_merge():

@@ -295,20 +295,13 @@ class TestOnHopper:
     ):
         monkeypatch.setattr(driver, "MOST_ADDRESSES", 8)
         launches = driver.Launches([driver.Clear(0, 4), driver.Clear(1, 4)])
-        for _ in range(5):
+        for _ in range(10):
             launches.send(None, [512, 1024], 0)
         assert (cuda["cuGraphInstantiateWithFlags"], cuda["cuGraphLaunch"]) == (1, 3)
         for step in range(20):
             launches.send(None, [512, 2048 + 512 * step], 0)
         assert (cuda["cuGraphLaunch"], cuda["cuGraphExecDestroy"]) == (3, 1)
         assert len(driver._seen) <= 8
-
-    def test_graphs_that_are_never_used_again_stop_being_built(self, cuda, monkeypatch):
-        monkeypatch.setattr(driver, "_FIRST_CREDIT", 3 * driver._GRAPH_PRICE)
-        launches = driver.Launches([driver.Clear(0, 4)])
-        for step in range(40):
-            launches.send(None, [512 * (step // 2)], 0)
-        assert (cuda["cuGraphInstantiateWithFlags"], cuda["cuMemsetD32Async"]) == (3, 40)
 
     def test_packed_parameters_are_those_that_each_binary_declares(self, cuda, monkeypatch):
         made, real = [], driver.Launch.__init__

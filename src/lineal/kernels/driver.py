@@ -20,12 +20,8 @@ import torch
 
 MOST_ADDRESSES = 8192
 """Sets of addresses that are remembered, with or without a graph. A decoder layer has fifteen."""
-_SIGHTINGS = 2
-"""Addresses get a graph once they have come so often."""
-_GRAPH_PRICE = 16
-"""About as many runs of a graph save the time that it took to build."""
-_FIRST_CREDIT = 512 * _GRAPH_PRICE
-"""Enough for all the layers of a model. After that, graphs must have earned the next one."""
+_BUILDING_US, _SAVED_US, _LAUNCH_US = 50, 2, 7
+"""What a graph costs an H100's host, and saves it on each run. Each launch adds to both."""
 _SCALARS = {"i1": "?", "u1": "?", "i32": "i", "i64": "q", "u32": "I", "u64": "Q", "fp32": "f"}
 _MAP_TYPES = {torch.float8_e4m3fn: 0, torch.float16: 6, torch.float32: 7, torch.bfloat16: 9}
 _MAP_BYTES, _MAP_PROMOTION = 128, 2
@@ -187,15 +183,17 @@ class Launches:
     """Launches that follow one another with no work of the host between them."""
 
     def __init__(self, launches: Sequence[Launch | Clear]) -> None:
-        self._launches, self._lock, self._credit = launches, threading.Lock(), _FIRST_CREDIT
+        self._launches, self._lock = launches, threading.Lock()
+        # Addresses get a graph once the want of one has cost as much as building it will.
+        further = _LAUNCH_US * (len(launches) - 1)
+        self._patience = (_BUILDING_US + further) // (_SAVED_US + further)
         self._addresses_in = operator.itemgetter(*set().union(*(each.slots for each in launches)))
         self._send_graph = _cuda().cuGraphLaunch
 
     def send(self, tensors: object, addresses: list[int], stream: int) -> None:
         key = self, self._addresses_in(addresses)
-        seen = _seen.get(key, 0)
+        seen: Any = _seen.get(key, 0)
         if type(seen) is _Graph:
-            self._credit += 1
             if status := self._send_graph(seen.handle, c_void_p(stream)):
                 _check(status)
             return
@@ -204,11 +202,7 @@ class Launches:
         with self._lock:
             for launch in self._launches:
                 launch.send(addresses, stream)
-            if seen + 1 < _SIGHTINGS or self._credit < _GRAPH_PRICE:  # type: ignore[operator]
-                _seen[key] = seen + 1  # type: ignore[operator]
-            else:
-                self._credit -= _GRAPH_PRICE
-                _seen[key] = _Graph(self._launches, addresses)
+            _seen[key] = seen + 1 if seen < self._patience else _Graph(self._launches, addresses)
 
 
 class _Graph:

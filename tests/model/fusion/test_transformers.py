@@ -106,10 +106,10 @@ def test_lora_adapters_take_effect(fuses_first, tokens, device):
         lineal.fuse(models[0])
     assert_alike(*(training_step(model, tokens) for model in models), exact=False)
     (note,) = (note for name, note in notes(models[0]).items() if name.endswith("down_proj"))
-    assert note.startswith("not fused as an MLP: up_proj is a peft.")
+    assert note.startswith("not fused as an MLP: up_proj has adapters; call lineal.integrations")
 
 
-def test_adapted_lora_layers_train_alike_behind_fused_norms(tokens, device):
+def test_adapted_lora_layers_are_fused_and_train_alike(tokens, device):
     peft = pytest.importorskip("peft")
     adapt = pytest.importorskip("lineal.integrations.peft").adapt
     models = []
@@ -118,4 +118,7 @@ def test_adapted_lora_layers_train_alike_behind_fused_norms(tokens, device):
         config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
         models.append(adapt(peft.get_peft_model(model, config, autocast_adapter_dtype=False)))
     assert set(lineal.explain(models[0]).norms.values()) == {None}
+    found = {name.split(".")[-2]: note for name, note in notes(models[0]).items() if note}
+    assert found["k_proj"] == "input quantized by input_layernorm"
+    assert found["down_proj"] == "down of a fused silu MLP"
     assert_alike(*(training_step(model, tokens) for model in models), exact=False)
