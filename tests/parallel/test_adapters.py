@@ -18,10 +18,13 @@ from parallel.blocks import (
     values,
     whole,
 )
+from parallel.routes import counting
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
 import lineal
+from lineal.nn import chain
+from lineal.parallel import schedule
 
 peft = pytest.importorskip("peft")
 WEIGHT_ONLY = lineal.Recipe("fp8-tensor", weight_only=True)
@@ -123,8 +126,6 @@ def test_a_second_adapter_and_one_on_a_replicated_layer_get_whole_gradients(size
 def language_model(me, folder):
     from tiny_model import tiny_model
 
-    from lineal.nn.source import Gated
-
     mesh, text = named_line(me), torch.randint(256, (2, 8))
     base = lineal.convert(tiny_model(num_attention_heads=4), "none")
     targets = ("q_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
@@ -142,11 +143,14 @@ def language_model(me, folder):
             return lineal.parallelize(model, mesh, sequence_parallel=sequence_parallel)
 
         for model in both_orders(me, lineal.fuse(copy.deepcopy(base)), shard, targets=targets):
-            with mock.patch.object(
-                Gated, "__init__", autospec=True, side_effect=Gated.__init__
-            ) as gates:
+            with (
+                counting(chain, "run") as chains,
+                counting(schedule, "gather_and_multiply") as sent,
+            ):
                 assert_agree(results(model), expected, 10 * EXACT)
-            assert gates.called
+            assert [len(call.args[1]) for call in chains.call_args_list].count(3) == 2
+            # For each of two blocks, attention and the MLP gather once in each direction.
+            assert sent.call_count == 8 * sequence_parallel
 
     model.save_pretrained(folder / str(me.rank), is_main_process=True)
     torch.distributed.barrier()

@@ -1,6 +1,7 @@
 """Frozen, calibrated and compiled models over several ranks."""
 
 import copy
+from functools import partial
 
 import pytest
 import ranks
@@ -25,6 +26,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.utils.checkpoint import checkpoint
 
 import lineal
 from lineal.nn import freezing
@@ -199,6 +201,20 @@ def whole_graph(me, kind):
 @pytest.mark.parametrize("kind", ["trainable", "frozen fused", "sparse", "frozen sparse"])
 def test_without_sequence_parallelism_a_model_compiles_as_one_graph(size, kind):
     ranks.run(whole_graph, size, kind)
+
+
+def recomputing_graph(me):
+    (eager, model), x = (lineal.parallelize(m, line(me), PLAN) for m in twins(Stack())), tokens()
+    model.call = partial(checkpoint, use_reentrant=False)
+    model.compile(backend="aot_eager", fullgraph=True)
+    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
+        assert_agree(step(model, x), step(eager, x), EXACT)
+    torch.compiler.reset()
+
+
+@ranks.at_sizes(2)
+def test_one_graph_takes_checkpointed_blocks_with_torchs_setting_for_hooks(size):
+    ranks.run(recomputing_graph, size)
 
 
 def learnt_activation(me):

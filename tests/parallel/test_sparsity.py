@@ -167,6 +167,15 @@ def reloaded(me, folder):
         assert_agree(step(fresh, x), expected, EXACT)
         assert held_bytes(fresh.blocks[0].up.weight) == held_bytes(model.blocks[0].up.weight)
 
+    frozen = sharded(lineal.freeze(lineal.convert(lineal.sparse.sparsify(dense, 16))), me)
+    dcp.save(frozen.state_dict(), checkpoint_id=folder / "frozen")
+    fresh = lineal.freeze(lineal.convert(lineal.sparse.sparsify(Stack(), 16)))
+    for each in (sharded(fresh, me), lineal.freeze(lineal.convert(model))):
+        state = each.state_dict()
+        dcp.load(state, checkpoint_id=folder / "frozen")
+        each.load_state_dict(state)
+        assert_agree(values(each), values(frozen), 0)
+
 
 @ranks.at_sizes(2)
 def test_a_sharded_sparse_state_brings_its_pattern_to_a_fresh_model(size, tmp_path):

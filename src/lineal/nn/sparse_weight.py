@@ -168,6 +168,8 @@ class PackedWeight(Tensor):
         written = [weight._blocks for weight in _written(func, args, kwargs)]
         if written and ops.is_direct(*written):
             ops.mark_written(*written)
+        if func is aten.copy_.default and _brings_codes(*args[:2]):
+            args = args[0], packed(args[1], args[0]._pattern(), args[0]._transposed)
         if _acts_on_blocks(func, args, kwargs):
             return _on_blocks(func, args, kwargs)
         if func.is_view and is_same_view(func, args, kwargs):
@@ -195,7 +197,10 @@ class _Window(Computed):
         return window
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.clone().__reduce_ex__(protocol)
+        return self._part_of(self._weight.unpacked()).__reduce_ex__(protocol)
+
+    def _part_of(self, matrix: Tensor) -> Tensor:
+        return matrix[tuple(slice(each.start, each.stop) for each in self._ranges)]
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -206,9 +211,8 @@ class _Window(Computed):
             ranges[args[1]] = ranges[args[1]][slice(*args[2:])]
         if func in (aten.slice.Tensor, aten.detach.default):
             return _Window(weight, ranges)
-        matrix = _matrix(weight, weight._blocks)
-        part = matrix[tuple(slice(each.start, each.stop) for each in ranges)]
-        result = func(part, *args[1:], **(kwargs or {}))
+        matrix = weight.unpacked()
+        result = func(args[0]._part_of(matrix), *args[1:], **(kwargs or {}))
         if func._schema.is_mutable:
             weight.copy_(matrix)
             return args[0]
@@ -332,6 +336,16 @@ def _acts_on_blocks(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         return _are_aligned(tree_leaves((args, kwargs)))
     lists = [arg for arg in args if isinstance(arg, list | tuple) and arg]
     return all(_are_aligned(operands) for operands in zip(*lists, strict=True))
+
+
+def _brings_codes(weight: Tensor, source: Tensor) -> bool:
+    """Whether `source` is a dense frozen weight, all of whose codes have a place in `weight`."""
+    if not (isinstance(weight, PackedWeight) and isinstance(source, StoredWeight)):
+        return False
+    is_alike = (weight.shape, weight._transposed) == (source.shape, source._transposed)
+    has_known_scales = source._scaling == getattr(weight._blocks, "_scaling", None)
+    matrix = source.T if source._transposed else source
+    return is_alike and has_known_scales and covers(weight._pattern(), matrix)
 
 
 def _is_norm(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:

@@ -65,7 +65,8 @@ def share_inputs(model: Model) -> Model:
     `lineal.parallelize` does this itself. Call it after torch's `parallelize_module`.
     """
     for module in model.modules():
-        if _columns(module) and _open not in module._forward_pre_hooks.values():
+        is_parent = base_of(module) is module and _columns(module)
+        if is_parent and _open not in module._forward_pre_hooks.values():
             module.register_forward_pre_hook(_open, with_kwargs=True)
             module.register_forward_hook(_close, always_call=True)
     return model
