@@ -344,7 +344,7 @@ def early_optimizer(me):
     model = Stack()
     optimizer = torch.optim.SGD(model.parameters())
     step(lineal.parallelize(model, line(me), PLAN), tokens())
-    with pytest.raises(RuntimeError, match="make it after parallelize"):
+    with pytest.raises(RuntimeError, match="new optimizer after parallelize"):
         optimizer.step()
 
 

@@ -22,6 +22,7 @@ from lineal.core.recipe import Recipe, as_recipe
 from lineal.model.conversion import convert
 from lineal.nn import freezing
 from lineal.nn.selection import NOTE, Globs, as_list
+from lineal.nn.state import quantized
 from lineal.nn.stored import frozen
 
 __all__ = ["LinealConfig"]
@@ -119,7 +120,7 @@ class LinealQuantizer(SavingQuantizer):
             layer.weight.requires_grad_(False)
             return tensor
         del layer.__dict__[NOTE]
-        return frozen(freezing.quantized(layer, tensor), tensor.dtype, layer._stores_transposed)
+        return frozen(quantized(layer, tensor), tensor.dtype, layer._stores_transposed)
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> Any:
         if self._faults:

@@ -11,7 +11,6 @@ from lineal.nn import stale, state
 from lineal.nn.functional import is_sharded
 from lineal.nn.linear import QuantizedLayer, held_by, weight_name
 from lineal.nn.sparse_weight import PackedWeight
-from lineal.nn.state import quantized as quantized
 from lineal.nn.stored import StoredWeight
 from lineal.nn.weight import InputRule
 

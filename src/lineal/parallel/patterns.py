@@ -15,16 +15,17 @@ from lineal import collectives
 from lineal.core.blocks import covers, mask_of, nonzero_blocks, pattern_on, require_block_fits
 from lineal.core.pattern import Pattern
 from lineal.core.versions import CheckpointError
+from lineal.nn import stale
 from lineal.nn.sparse_weight import PackedWeight, packed
 from lineal.nn.sparsity import make_dense
-from lineal.parallel.replicas import from_source, retire
+from lineal.parallel.replicas import from_source
 
 
 def unpack_in_place(layer: Any, source: int | None, mesh: Any) -> Tensor:
     """Give a sparse layer a dense `weight` again. Returns the mask that the rank `source` has."""
     blocks, pattern = layer.weight_blocks, layer._pattern
     weight = PackedWeight(blocks.detach(), pattern, layer._stores_transposed).unpacked()
-    retire(blocks)
+    stale.note_replaced(blocks, "parallelize")
     make_dense(layer, nn.Parameter(weight, blocks.requires_grad))
     return from_source(mask_of(pattern), source, mesh)
 

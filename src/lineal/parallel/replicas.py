@@ -12,16 +12,15 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Shard, distribute_tensor
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_leaves
 
 from lineal import collectives
+from lineal.nn import stale
 from lineal.nn.stored import StoredWeight
 from lineal.parallel import borders, parts
 from lineal.parallel.eager import in_graph
 from lineal.parallel.shards import span_of
 
-_REPLACED = "_lineal_sharded"
 _CHECKPOINT = "_gradient_checkpointing_func"
 """Later releases of transformers recompute a block through this, and so without its hooks."""
 
@@ -35,7 +34,7 @@ def distributed(
         values = _with_codes(values, mesh, placement, source)
     else:
         values = distribute_tensor(values, mesh, [placement], src_data_rank=source)
-    retire(parameter)
+    stale.note_replaced(parameter, "parallelize")
     return nn.Parameter(values, parameter.requires_grad)
 
 
@@ -65,27 +64,6 @@ def device_of(mesh: DeviceMesh) -> torch.device:
     if mesh.device_type == "cuda":
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device(mesh.device_type)
-
-
-def retire(parameter: Tensor) -> None:
-    """An optimizer that holds a replaced Parameter would train nothing, and say nothing."""
-    parameter.__dict__[_REPLACED], parameter.grad = True, None
-    _watch_optimizers()
-
-
-@functools.cache
-def _watch_optimizers() -> None:
-    def refuse_retired(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if torch.compiler.is_compiling():
-            return
-        for group in optimizer.param_groups:
-            if any(_REPLACED in p.__dict__ and p.grad is None for p in group["params"]):
-                raise RuntimeError(
-                    "this optimizer holds parameters from before the model was sharded; make it "
-                    "after parallelize"
-                )
-
-    register_optimizer_step_pre_hook(refuse_retired)
 
 
 def local(tensor: Tensor) -> Tensor:
