@@ -49,7 +49,7 @@ def whole_weight(weight: Any, layer: Any) -> Operand:
     """A layer's sharded matrix or kept blocks. Codes travel with a scale for each of them, so
     that it does not matter where the shards were cut."""
     shard, pattern = weight._local_tensor, _whole_pattern(layer, weight.device_mesh.device_type)
-    shard = shard.unpacked() if isinstance(shard, PackedWeight) else shard
+    shard = shard._unpacked() if isinstance(shard, PackedWeight) else shard
     is_turned = layer._stores_transposed and shard.dim() == 2
 
     def matrix(part: Tensor) -> Tensor:

@@ -87,7 +87,7 @@ def _mapped(weight: Any, change: Any, requires_grad: bool) -> nn.Parameter:
             local = inside(tensor._local_tensor)
             return type(tensor).from_local(local, tensor.device_mesh, tensor.placements, **layout)
         if isinstance(tensor, PackedWeight):
-            return tensor.like(change(tensor._blocks))
+            return tensor._like(change(tensor._blocks))
         return change(tensor)
 
     with torch.inference_mode(False), torch.no_grad():

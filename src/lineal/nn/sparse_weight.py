@@ -61,10 +61,10 @@ class PackedWeight(Tensor):
         weight._transposed = transposed
         return weight
 
-    def like(self, blocks: Tensor) -> "PackedWeight":
+    def _like(self, blocks: Tensor) -> "PackedWeight":
         return PackedWeight(blocks, self._pattern(), self._transposed)
 
-    def unpacked(self) -> Tensor:
+    def _unpacked(self) -> Tensor:
         """A dense copy without a gradient, which is frozen if the blocks are."""
         if isinstance(self._blocks, StoredWeight):
             return stored(dense_operand(self._blocks.operand), self.dtype, self._transposed)
@@ -121,7 +121,7 @@ class PackedWeight(Tensor):
         return _rebuild, (FORMAT_VERSION, *parts, *flags, self._transposed)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        twin = self.like(copy.deepcopy(self._blocks.detach()))
+        twin = self._like(copy.deepcopy(self._blocks.detach()))
         return as_leaf(twin, self.requires_grad, isinstance(self, torch.nn.Parameter))
 
     def __get_tensor_shard__(self, _: Any) -> Tensor:
@@ -130,7 +130,7 @@ class PackedWeight(Tensor):
 
     def new_zeros(self, size: Any, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
         """FSDP2 makes the room for a dense shard with this, in which frozen blocks stay frozen."""
-        like: Any = self.unpacked() if is_called_by(_FSDP) else super()
+        like: Any = self._unpacked() if is_called_by(_FSDP) else super()
         return like.new_zeros(size, *args, **kwargs)
 
     def __tensor_flatten__(self) -> tuple[list[str], bool]:
@@ -173,9 +173,9 @@ class PackedWeight(Tensor):
         if _acts_on_blocks(func, args, kwargs):
             return _on_blocks(func, args, kwargs)
         if func.is_view and is_same_view(func, args, kwargs):
-            return args[0].like(args[0]._blocks)
+            return args[0]._like(args[0]._blocks)
         if func is aten.split.Tensor and is_called_by(_FSDP, depth=3):
-            return func(args[0].unpacked(), *args[1:], **kwargs)
+            return func(args[0]._unpacked(), *args[1:], **kwargs)
         if func.is_view:
             return lazy_view(func, args, kwargs, partial(_matrix, args[0], args[0]._blocks))
         if _is_norm(func, args, kwargs):
@@ -197,7 +197,7 @@ class _Window(Computed):
         return window
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._part_of(self._weight.unpacked()).__reduce_ex__(protocol)
+        return self._part_of(self._weight._unpacked()).__reduce_ex__(protocol)
 
     def _part_of(self, matrix: Tensor) -> Tensor:
         return matrix[tuple(slice(each.start, each.stop) for each in self._ranges)]
@@ -211,7 +211,7 @@ class _Window(Computed):
             ranges[args[1]] = ranges[args[1]][slice(*args[2:])]
         if func in (aten.slice.Tensor, aten.detach.default):
             return _Window(weight, ranges)
-        matrix = weight.unpacked()
+        matrix = weight._unpacked()
         result = func(args[0]._part_of(matrix), *args[1:], **(kwargs or {}))
         if func._schema.is_mutable:
             weight.copy_(matrix)
@@ -243,7 +243,7 @@ def packed(matrix: Tensor, pattern: Pattern, transposed: bool = False) -> Packed
     if isinstance(matrix, PackedWeight):
         if matrix.device == pattern.index.device and same_pattern(matrix._pattern(), pattern):
             return matrix
-        matrix = matrix.to_dense() if matrix.requires_grad else matrix.unpacked()
+        matrix = matrix.to_dense() if matrix.requires_grad else matrix._unpacked()
     pattern = pattern._replace(index=pattern.index.to(matrix.device))
     if isinstance(matrix, StoredWeight):
         blocks = stored(owned(sparse_operand(matrix.operand, pattern)), matrix.dtype)
@@ -380,9 +380,9 @@ def _on_blocks(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
                 weight._blocks.copy_(to_blocks(to_matrix(weight._blocks, pattern), pattern))
         return None if result is None else args[0]
     if isinstance(result, Tensor):
-        return _packed_in(args)[0].like(result)
+        return _packed_in(args)[0]._like(result)
     return [
-        source.like(part) if isinstance(source, PackedWeight) else part
+        source._like(part) if isinstance(source, PackedWeight) else part
         for part, source in zip(result, args[0], strict=True)
     ]
 

@@ -187,7 +187,7 @@ def _check_layers(model: nn.Module, roles: dict[str, str], mesh: DeviceMesh) -> 
             adapters.require_lora(name, module)
     for name, role in roles.items():
         layer, label = model.get_submodule(name), name or "the model"
-        _style(role, None, "auto").checked(label, layer, mesh)
+        _style(role, None, "auto")._checked(label, layer, mesh)
         if any(holders[id(parameter)] > 1 for parameter in layer.parameters()):
             raise ValueError(f"{label} is tied to another module; leave it out of the plan")
         parent = model.get_submodule(names[name].rpartition(".")[0])

@@ -24,7 +24,7 @@ from lineal.parallel.replicas import from_source
 def unpack_in_place(layer: Any, source: int | None, mesh: Any) -> Tensor:
     """Give a sparse layer a dense `weight` again. Returns the mask that the rank `source` has."""
     blocks, pattern = layer.weight_blocks, layer._pattern
-    weight = PackedWeight(blocks.detach(), pattern, layer._stores_transposed).unpacked()
+    weight = PackedWeight(blocks.detach(), pattern, layer._stores_transposed)._unpacked()
     stale.note_replaced(blocks, "parallelize")
     make_dense(layer, nn.Parameter(weight, blocks.requires_grad))
     return from_source(mask_of(pattern), source, mesh)

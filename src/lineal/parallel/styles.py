@@ -35,7 +35,7 @@ class Style(ParallelStyle):
         self._sequence_dim, self._whole_features = sequence_dim, whole_features
         self._transport = transport
 
-    def checked(self, name: str, layer: Any, mesh: DeviceMesh) -> Sharding:
+    def _checked(self, name: str, layer: Any, mesh: DeviceMesh) -> Sharding:
         """How `layer` will be cut. It raises if it cannot be, and changes nothing."""
         require_line(mesh)
         is_transposed = conv1d_base(type(layer)) is not None
@@ -61,7 +61,7 @@ class Style(ParallelStyle):
         return sharding
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
-        sharding, source = self.checked("the module", module, device_mesh), self.src_data_rank
+        sharding, source = self._checked("the module", module, device_mesh), self.src_data_rank
         if self._sequence_dim is not None:
             transport_for(device_mesh.get_group(), sharding.device, self._transport)
         layer = make_quantized(module)
