@@ -14,18 +14,17 @@ LONG_ROW = 32 * CACHE_LINE
 """Bytes. Rows this long start on cache lines, which then costs them at most 1/32."""
 
 
+def as_received(scaling: Scaling) -> Scaling:
+    """A scale for a whole tensor is repeated on each row, so every shard keeps its own."""
+    return SCALINGS["row"] if scaling != UNSCALED and scaling.rows == WHOLE else scaling
+
+
 class Layout(NamedTuple):
     """Rows of `columns` values, quantized by `scaling` or else held as `dtype`."""
 
     columns: int
     scaling: Scaling
     dtype: torch.dtype
-
-    @property
-    def received_scaling(self) -> Scaling:
-        """A scale for a whole tensor is repeated on each row, so every shard keeps its own."""
-        is_whole = self.scaling != UNSCALED and self.scaling.rows == WHOLE
-        return SCALINGS["row"] if is_whole else self.scaling
 
     @property
     def pitch(self) -> int:
@@ -43,7 +42,7 @@ class Layout(NamedTuple):
             return plain(message.view(self.dtype)[:, : self.columns])
         span, size = self._scale_bytes(), self.scaling.scale_dtype.itemsize
         scale = message.view(self.scaling.scale_dtype)[:, span.start // size : span.stop // size]
-        return Operand(message.view(E4M3)[:, : self.columns], scale, self.received_scaling)
+        return Operand(message.view(E4M3)[:, : self.columns], scale, as_received(self.scaling))
 
     def write(self, message: Tensor, matrix: Tensor) -> None:
         destination, source = self.operand(message), ops.quantize_one(matrix, self.scaling)

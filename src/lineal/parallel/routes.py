@@ -10,11 +10,11 @@ from torch import Tensor
 
 from lineal import ops
 from lineal.core.formats import UNSCALED, Scaling
-from lineal.core.operand import Operand, present
+from lineal.core.operand import Operand, plain, present
 from lineal.nn.source import Source
 from lineal.nn.stage import Products, Route, Stage
 from lineal.parallel import schedule
-from lineal.parallel.message import Layout
+from lineal.parallel.message import Layout, as_received
 from lineal.parallel.shards import Shards
 from lineal.parallel.transport import Transport
 
@@ -25,6 +25,15 @@ class _Exchange(Route):
 
     def _gathered(self, matrix: Tensor, layout: Layout) -> Operand:
         return layout.operand(schedule.gather(self.transport, matrix, self.shards.rows, layout))
+
+    def _multiplied(
+        self, matrix: Tensor, layout: Layout, factor: Operand, bias: Tensor | None, accumulate: str
+    ) -> tuple[Tensor, Operand]:
+        """The product of all ranks' rows with `factor.T`, and those rows as they arrived."""
+        message, product = schedule.gather_and_multiply(
+            self.transport, matrix, self.shards.rows, layout, factor, bias, accumulate
+        )
+        return product, layout.operand(message)
 
     def _whole(self, matrix: Tensor) -> Tensor:
         """All ranks' rows, unquantized."""
@@ -62,16 +71,9 @@ class Gather(_Exchange):
         for weight in stage.weights:
             factor = weight.rowwise(stage.dtype)
             if layout not in self._received:
-                message, y = schedule.gather_and_multiply(
-                    self.transport,
-                    matrix,
-                    self.shards.rows,
-                    layout,
-                    factor,
-                    weight.bias,
-                    accumulate,
+                y, self._received[layout] = self._multiplied(
+                    matrix, layout, factor, weight.bias, accumulate
                 )
-                self._received[layout] = layout.operand(message)
             else:
                 y = ops.matmul_nt(
                     self._received[layout], factor, weight.bias, stage.dtype, accumulate
@@ -116,15 +118,12 @@ class _GatherInBackward(_Exchange):
         return Products(None, columns, x_columns, tokens)
 
     def _columns(self, stage: Stage, x: Source, kept: Operand | None) -> Operand:
+        """`kept` is the message, unless a weight has its own rule for its input."""
         if kept is None:
-            return ops.transpose(
-                Operand(self._whole(x.values()[0].to(stage.dtype)), None, UNSCALED)
-            )
+            return ops.transpose(plain(self._whole(x.values()[0].to(stage.dtype))))
         if any(weight.form.rule is not None for weight in stage.weights):
             return kept
-        return ops.transpose(
-            kept._replace(scaling=Layout(0, kept.scaling, stage.dtype).received_scaling)
-        )
+        return ops.transpose(kept._replace(scaling=as_received(kept.scaling)))
 
     def scatter(self) -> Tensor | None:
         products, self._products, self._x_columns = self._products, [], {}
@@ -184,10 +183,7 @@ class Scatter(_Exchange):
         dx = received = None
         if stage.dx is not None:
             turned = stage.weights[0].columnwise(stage.dtype)
-            message, dx = schedule.gather_and_multiply(
-                self.transport, local, rows, layout, turned, None, stage.accumulate
-            )
-            received = layout.operand(message)
+            dx, received = self._multiplied(local, layout, turned, None, stage.accumulate)
         if not stage.needs_dw:
             return Products(dx, [], None, sum(rows))
         if not stage.quantizes_dw and stage.scaling != UNSCALED:

@@ -14,7 +14,7 @@ from lineal import kernels, ops
 from lineal.core.formats import Scaling
 from lineal.core.operand import Operand
 from lineal.parallel import signalled
-from lineal.parallel.message import Layout
+from lineal.parallel.message import Layout, as_received
 from lineal.parallel.transport import Transport
 
 
@@ -60,7 +60,7 @@ def gather_and_multiply(
 
 def feeds_kernel(transport: Transport, layout: Layout, weight: Scaling, accumulate: str) -> bool:
     """Whether signals can feed one kernel. The peers see no difference, so it needs no vote."""
-    scalings = (layout.received_scaling, weight)
+    scalings = (as_received(layout.scaling), weight)
     return transport.has_signals and kernels.overlaps_signals(
         scalings, accumulate, layout.dtype, transport.device
     )

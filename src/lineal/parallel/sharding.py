@@ -149,12 +149,11 @@ class Sharding(NamedTuple):
     def _overlapped(
         self, layer: QuantizedLayer, x: Tensor, weights: list[Weight], activation: str | None
     ) -> Tensor:
-        group, recipe = self.mesh.get_group(), layer.recipe
-        how = self.sequence_dim, group, recipe, None, self.transport
+        how: Any = self.sequence_dim, self.mesh.get_group(), layer.recipe, None, self.transport
         if self.kind == "row":
-            return functional.scatter(x, weights[0], "sum", *how)  # type: ignore[arg-type]
+            return functional.scatter(x, weights[0], "sum", *how)
         key = (*how, input_scaling(weights[:2]), chain.autocast_dtype(x))
-        gathered = sharing.shared(layer, x, key, lambda x: functional.gather(x, *how))  # type: ignore[arg-type]
+        gathered = sharing.shared(layer, x, key, lambda x: functional.gather(x, *how))
         return gathered.project(weights, activation)
 
     def _with_local_adapter(self, weight: Weight) -> Weight:
