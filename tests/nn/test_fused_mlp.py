@@ -19,8 +19,6 @@ from fusion_support import (
     step,
     twins,
 )
-from lineal.nn import freezing
-from lineal.nn.weight import InputRule
 from support import (
     BF16,
     FORMATS,
@@ -37,6 +35,8 @@ from torch.utils.checkpoint import checkpoint
 
 import lineal
 from lineal import Recipe
+from lineal.nn import freezing
+from lineal.nn.weight import InputRule
 
 frozen_or_not = pytest.mark.parametrize("frozen", [False, True], ids=["trainable", "frozen"])
 
@@ -200,7 +200,9 @@ def make_sparse(mlp, name="down"):
 
 
 def calibrate(mlp, name="up"):
-    freezing.calibrate(lineal.freeze(mlp).get_submodule(name), InputRule("row", amax_limit=1.0), None)
+    freezing.calibrate(
+        lineal.freeze(mlp).get_submodule(name), InputRule("row", amax_limit=1.0), None
+    )
 
 
 def replace_forward(mlp):

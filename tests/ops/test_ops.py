@@ -71,7 +71,11 @@ def test_every_fake_describes_its_operator_s_results(name, flat, device):
         on_meta = tree_map_only(torch.Tensor, lambda x: x.to("meta"), arguments)
         results = (tree_leaves(operator(*each)) for each in (arguments, on_meta))
         for real, fake in zip(*results, strict=True):
-            assert (real.shape, real.stride(), real.dtype) == (fake.shape, fake.stride(), fake.dtype)
+            assert (real.shape, real.stride(), real.dtype) == (
+                fake.shape,
+                fake.stride(),
+                fake.dtype,
+            )
 
 
 @pytest.mark.parametrize("name", ["row", "tensor", "1x128", "mx-rebased"])

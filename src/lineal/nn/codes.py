@@ -1,7 +1,7 @@
 """FP8 codes and their scales in the shape of one tensor: reading, cutting and writing them."""
 
 import sys
-from typing import Any, Self
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,8 @@ from lineal.core.formats import E4M3, SCALINGS, Scaling
 from lineal.core.operand import Operand, empty_matrix, empty_operand, scale_of
 from lineal.core.pattern import Pattern
 from lineal.nn.read_only import Computed
+
+Kind = TypeVar("Kind", bound="Codes")
 
 ROUNDED_AWAY = (
     "{} would change a frozen weight by amounts that FP8 rounds away; call lineal.unfreeze(model) "
@@ -42,7 +44,9 @@ class Codes(Computed):
     _remembered: tuple[Tensor, Tensor] | None = None
 
     @classmethod
-    def wrap(cls, operand: Operand, shape: Any, dtype: torch.dtype, transposed: bool) -> Self:
+    def wrap(
+        cls: type[Kind], operand: Operand, shape: Any, dtype: torch.dtype, transposed: bool
+    ) -> Kind:
         data, _, scaling, pattern = operand
         with torch.inference_mode(False):
             weight = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=data.device)
@@ -73,7 +77,7 @@ class Codes(Computed):
         values = self.clone() if is_called_by("torch.distributed.tensor") else self
         return Tensor.contiguous(values, *args, **kwargs)
 
-    def like(self, operand: Operand, dtype: torch.dtype | None = None) -> Self:
+    def like(self: Kind, operand: Operand, dtype: torch.dtype | None = None) -> Kind:
         """Other codes in this tensor's form."""
         shape = tuple(operand.data.shape)[:: -1 if self._transposed else 1]
         if len(shape) < self.dim():
@@ -82,10 +86,10 @@ class Codes(Computed):
         weight._gathered_scaling = self._gathered_scaling
         return weight
 
-    def copied(self, device: Any = None, dtype: torch.dtype | None = None) -> Self:
+    def copied(self: Kind, device: Any = None, dtype: torch.dtype | None = None) -> Kind:
         return self.like(owned(self.operand, device), dtype)
 
-    def cut(self, dim: int, start: int, stop: int) -> Self:
+    def cut(self: Kind, dim: int, start: int, stop: int) -> Kind:
         """A range of the tensor, with the same values."""
         operand, axis, height = self.operand, dim ^ self._transposed, 1
         if self.dim() == 3:
