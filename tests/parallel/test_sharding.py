@@ -217,21 +217,29 @@ def test_one_graph_takes_checkpointed_blocks_with_torchs_setting_for_hooks(size)
     ranks.run(recomputing_graph, size)
 
 
-def learnt_activation(me):
-    def pair():
-        return nn.Sequential(nn.Linear(64, 96), nn.PReLU(), nn.Linear(96, 64), nn.LayerNorm(64))
+class Pair(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(64, 96), nn.PReLU(), nn.Linear(96, 64), nn.LayerNorm(64))
+        nn.init.normal_(self[3].weight)
 
-    (plain, model), x, plan = twins(pair()), tokens(), {"0": "column", "2": "row"}
-    nn.init.normal_(plain[3].weight)
-    model.load_state_dict(plain.state_dict())
+    def forward(self, x):
+        for module in self:
+            x = module(x)
+        return x
+
+
+def learnt_activation(me):
+    (plain, model), x, plan = twins(Pair()), tokens(), {"0": "column", "2": "row"}
     lineal.parallelize(model, line(me), plan).compile(backend="aot_eager", fullgraph=True)
     assert_agree(step(model, x), step(plain, x), 100 * EXACT)
 
-    model = pair()
-    model[0].requires_grad_(False)
-    lineal.parallelize(model, line(me), plan).compile(backend="aot_eager", fullgraph=True)
-    with pytest.raises(Exception, match="plan it as 'per-head'"):
-        model(x)
+    # Neither a frozen layer nor another graph shows autograd where the features come from.
+    hidden, apart = (lineal.parallelize(Pair(), line(me), plan) for _ in range(2))
+    hidden[0].requires_grad_(False)
+    for model, part in ((hidden, hidden), (apart, apart[0])):
+        part.compile(backend="aot_eager", fullgraph=True)
+        with pytest.raises(Exception, match="plan it as 'per-head'"):
+            model(x)
     torch.compiler.reset()
 
 

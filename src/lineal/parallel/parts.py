@@ -17,7 +17,9 @@ _PART = "_lineal_part"
 
 
 class _Position(threading.local):
-    is_between = False
+    def __init__(self) -> None:
+        # A graph of torch 2.11 loses its writes to a thread-local object's own attributes.
+        self.now = {"is_between": False}
 
 
 _position = _Position()
@@ -25,17 +27,17 @@ _position = _Position()
 
 def begin(y: Tensor) -> Tensor:
     """`y` is a column layer's output."""
-    _position.is_between = True
+    _position.now["is_between"] = True
     return mark(y)
 
 
 def end(*_: Any) -> None:
-    _position.is_between = False
+    _position.now["is_between"] = False
 
 
 def is_between() -> bool:
     """Whether a column layer has run and no row layer since. Recomputation has its own order."""
-    return _position.is_between and not _is_in_backward()
+    return _position.now["is_between"] and not _is_in_backward()
 
 
 @in_graph
