@@ -28,8 +28,6 @@ SPARSE, PARALLEL, OVERLAPPED, FSDP, LORA, FUSED, COMPILED = OTHERS = (
 PLAN = {"*.[qkv]": "column", "*.o": "row", "*.gate": "column", "*.up": "column", "*.down": "row"}
 BEFORE_FSDP = ("frozen", "calibrated", SPARSE, PARALLEL, OVERLAPPED, LORA)
 """They replace or add Parameters, and `fully_shard` manages those that it was given."""
-BREAKS_THE_GRAPH = (OVERLAPPED, FSDP)
-"""Its exchanges run between graphs, so that they can overlap."""
 
 
 def pairs():
@@ -50,7 +48,7 @@ def cell(pair):
     if pair not in pairs():
         return ""
     if COMPILED in pair:
-        return "between graphs" if pair[0] in BREAKS_THE_GRAPH else "`fullgraph`"
+        return "between graphs" if OVERLAPPED in pair else "`fullgraph`"
     return "any order" if len(orders(pair)) == 2 else "FSDP2 last"
 
 
@@ -119,7 +117,7 @@ def step(model, function, x):
     y.square().sum().backward()
     found = {"y": y.detach(), "dx": x.grad}
     for name, parameter in model.named_parameters():
-        gradient = parameter.grad
+        name, gradient = name.replace("._orig_mod", ""), parameter.grad
         if name.endswith("weight_blocks") and gradient is not None:
             name = name.removesuffix("_blocks")
         if gradient is not None:
@@ -165,8 +163,11 @@ def check(order):
     function = model
     if COMPILED in order:
         torch.compiler.reset()
-        is_whole = order[0] not in BREAKS_THE_GRAPH
-        function = torch.compile(model, backend="aot_eager", fullgraph=is_whole)
+        options = {"backend": "aot_eager", "fullgraph": OVERLAPPED not in order}
+        if FSDP in order:  # Its own hooks run outside any graph.
+            model[0] = torch.compile(model[0], **options)
+        else:
+            function = torch.compile(model, **options)
     exact = with_lora(plain_model()) if LORA in order else plain_model()
     for layer in exact.modules():
         if isinstance(layer, nn.Linear) and is_frozen and 4 not in layer.weight.shape:

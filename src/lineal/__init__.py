@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from lineal import collectives, parallel
     from lineal.parallel.models import parallelize
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Linear",

@@ -221,7 +221,7 @@ def test_calls_work_from_new_threads_and_from_several_at_once(device):
 
 
 class TestOnHopper:
-    """The kernels' own host code on CPU tensors, compiled offline, with a driver that takes notes."""
+    """The kernels' host code on CPU tensors, compiled offline, with a driver that takes notes."""
 
     @pytest.fixture
     def cuda(self, device, monkeypatch):

@@ -155,7 +155,7 @@ class _Function(torch.autograd.Function):
 
 def unchecked_apply(function: type) -> Callable[..., Tensor]:
     """A Function's `apply` without its checks for functorch, for calls that nothing watches."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[arg-type]
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 _apply = unchecked_apply(_Function)

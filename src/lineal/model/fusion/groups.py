@@ -94,7 +94,9 @@ def members(parent: nn.Module, groups: tuple[Group, ...]) -> dict[nn.Module, Sha
     found: dict[nn.Module, SharedInput] = {}
     for group in groups:
         layers = group.layers(parent)
-        for layer in () if isinstance(layers, str) else layers:
+        if isinstance(layers, str):
+            continue
+        for layer in layers:
             if taker_obstacle(layer) is None:
                 shared = SharedInput(len(layers), scaling_of(layer), _trains(base_of(layer)))
                 found |= dict.fromkeys(layers, shared)

@@ -116,7 +116,7 @@ def _contenders(model: Any) -> dict[str, nn.Module]:
         ADAPTED: adapted,
         "lineal fp8": frozen,
         "lineal fp8, adapt": integration.adapt(deepcopy(frozen)),
-        "lineal fp8, adapt, fused norms": fused,
+        "lineal fp8, adapt, fused": fused,
     }
 
 
