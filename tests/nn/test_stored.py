@@ -2,6 +2,7 @@
 
 import copy
 import io
+from contextlib import nullcontext
 
 import pytest
 import ranks
@@ -126,11 +127,21 @@ def replicate(me):
     for kind in KINDS:
         for format in ("fp8", "mxfp8"):
             first, model = build(kind, format), build(kind, format, seed=me.rank)
-            wrapped = DistributedDataParallel(model, broadcast_buffers=kind == "sparse")
+            wrapped = DistributedDataParallel(model, broadcast_buffers=format == "fp8")
             for _ in range(2):
                 got = training_step(wrapped, inputs(), model.parameters())
                 assert_same_results(got, training_step(first, inputs(), first.parameters()))
             assert sum(buffer.nbytes for buffer in model.buffers()) < 1000
+    for frozen in (False, True):
+        # A layer without a bias fills a bucket alone, which DDP then takes as a view.
+        first, layer = (build("sparse", seed=seed, frozen=frozen)[0] for seed in (0, me.rank))
+        first.bias = layer.bias = None
+        DistributedDataParallel(nn.ModuleList([layer, nn.Linear(1, 1)]), broadcast_buffers=False)
+        assert_computes_like(layer, first)
+    layer = plain("sparse")[0]
+    layer.weight.data[: 32 * me.rank] = 0
+    with pytest.raises(ValueError, match="first rank") if me.rank > 0 else nullcontext():
+        DistributedDataParallel(lineal.sparse.sparsify(layer, 32), init_sync=False)
 
 
 @ranks.sharing(2)

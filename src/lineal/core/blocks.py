@@ -1,11 +1,13 @@
 """Between a matrix and its kept blocks: block sizes, masks and patterns."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from lineal.core.formats import E4M3, E8M0
-from lineal.core.operand import Operand, scale_of
+from lineal.core.operand import Operand
 from lineal.core.pattern import BLOCK_SIZES, Pattern, pattern_of
 from lineal.core.recipe import Recipe, weight_scaling
 
@@ -43,8 +45,7 @@ def pattern_on(
 ) -> Pattern:
     """Indexed on the host, which takes one synchronisation where the device takes several."""
     with torch.inference_mode(False):
-        pattern = pattern_of(mask.cpu(), (shape[0], shape[1]), block)
-        return pattern._replace(index=pattern.index.to(device))
+        return pattern_of(mask.cpu(), (shape[0], shape[1]), block).to(device)
 
 
 def mask_of(pattern: Pattern) -> Tensor:
@@ -61,7 +62,7 @@ def covers(pattern: Pattern, matrix: Tensor) -> bool:
 
 
 def same_pattern(a: Pattern, b: Pattern) -> bool:
-    return a[1:] == b[1:] and (a.index is b.index or torch.equal(a.index, b.index))
+    return a[1:] == b[1:] and (a.index is b.index or a.index.equal(b.index.to(a.index.device)))
 
 
 def block_grid(matrix: Tensor, block: tuple[int, int]) -> Tensor:
@@ -90,27 +91,16 @@ def to_blocks(matrix: Tensor, pattern: Pattern) -> Tensor:
 
 def dense_operand(operand: Operand) -> Operand:
     """The same values and scales without a pattern."""
-    data, scale, scaling, pattern = operand
-    if pattern is None:
+    if operand.pattern is None:
         return operand
-    if scale is None:
-        return Operand(to_matrix(data, pattern), None, scaling)
-    if scaling.power_of_two:
-        scale = to_matrix(scale.view(torch.uint8), _scale_pattern(pattern, scaling.columns))
-        scale = scale.view(E8M0)
-    return Operand(to_matrix(data.view(torch.uint8), pattern).view(E4M3), scale, scaling)
+    return Operand(*_rearranged(operand, to_matrix, operand.pattern), operand.scaling)
 
 
 def sparse_operand(operand: Operand, pattern: Pattern | None) -> Operand:
-    """The kept blocks of a quantized dense operand."""
+    """The kept blocks of a dense operand."""
     if pattern is None:
         return operand
-    scale, scaling = scale_of(operand), operand.scaling
-    if scaling.power_of_two:
-        scale = to_blocks(scale.view(torch.uint8), _scale_pattern(pattern, scaling.columns))
-        scale = scale.view(E8M0)
-    data = to_blocks(operand.data.view(torch.uint8), pattern).view(E4M3)
-    return Operand(data, scale, scaling, pattern)
+    return Operand(*_rearranged(operand, to_blocks, pattern), operand.scaling, pattern)
 
 
 def describe(pattern: Pattern) -> str:
@@ -118,7 +108,15 @@ def describe(pattern: Pattern) -> str:
     return f"{pattern.kept} of {down * across} blocks of {pattern.block[0]}x{pattern.block[1]}"
 
 
-def _scale_pattern(pattern: Pattern, span: int) -> Pattern:
-    """The same pattern over the matrix that has one scale for `span` columns."""
-    (rows, columns), (height, width) = pattern.shape, pattern.block
-    return pattern._replace(shape=(rows, -(-columns // span)), block=(height, width // span))
+def _rearranged(
+    operand: Operand, move: Callable[[Tensor, Pattern], Tensor], pattern: Pattern
+) -> tuple[Tensor, Tensor | None]:
+    """The data and the scales. Only MXFP8's lie by block, one for each `span` columns."""
+    data, scale, scaling, _ = operand
+    if scale is None:
+        return move(data, pattern), None
+    if scaling.power_of_two:
+        (rows, columns), (height, width), span = pattern.shape, pattern.block, scaling.columns
+        narrow = pattern._replace(shape=(rows, -(-columns // span)), block=(height, width // span))
+        scale = move(scale.view(torch.uint8), narrow).view(E8M0)
+    return move(data.view(torch.uint8), pattern).view(E4M3), scale

@@ -49,6 +49,9 @@ class Pattern(NamedTuple):
         """Where this side's arrays begin in `index`."""
         return 4 * self.kept + 2 * self.grid[1] + 1 if self.transposed else 2 * self.kept
 
+    def to(self, device: torch.device | str) -> "Pattern":
+        return self if self.index.device == device else self._replace(index=self.index.to(device))
+
     def arrays(self) -> "PatternArrays":
         down, kept = self.grid[0], self.kept
         rows, walk, columns = self.index.narrow(0, 0, 3 * kept).split([kept] * 3)

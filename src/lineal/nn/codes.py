@@ -1,6 +1,5 @@
 """FP8 codes and their scales in the shape of one tensor: reading, cutting and writing them."""
 
-import sys
 from typing import Any, TypeVar
 
 import torch
@@ -12,7 +11,8 @@ from lineal.core.blocks import same_pattern, sparse_operand
 from lineal.core.formats import E4M3, SCALINGS, Scaling
 from lineal.core.operand import Operand, empty_matrix, empty_operand, scale_of
 from lineal.core.pattern import Pattern
-from lineal.nn.read_only import Computed
+from lineal.nn.callers import is_called_by
+from lineal.nn.computed import Computed
 
 Kind = TypeVar("Kind", bound="Codes")
 
@@ -21,6 +21,9 @@ ROUNDED_AWAY = (
     "first, or give it whole new values with copy_. To merge LoRA adapters, call "
     "lineal.integrations.peft.adapt(model) first"
 )
+aten = torch.ops.aten
+_OVERWRITES = (aten.copy_, aten.fill_, aten.zero_, aten.normal_, aten.uniform_, aten._foreach_copy_)
+"""They bring new values, as a collective does. Any other write must lose nothing by rounding."""
 
 
 class Codes(Computed):
@@ -48,8 +51,7 @@ class Codes(Computed):
         cls: type[Kind], operand: Operand, shape: Any, dtype: torch.dtype, transposed: bool
     ) -> Kind:
         data, _, scaling, pattern = operand
-        with torch.inference_mode(False):
-            weight = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=data.device)
+        weight = cls._shell(dtype, data.device, shape)
         weight._data, weight._scale, weight._scaling = data, scale_of(operand), scaling
         weight._index = None if pattern is None else pattern.index
         weight._geometry = None if pattern is None else (pattern.shape, pattern.block)
@@ -71,6 +73,13 @@ class Codes(Computed):
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         values = _values_of(self.operand, dtype or self.dtype)
         return values.T.contiguous() if self._transposed else values.view(self.shape)
+
+    _read = dequantize
+
+    def _alias(self) -> Tensor:
+        alias = self.like(self.operand)
+        alias._place, alias._borrows_scales = self._place or (self, ()), self._borrows_scales
+        return alias
 
     def contiguous(self, *args: Any, **kwargs: Any) -> Tensor:
         """DTensor scatters the result, by a collective that reads memory without an operator."""
@@ -110,37 +119,33 @@ class Codes(Computed):
             return False
         if ours.pattern is None:
             theirs = pieces.stacked(theirs)
-        elif theirs.pattern is None or not same_pattern(
-            ours.pattern, theirs.pattern._replace(index=theirs.pattern.index.to(self.device))
-        ):
+        elif theirs.pattern is None or not same_pattern(ours.pattern, theirs.pattern):
             return False
         if theirs.scaling != ours.scaling:
             theirs = sparse_operand(pieces.join([theirs], 0, ours.scaling), theirs.pattern)
         self._set_codes(theirs.data, scale_of(theirs))
         return True
 
-    def write(self, values: Tensor, exact_for: object = None) -> None:
-        """Quantize `values` in place. Unchanged ones keep their codes, whoever chose the scales.
-
-        `exact_for` is the operator that made them, if it must lose nothing by the rounding.
-        """
+    def _write(self, values: Tensor, func: Any = aten.copy_.default) -> None:
+        """Quantize `values` in place. Unchanged ones keep their codes, whoever chose the scales."""
         if self.is_meta or self.numel() == 0:
             return
         values, operand = values.detach().to(self.device), self.operand
         if self._borrows_scales:
-            return self.write_range(values, exact_for)
+            return self.write_range(values, func)
         matrix = values.T if self._transposed else values.reshape(operand.data.shape)
         new = _quantized_like(operand, matrix)
         is_same = (_values_of(operand, matrix.dtype) == matrix).all()
-        if exact_for and not (is_same or torch.equal(_values_of(new, matrix.dtype), matrix)):
-            raise RuntimeError(ROUNDED_AWAY.format(exact_for))
+        is_new = func.overloadpacket in _OVERWRITES or func.namespace == "c10d"
+        if not (is_new or is_same or torch.equal(_values_of(new, matrix.dtype), matrix)):
+            raise RuntimeError(ROUNDED_AWAY.format(func))
         data, scale = (
             torch.where(is_same, as_bytes(old), as_bytes(fresh)).view(old.dtype)
             for old, fresh in ((self._data, new.data), (self._scale, scale_of(new)))
         )
         return self._set_codes(data, scale)
 
-    def write_range(self, values: Tensor, exact_for: object = None) -> None:
+    def write_range(self, values: Tensor, func: Any = aten.copy_.default) -> None:
         """A checkpoint arrives in ranges that share scales. The tensor of the `state_dict`
         remembers them unrounded, so that each value is rounded once."""
         whole, ranges = self._place or (self, ())
@@ -148,7 +153,7 @@ class Codes(Computed):
         for where in ranges:
             part = part.narrow(*where)
         part.copy_(values)
-        whole.write(exact, exact_for)
+        whole._write(exact, func)
         rounded = whole.dequantize()
         is_needed = whole.spans_ranks or not torch.equal(exact, rounded)
         if not isinstance(whole, nn.Parameter):
@@ -162,15 +167,10 @@ class Codes(Computed):
         return torch.where(values == rounded, exact, values)
 
     def _set_codes(self, data: Tensor, scale: Tensor) -> None:
-        self._data.__dict__.pop(AWAITS_PATTERN, None)
         self._data.copy_(data)
         self._scale.copy_(scale)
         # Down here a write counts no version, by which autograd notices it.
         ops.mark_written(self._data, self._scale)
-
-
-AWAITS_PATTERN = "awaits_pattern"
-"""The attribute of a weight's codes that keeps values whose pattern is yet to come."""
 
 
 def _values_of(operand: Operand, dtype: torch.dtype) -> Tensor:
@@ -199,26 +199,17 @@ def owned(operand: Operand, device: Any = None) -> Operand:
             room = empty_matrix(data.shape[0], data.shape[1], E4M3, device)
         else:
             room = torch.empty(data.shape, dtype=E4M3, device=device)
-            pattern = pattern._replace(index=index_on(device, pattern.index))
+            pattern = own_pattern(device, pattern)
         scale = scale_of(operand).to(device, copy=True, memory_format=torch.contiguous_format)
         return Operand(room.copy_(data), scale, scaling, pattern)
 
 
-def index_on(device: torch.device, index: Tensor) -> Tensor:
-    """A copy of a pattern's index. Kernels trust it, so the host stands in for the meta device."""
-    return index.to("cpu" if device.type == "meta" and not index.is_meta else device, copy=True)
+def own_pattern(device: torch.device, pattern: Pattern) -> Pattern:
+    """A copy. Kernels trust its index, so the host stands in for the meta device."""
+    place = "cpu" if device.type == "meta" and not pattern.index.is_meta else device
+    return pattern._replace(index=pattern.index.to(place, copy=True))
 
 
 def as_bytes(part: Tensor) -> Tensor:
     """Not every operator takes 8-bit floats."""
     return part.view(torch.uint8) if part.itemsize == 1 else part
-
-
-def is_called_by(package: str | tuple[str, ...], depth: int = 1) -> bool:
-    """Whether one of the caller's `depth` nearest callers is in `package`."""
-    frame: Any = sys._getframe(1)
-    while depth and (frame := frame.f_back):
-        if frame.f_globals.get("__name__", "").startswith(package):
-            return True
-        depth -= 1
-    return False

@@ -10,9 +10,8 @@ from torch import Tensor
 from lineal.core import pieces
 from lineal.core.formats import E4M3, WHOLE
 from lineal.core.operand import Operand, scale_of
-from lineal.nn.codes import Codes, is_called_by
-
-_FSDP = "torch.distributed.fsdp"
+from lineal.nn.callers import FSDP, is_called_by
+from lineal.nn.codes import Codes
 
 
 class _Whole(NamedTuple):
@@ -32,7 +31,7 @@ class Shardable(Codes):
     """FSDP2 makes a shard as `new_zeros(padded).narrow(...).copy_(chunk)`, and then gathers it."""
 
     def new_zeros(self, size: Any, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
-        if not is_called_by(_FSDP, depth=2):  # A packed weight passes the call on.
+        if not is_called_by(FSDP, depth=2):  # A packed weight passes the call on.
             return super().new_zeros(size, *args, **kwargs)
         if size[1:] != self.shape[1:]:
             raise ValueError(
@@ -52,7 +51,7 @@ class Shardable(Codes):
 
     def narrow(self, dim: int, start: Any, length: Any) -> Tensor:
         part: Any = super().narrow(dim, start, length)
-        if is_called_by(_FSDP):  # The rest is padding.
+        if is_called_by(FSDP):  # The rest is padding.
             part._place, part._borrows_scales = None, False
         return part
 
@@ -102,9 +101,7 @@ class Shardable(Codes):
         padded = Operand(data.flatten(0, 1), scale.flatten(0, 1), scaling)
         operand = pieces.cut(padded, 0, 0, math.prod(whole.shape[:-1]))
         if len(whole.shape) == 3:
-            pattern = whole.layer._pattern
-            pattern = pattern._replace(index=pattern.index.to(data.device))
-            return pieces.unstacked(operand, pattern, target)
+            return pieces.unstacked(operand, whole.layer._pattern.to(data.device), target)
         return operand if scaling == target else pieces.join([operand], 0, target)
 
     def _matrix_shape(self, shape: Any) -> tuple[int, int]:

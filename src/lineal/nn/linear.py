@@ -14,6 +14,7 @@ from lineal.core.recipe import Recipe, as_recipe
 from lineal.core.versions import PICKLE_VERSION, CheckpointError, require_known_version
 from lineal.nn import functional, sparsity, state
 from lineal.nn.cache import WeightCache
+from lineal.nn.callers import is_in_plain_save
 from lineal.nn.code_operators import keeping_codes
 from lineal.nn.shared_input import SharedInput, shared_by
 from lineal.nn.sparse_weight import is_packed, unpack
@@ -113,7 +114,7 @@ class QuantizedLayer(nn.Module):
         if self._sharding is not None:
             tensor, bias = self._sharding.local(self, tensor, bias)
         if pattern is not None:
-            pattern = sparsity.pattern_for_call(self, tensor, pattern)
+            pattern = pattern.to(tensor.device)  # Offloading moves the blocks alone.
         elif type(tensor) is not StoredWeight and is_packed(tensor):
             tensor, pattern = unpack(tensor, "weight")
         if rule is not None:
@@ -173,8 +174,9 @@ class QuantizedLayer(nn.Module):
         destination.update(entries)
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination.update(entries)
-        if entries:
-            sparsity.widen_for_plain_loaders(self, destination, prefix)
+        if entries and is_in_plain_save():
+            # Its from_pretrained would pass over the blocks, and leave the layer random.
+            sparsity.widen(self, destination, prefix)
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any

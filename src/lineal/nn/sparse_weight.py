@@ -26,18 +26,18 @@ from lineal.core.pattern import Pattern
 from lineal.core.recipe import as_recipe
 from lineal.core.versions import FORMAT_VERSION, CheckpointError, require_known_version
 from lineal.nn import bsr, chain
-from lineal.nn.codes import is_called_by, owned
-from lineal.nn.read_only import Computed, as_leaf, is_same_view, lazy_view, written_by
+from lineal.nn.callers import FSDP, is_called_by
+from lineal.nn.codes import owned
+from lineal.nn.computed import Computed, as_leaf, written_by
 from lineal.nn.stored import StoredWeight, stored
 from lineal.nn.weight import weight_of
 
 aten = torch.ops.aten
-_FSDP = "torch.distributed.fsdp"
 _HOOK_KEY = -1
 """torch numbers a tensor's hooks from 0."""
 
 
-class PackedWeight(Tensor):
+class PackedWeight(Computed):
     """What `pack` returns: an [N, K] tensor whose absent blocks are zero and take no memory.
 
     `F.linear` runs the sparse kernels, and the gradient is packed too. Elementwise operations in
@@ -52,11 +52,7 @@ class PackedWeight(Tensor):
 
     @staticmethod
     def __new__(cls, blocks: Tensor, pattern: Pattern, transposed: bool = False) -> "PackedWeight":
-        shape = pattern.shape[:: -1 if transposed else 1]
-        with torch.inference_mode(False):
-            weight = Tensor._make_wrapper_subclass(
-                cls, shape, dtype=blocks.dtype, device=blocks.device
-            )
+        weight = cls._shell(blocks.dtype, blocks.device, pattern.shape[:: -1 if transposed else 1])
         weight._blocks, weight._index = blocks, pattern.index.to(blocks.device)
         weight._transposed = transposed
         return weight
@@ -64,11 +60,26 @@ class PackedWeight(Tensor):
     def _like(self, blocks: Tensor) -> "PackedWeight":
         return PackedWeight(blocks, self._pattern(), self._transposed)
 
+    def _alias(self) -> Tensor:
+        return self._like(self._blocks)
+
+    def _read(self) -> Tensor:
+        return _matrix(self, self._blocks.detach())
+
+    def _write(self, values: Tensor, func: Any) -> None:
+        matrix, pattern = values.T if self._transposed else values, self._pattern()
+        if matrix.shape != pattern.shape or not covers(pattern, matrix):
+            raise ValueError(
+                f"{func} would write outside the kept blocks of a packed weight; apply it to "
+                "to_dense(), and pack the result"
+            )
+        self._blocks.copy_(to_blocks(matrix, pattern))
+
     def _unpacked(self) -> Tensor:
         """A dense copy without a gradient, which is frozen if the blocks are."""
         if isinstance(self._blocks, StoredWeight):
             return stored(dense_operand(self._blocks.operand), self.dtype, self._transposed)
-        return _matrix(self, self._blocks.detach())
+        return self._read()
 
     @property
     def block(self) -> tuple[int, int]:
@@ -130,8 +141,7 @@ class PackedWeight(Tensor):
 
     def new_zeros(self, size: Any, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
         """FSDP2 makes the room for a dense shard with this, in which frozen blocks stay frozen."""
-        like: Any = self._unpacked() if is_called_by(_FSDP) else super()
-        return like.new_zeros(size, *args, **kwargs)
+        return self._unpacked().new_zeros(size, *args, **kwargs)
 
     def __tensor_flatten__(self) -> tuple[list[str], bool]:
         return ["_blocks", "_index"], self._transposed
@@ -156,14 +166,8 @@ class PackedWeight(Tensor):
                 _prepare(func, args, kwargs)
             return func(*args, **kwargs)
 
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        # Inference mode hands over composite operators, such as `to`.
-        if func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
-            return func.decompose(*args, **kwargs)
+    @staticmethod
+    def _shortcut(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         # Down here a write counts no version, by which autograd and the weight cache notice it.
         written = [weight._blocks for weight in _written(func, args, kwargs)]
         if written and ops.is_direct(*written):
@@ -172,15 +176,11 @@ class PackedWeight(Tensor):
             args = args[0], packed(args[1], args[0]._pattern(), args[0]._transposed)
         if _acts_on_blocks(func, args, kwargs):
             return _on_blocks(func, args, kwargs)
-        if func.is_view and is_same_view(func, args, kwargs):
-            return args[0]._like(args[0]._blocks)
-        if func is aten.split.Tensor and is_called_by(_FSDP, depth=3):
+        if func is aten.split.Tensor and is_called_by(FSDP, depth=4):
             return func(args[0]._unpacked(), *args[1:], **kwargs)
-        if func.is_view:
-            return lazy_view(func, args, kwargs, partial(_matrix, args[0], args[0]._blocks))
         if _is_norm(func, args, kwargs):
-            return func(tree_map_only(cls, _kept_values, args[0]), *args[1:], **kwargs)
-        return _on_matrices(func, args, kwargs)
+            return func(tree_map_only(PackedWeight, _kept_values, args[0]), *args[1:], **kwargs)
+        return NotImplemented
 
 
 class _Window(Computed):
@@ -191,28 +191,28 @@ class _Window(Computed):
 
     @staticmethod
     def __new__(cls, weight: PackedWeight, ranges: list[range]) -> "_Window":
-        shape = [len(each) for each in ranges]
-        window = Tensor._make_wrapper_subclass(cls, shape, dtype=weight.dtype, device=weight.device)
-        window._weight, window._ranges = weight.detach(), ranges  # type: ignore[assignment]
+        window = cls._shell(weight.dtype, weight.device, [len(each) for each in ranges])
+        window._weight, window._ranges = weight.detach(), ranges
         return window
 
+    def _read(self) -> Tensor:
+        return self._part_of(self._weight._unpacked())
+
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._part_of(self._weight._unpacked()).__reduce_ex__(protocol)
+        return self._read().__reduce_ex__(protocol)
 
     def _part_of(self, matrix: Tensor) -> Tensor:
         return matrix[tuple(slice(each.start, each.stop) for each in self._ranges)]
 
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    @staticmethod
+    def _shortcut(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         weight, ranges = args[0]._weight, list(args[0]._ranges)
         if func is aten.slice.Tensor:
             ranges[args[1]] = ranges[args[1]][slice(*args[2:])]
         if func in (aten.slice.Tensor, aten.detach.default):
             return _Window(weight, ranges)
         matrix = weight._unpacked()
-        result = func(args[0]._part_of(matrix), *args[1:], **(kwargs or {}))
+        result = func(args[0]._part_of(matrix), *args[1:], **kwargs)
         if func._schema.is_mutable:
             weight.copy_(matrix)
             return args[0]
@@ -234,7 +234,7 @@ def unpack(weight: Tensor, name: str) -> tuple[Tensor, Pattern]:
 def wrap(blocks: Tensor, pattern: Pattern) -> PackedWeight:
     """The inverse of `unpack`."""
     if torch.is_grad_enabled() and blocks.requires_grad:
-        return _Wrap.apply(blocks, pattern)
+        return _Pack.apply(blocks, pattern, False)
     return PackedWeight(blocks.detach(), pattern)
 
 
@@ -244,7 +244,7 @@ def packed(matrix: Tensor, pattern: Pattern, transposed: bool = False) -> Packed
         if matrix.device == pattern.index.device and same_pattern(matrix._pattern(), pattern):
             return matrix
         matrix = matrix.to_dense() if matrix.requires_grad else matrix._unpacked()
-    pattern = pattern._replace(index=pattern.index.to(matrix.device))
+    pattern = pattern.to(matrix.device)
     if isinstance(matrix, StoredWeight):
         blocks = stored(owned(sparse_operand(matrix.operand, pattern)), matrix.dtype)
         return PackedWeight(blocks.requires_grad_(matrix.requires_grad), pattern, transposed)
@@ -261,17 +261,6 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     )
 
 
-class _Wrap(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, blocks: Tensor, pattern: Pattern) -> Tensor:
-        ctx.pattern = pattern
-        return PackedWeight(blocks.detach(), pattern)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return packed(gradient, ctx.pattern).values(), None
-
-
 class _Unwrap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: PackedWeight) -> Tensor:
@@ -284,16 +273,20 @@ class _Unwrap(torch.autograd.Function):
 
 
 class _Pack(torch.autograd.Function):
-    """Autograd's own backward of an indexing would sort the indices, in case some repeat."""
+    """From a matrix or kept blocks. Autograd's backward of an indexing would sort the indices."""
 
     @staticmethod
-    def forward(ctx: Any, matrix: Tensor, pattern: Pattern, transposed: bool) -> Tensor:
-        blocks = to_blocks(matrix.T if transposed else matrix, pattern)
-        return PackedWeight(blocks, pattern, transposed)
+    def forward(ctx: Any, source: Tensor, pattern: Pattern, transposed: bool) -> Tensor:
+        ctx.pattern, ctx.was_dense = pattern, source.dim() == 2
+        if ctx.was_dense:
+            source = to_blocks(source.T if transposed else source, pattern)
+        return PackedWeight(source.detach(), pattern, transposed)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient.to_dense(), None, None
+        if ctx.was_dense:
+            return gradient.to_dense(), None, None
+        return packed(gradient, ctx.pattern).values(), None, None
 
 
 def _prepare(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -385,25 +378,6 @@ def _on_blocks(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         source._like(part) if isinstance(source, PackedWeight) else part
         for part, source in zip(result, args[0], strict=True)
     ]
-
-
-def _on_matrices(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    matrices = {id(x): _matrix(x, x._blocks) for x in _packed_in((args, kwargs))}
-    dense_args, dense_kwargs = tree_map_only(
-        PackedWeight, lambda x: matrices[id(x)], (args, kwargs)
-    )
-    result = func(*dense_args, **dense_kwargs)
-    for weight in _written(func, args, kwargs):
-        matrix, pattern = matrices[id(weight)], weight._pattern()
-        values = matrix.T if weight._transposed else matrix
-        if matrix.shape != weight.shape or not covers(pattern, values):
-            raise ValueError(
-                f"{func} would write outside the kept blocks of a packed weight; apply it to "
-                "to_dense(), and pack the result"
-            )
-        weight._blocks.copy_(to_blocks(values, pattern))
-        result = weight if result is matrix else result
-    return result
 
 
 def _matrix(weight: PackedWeight, blocks: Tensor) -> Tensor:

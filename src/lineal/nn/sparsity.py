@@ -1,18 +1,21 @@
 """A layer's pattern: the layer then holds only its kept blocks, as `weight_blocks`."""
 
-import sys
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
 
 from lineal import ops
-from lineal.core.blocks import mask_of, same_pattern, to_matrix
+from lineal.core.blocks import mask_of, pattern_on, same_pattern, to_matrix
 from lineal.core.pattern import Pattern
 from lineal.core.versions import FORMAT_VERSION
 from lineal.nn import stale
-from lineal.nn.codes import AWAITS_PATTERN, index_on
+from lineal.nn.codes import own_pattern
 from lineal.nn.sparse_weight import PackedWeight, wrap
 from lineal.nn.stored import StoredWeight, codes_in, pickled_mask, unpickled_pattern
 
@@ -21,34 +24,13 @@ KEYS = (HEADER, MASK, BLOCKS, SCALE)
 _CHILD = "_pattern_keys"
 
 
-class _Index(Tensor):
-    """A pattern's index as a buffer. An average of models must not round it."""
-
-    @classmethod
-    def __torch_function__(
-        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        is_average = func is Tensor.copy_ and args[1].is_floating_point()
-        if is_average or (func is torch._foreach_addcdiv_ and all(type(x) is cls for x in args[0])):
-            return args[0]
-        return super().__torch_function__(func, types, args, kwargs)
-
-
 class PatternKeys(nn.Module):
-    """Shows torch.distributed what a layer's pattern needs. It stores nothing.
+    """It stores nothing, but `set_model_state_dict` sends only keys that name a module's tensor."""
 
-    `set_model_state_dict` sends only the keys that name a Parameter or a buffer, and
-    data-parallel replicas take their first rank's buffers.
-    """
-
-    def __init__(self, keys: tuple[str, ...], device: torch.device, index: Tensor | None) -> None:
+    def __init__(self, layer: nn.Module, keys: tuple[str, ...], device: torch.device) -> None:
         super().__init__()
         for key in keys:
             self.register_buffer(key, torch.empty(0, device=device))
-        if index is not None:
-            self.register_buffer("index", index.as_subclass(_Index), persistent=False)
-
-    def attach(self, layer: nn.Module) -> None:
         layer._modules[_CHILD] = self
         layer.__dict__["_fqn_modifiers"] = self.belong_to_the_layer
 
@@ -73,7 +55,7 @@ def set_pattern(layer: Any, pattern: Pattern) -> None:
     """In place where that can be, so that captured CUDA graphs see it."""
     blocks, ours = layer._parameters[BLOCKS], layer._pattern
     with torch.inference_mode(False):
-        new = pattern._replace(index=index_on(blocks.device, pattern.index))
+        new = own_pattern(blocks.device, pattern)
         if ours is None or ours[1:] != new[1:] or _form(ours.index) != _form(new.index):
             ours = layer._pattern = new
         elif not same_pattern(ours, new):
@@ -83,7 +65,8 @@ def set_pattern(layer: Any, pattern: Pattern) -> None:
             if codes._index.is_meta:
                 codes._index = ours.index.clone()
             codes._index.data.copy_(ours.index)
-        PatternKeys((HEADER, MASK), blocks.device, ours.index.to(blocks.device)).attach(layer)
+        PatternKeys(layer, (HEADER, MASK), blocks.device)
+    _watch_wrappers()
 
 
 def _form(index: Tensor) -> tuple[torch.Size, torch.device]:
@@ -119,41 +102,26 @@ def refill(parameter: nn.Parameter, values: Tensor) -> nn.Parameter:
     return parameter
 
 
-def pattern_for_call(layer: Any, blocks: Tensor, pattern: Pattern) -> Pattern:
-    """The pattern on the blocks' device, since offloading moves them alone."""
-    follow_first_replica(blocks, pattern)
-    if pattern.index.device == blocks.device:
-        return pattern
-    return pattern._replace(index=pattern.index.to(blocks.device))
-
-
 def weight_of_blocks(layer: Any) -> Tensor:
     """A packed tensor on the memory of `weight_blocks`, to which its gradient goes."""
     blocks: Tensor = layer.weight_blocks
     pack: Callable[[Tensor, Pattern], Tensor] = wrap if ops.is_direct() else to_matrix
-    matrix = pack(blocks, pattern_for_call(layer, blocks, layer._pattern))
+    matrix = pack(blocks, layer._pattern.to(blocks.device))
     return matrix.T if layer._stores_transposed else matrix
 
 
 def entries_of(layer: Any) -> dict[str, Tensor]:
     """The pattern as a `state_dict` holds it. Unlike indices, a mask cannot point astray."""
     pattern = layer._pattern
-    follow_first_replica(layer._parameters.get(BLOCKS), pattern)
     header = torch.tensor([FORMAT_VERSION, *pattern.shape], device=pattern.index.device)
     return {HEADER: header, MASK: mask_of(pattern)}
 
 
-def widen_for_plain_loaders(layer: Any, state_dict: dict[str, Any], prefix: str) -> None:
-    """Give a `save_pretrained` that records nothing of lineal's the dense weight. Its
-    `from_pretrained` would pass over the blocks, and leave the layer random."""
-    frame: Any = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_name.endswith("state_dict"):
-        frame = frame.f_back
-    package = frame.f_globals.get("__name__", "").partition(".")[0]
-    if frame.f_code.co_name == "save_pretrained" and package in ("transformers", "diffusers"):
-        *_, blocks = (state_dict.pop(prefix + key) for key in (HEADER, MASK, BLOCKS))
-        matrix = to_matrix(blocks.clone(), pattern_for_call(layer, blocks, layer._pattern))
-        state_dict[prefix + "weight"] = matrix.T if layer._stores_transposed else matrix
+def widen(layer: Any, state_dict: dict[str, Any], prefix: str) -> None:
+    """Put the dense weight in place of a sparse layer's entries."""
+    *_, blocks = (state_dict.pop(prefix + key) for key in (HEADER, MASK, BLOCKS))
+    matrix = to_matrix(blocks.clone(), layer._pattern.to(blocks.device))
+    state_dict[prefix + "weight"] = matrix.T if layer._stores_transposed else matrix
 
 
 def with_mask(attributes: dict[str, Any]) -> dict[str, Any]:
@@ -171,10 +139,24 @@ def pop_pattern(attributes: dict[str, Any]) -> Pattern:
     return unpickled_pattern(attributes.pop("_mask"), *attributes.pop("_geometry"))
 
 
-def follow_first_replica(blocks: Any, pattern: Pattern) -> None:
-    """Quantize the values that DDP brought, now that their pattern has come too."""
-    if type(blocks) is not StoredWeight or torch.compiler.is_compiling():
+@functools.cache
+def _watch_wrappers() -> None:
+    register_module_module_registration_hook(_follow_first_replica)
+
+
+def _follow_first_replica(wrapper: nn.Module, _: str, model: Any) -> None:
+    """DDP is about to broadcast the first rank's blocks, which mean nothing without its pattern."""
+    if not isinstance(wrapper, DistributedDataParallel) or wrapper._modules:
         return
-    if AWAITS_PATTERN in blocks._data.__dict__:
-        blocks._index.data.copy_(pattern.index)  # type: ignore[union-attr]
-        blocks.write(blocks._data.__dict__[AWAITS_PATTERN])
+    for name, layer in model.named_modules():
+        key, ours = f"{name}.{BLOCKS}".removeprefix("."), vars(layer).get("_pattern")
+        if isinstance(ours, Pattern) and key not in wrapper.parameters_to_ignore:
+            mask = mask_of(ours).to(layer.get_parameter(BLOCKS).device, torch.uint8)
+            dist.broadcast(mask, group=wrapper.process_group, group_src=0)
+            first = pattern_on(mask.device, mask.bool(), ours.shape, ours.block)
+            if first.kept != ours.kept:
+                raise ValueError(
+                    f"{key} has {ours.kept} blocks here but {first.kept} on the first rank; give "
+                    "all replicas the same weights before lineal.sparse.sparsify"
+                )
+            set_pattern(layer, first)

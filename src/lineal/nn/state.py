@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lineal import ops
-from lineal.core.blocks import covers, to_blocks, to_matrix
+from lineal.core.blocks import covers, same_pattern, to_blocks, to_matrix
 from lineal.core.formats import E4M3, E8M0, FLOAT_DTYPES, Scaling
 from lineal.core.operand import Operand, plain
 from lineal.core.recipe import weight_scaling
@@ -83,7 +83,7 @@ def quantized(layer: Any, master: Tensor) -> Operand:
     """The rowwise copy of a layer's plain matrix or kept blocks."""
     pattern, scaling = sparsity.pattern_of(layer), weight_scaling(layer.recipe)
     if pattern is not None:
-        pattern = pattern._replace(index=pattern.index.to(master.device))
+        pattern = pattern.to(master.device)
     elif layer._stores_transposed:
         master = master.T
     return ops.quantize_one(master.detach(), scaling, pattern=pattern)
@@ -126,15 +126,17 @@ def _prepare_blocks(layer: Any, state_dict: dict[str, Any], prefix: str, is_lost
         operand = _kept_blocks(layer, prefix + "weight", state_dict.pop(prefix + "weight"))
     else:
         return
-    pattern: Any = operand.pattern
+    blocks, pattern = operand.data, operand.pattern or layer._pattern
     _require_memory(key, codes_in(ours) is not None and is_lost)
-    if isinstance(operand.data, StoredWeight) and not _has_pattern(operand.data, pattern):
+    if isinstance(blocks, StoredWeight) and not same_pattern(
+        blocks.operand.pattern or pattern, pattern
+    ):
         # A distributed checkpoint has written these blocks into those of another pattern.
-        operand = plain(operand.data.unrounded(), pattern)
-    if operand.data.shape != ours.shape:
+        operand = plain(blocks.unrounded(), pattern)
+    if blocks.shape != ours.shape:
         if is_sharded(ours):
             raise CheckpointError(
-                f"{key} has shape {tuple(operand.data.shape)} but the sharded layer has "
+                f"{key} has shape {tuple(blocks.shape)} but the sharded layer has "
                 f"{tuple(ours.shape)}; load the checkpoint before fully_shard"
             )
         sparsity.refill(ours, zero_blocks(ours, pattern))
@@ -142,17 +144,13 @@ def _prepare_blocks(layer: Any, state_dict: dict[str, Any], prefix: str, is_lost
     state_dict[key] = operand.data if operand.scale is None else stored(operand, ours.dtype)
 
 
-def _has_pattern(blocks: StoredWeight, pattern: Any) -> bool:
-    return blocks._index is None or torch.equal(blocks._index.cpu(), pattern.index.cpu())
-
-
 def zero_blocks(like: Tensor, pattern: Any) -> Tensor:
     """Kept blocks of this pattern, which are frozen if `like` is."""
     zeros = torch.zeros((pattern.kept, *pattern.block), dtype=like.dtype, device=like.device)
     if not isinstance(like, StoredWeight):
         return zeros
-    pattern = pattern._replace(index=pattern.index.to(like.device))
-    return frozen(ops.quantize_one(zeros, like._scaling, pattern=pattern), like.dtype)
+    operand = ops.quantize_one(zeros, like._scaling, pattern=pattern.to(like.device))
+    return frozen(operand, like.dtype)
 
 
 def _kept_blocks(layer: Any, key: str, values: Any) -> Operand:
@@ -165,7 +163,7 @@ def _kept_blocks(layer: Any, key: str, values: Any) -> Operand:
     values = values.full_tensor() if is_sharded(values) else values
     values = to_matrix(*unpack(values, key)) if is_packed(values) else values
     matrix = values.detach().T if layer._stores_transposed else values.detach()
-    pattern = pattern._replace(index=pattern.index.to(matrix.device))
+    pattern = pattern.to(matrix.device)
     if not covers(pattern, matrix):
         raise CheckpointError(
             f"{key} is not zero in the blocks that this sparse layer lacks; load it before "

@@ -10,15 +10,18 @@ from lineal.core.formats import E4M3, Scaling
 from lineal.core.operand import Operand
 from lineal.core.pattern import Pattern
 from lineal.core.versions import PICKLE_VERSION, require_known_version
-from lineal.nn import code_operators
-from lineal.nn.codes import ROUNDED_AWAY, as_bytes, index_on, is_called_by, owned
+from lineal.nn.callers import is_called_by
+from lineal.nn.code_operators import on_codes
+from lineal.nn.codes import ROUNDED_AWAY, as_bytes, own_pattern, owned
+from lineal.nn.computed import as_leaf
 from lineal.nn.gathering import Shardable
-from lineal.nn.read_only import as_leaf
 
 
 class StoredWeight(Shardable):
     """It is dequantized when it is read, and quantizes in `copy_`. Moving it, cutting it and
     saving it keep its codes."""
+
+    _shortcut = staticmethod(on_codes)
 
     @staticmethod
     def __new__(cls, data: Tensor, requires_grad: bool = False) -> Any:
@@ -86,12 +89,6 @@ class StoredWeight(Shardable):
         operand = Operand(inner["_data"], inner["_scale"], scaling, pattern)
         return StoredWeight.wrap(operand, shape, dtype, transposed)
 
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        return code_operators.run(func, args, kwargs or {})
-
 
 def stored(operand: Operand, dtype: torch.dtype, transposed: bool = False) -> StoredWeight:
     """`operand` as a tensor on the same memory."""
@@ -135,8 +132,8 @@ def _rebuild(
 ) -> Tensor:
     """Pickles name this function, so it keeps its name, module and arguments."""
     require_known_version(version, "this pickled weight", PICKLE_VERSION)
-    scaling, pattern = Scaling(*fields), blocks and unpickled_pattern(*blocks)
-    pattern = pattern and pattern._replace(index=index_on(data.device, pattern.index))
+    scaling = Scaling(*fields)
+    pattern = blocks and own_pattern(data.device, unpickled_pattern(*blocks))
     operand = Operand(data.view(E4M3), scale.view(scaling.scale_dtype), scaling, pattern)
     operand = owned(operand) if data.is_inference() else operand
     return as_leaf(StoredWeight.wrap(operand, shape, dtype, transposed), *flags)

@@ -87,7 +87,7 @@ def sparsify(model: Model, block: Block = 64, *, skip: selection.Globs = ()) -> 
             layer.__dict__["_awaited_block"] = sides
         if layer not in left and follow_checkpoint not in hooks:
             layer.register_load_state_dict_pre_hook(follow_checkpoint)
-            PatternKeys((HEADER, MASK, BLOCKS), matrix_of(layer).device, None).attach(layer)
+            PatternKeys(layer, (HEADER, MASK, BLOCKS), matrix_of(layer).device)
     return model
 
 
