@@ -233,6 +233,8 @@ class TestOnHopper:
         noted, compile_only = Counter(), launch.Kernel.run
 
         class Driver:
+            cuFuncGetParamInfo = None
+
             def __getattr__(self, name):
                 return lambda *_: noted.update([name])
 
@@ -302,6 +304,16 @@ class TestOnHopper:
             launches.send(None, [512, 2048 + 512 * step], 0)
         assert (cuda["cuGraphLaunch"], cuda["cuGraphExecDestroy"]) == (3, 1)
         assert len(driver._seen) <= 8
+
+    def test_a_kernel_with_other_parameters_is_refused(self, cuda, monkeypatch):
+        def one_pointer(function, index, offset, size):
+            size._obj.value = 8
+
+        monkeypatch.setattr(driver._cuda, "cuFuncGetParamInfo", staticmethod(one_pointer))
+        layer, x = lineal.Linear(1024, 1024, False, dtype=BF16), torch.empty(4096, 1024, dtype=BF16)
+        layer(x)
+        with pytest.raises(RuntimeError, match="upgrade lineal"):
+            layer(x)
 
     def test_packed_parameters_are_those_that_each_binary_declares(self, cuda, monkeypatch):
         made, real = [], driver.Launch.__init__

@@ -103,12 +103,24 @@ class Launch:
         self._parameters = (c_void_p * len(self._offsets))(
             *(self._start + n for n in self._offsets)
         )
+        self._require_declared_sizes()
         self.overlaps = bool(metadata.launch_pdl)
         self._grid = programs, 1, 1, 32 * metadata.num_warps, 1, 1, metadata.shared
         attributes = ctypes.addressof(_OVERLAP_ATTRIBUTE)
         self._config = _LaunchConfig(*self._grid, None, attributes, self.overlaps)
         self._arguments = byref(self._config), self._function, self._parameters, None
         self.slots = {slot for _, slot, _ in (*self._pointers, *self._maps)}
+
+    def _require_declared_sizes(self) -> None:
+        """A later Triton may pass parameters in another way. Drivers from CUDA 12.4 can tell."""
+        ask, offset, size = getattr(_cuda(), "cuFuncGetParamInfo", None), c_size_t(), c_size_t()
+        for index, packed in enumerate(self.sizes) if ask else ():
+            status = ask(self._function, c_size_t(index), byref(offset), byref(size))  # type: ignore[misc]
+            if status or size.value != packed:
+                raise RuntimeError(
+                    f"this Triton passes a kernel's parameter {index} in another way than lineal "
+                    "does; upgrade lineal, or install Triton 3.6 to 3.8"
+                )
 
     def _put(self, code: str, value: Any) -> int:
         offset, size = self._offsets[-1], struct.calcsize(code)

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from lineal import sparse_ops
+from lineal import ops
 from lineal.tools.bench import report, sparse
 from lineal.tools.bench.checks import WrongResult
 
@@ -43,16 +43,16 @@ def test_the_suite_passes_its_checks_and_fills_its_tables(bench, suites):
     assert [float(row[1]) for row in memory.rows] == pytest.approx([0.25] * 3, rel=0.01)
 
 
-@pytest.mark.parametrize("function", ["matmul_nt", "sampled_matmul_nt"])
+@pytest.mark.parametrize("function", ["matmul_nt", "weight_gradient"])
 def test_a_dead_piece_of_a_sparse_product_is_caught(bench, suites, monkeypatch, function):
-    real = getattr(sparse_ops, function)
+    real = getattr(ops, function)
 
     def damaged(*arguments):
         product = real(*arguments)
         product[-1, -32:] = 0
         return product
 
-    monkeypatch.setattr(sparse_ops, function, damaged)
+    monkeypatch.setattr(ops, function, damaged)
     with pytest.raises(WrongResult):
         suites["sparse"].measure(bench)
 

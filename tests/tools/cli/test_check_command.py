@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from lineal.core import fused_reference, reference, sparse_reference
+from lineal.core import reference
 from lineal.tools.cli.check_command import check
 from lineal.tools.cli.main import main
 from lineal.tools.selftest.catalogue import PROBES
@@ -24,19 +24,14 @@ def backend(spoil=lambda written: None):
         quantize=spoiling(reference.quantize, lambda given: given[1].data),
         dequantize=reference.dequantize,
         transpose=spoiling(reference.transpose, lambda given: given[1].data),
-        quantize_gated=spoiling(fused_reference.quantize_gated, lambda given: given[3][1].data),
-        quantize_gated_gradients=spoiling(
-            fused_reference.quantize_gated_gradients, lambda given: given[5][1].data
-        ),
-        quantize_normed=spoiling(fused_reference.quantize_normed, lambda given: given[6].data),
+        quantize_gated=spoiling(reference.quantize_gated, lambda given: given[4][-1][1].data),
+        write_gated=reference.write_gated,
+        quantize_normed=spoiling(reference.quantize_normed, lambda given: given[6].data),
         sum_in_order=spoiling(reference.sum_in_order, lambda given: given[1]),
-        linear_in_one_launch=lambda *given: None,
-        quantize_sparse=spoiling(sparse_reference.quantize_sparse, lambda given: given[1].data),
-        dequantize_sparse=sparse_reference.dequantize_sparse,
+        linear_in_one_launch=lambda *given: False,
         matmul_nt=spoiling(reference.matmul_nt, lambda given: given[3]),
         async_matmul_nt=spoiling(async_matmul_nt, lambda given: given[2]),
-        sparse_matmul_nt=spoiling(sparse_reference.sparse_matmul_nt, lambda given: given[3]),
-        sampled_matmul_nt=spoiling(sparse_reference.sampled_matmul_nt, lambda given: given[3]),
+        sampled_matmul_nt=spoiling(reference.sampled_matmul_nt, lambda given: given[3]),
     )
 
 

@@ -8,6 +8,7 @@ from lineal.tools.selftest.probes import (
     Probe,
     QuantizeBlocksProbe,
     QuantizeProbe,
+    ReplayProbe,
     SumProbe,
     TransposeProbe,
 )
@@ -42,6 +43,7 @@ PROBES: tuple[Probe, ...] = (
     MatmulProbe("row", "row", SMALL, walk="signals"),
     MatmulProbe("mx-rebased", "mx", SMALL, walk="signals"),
     SumProbe(9),
+    ReplayProbe(SMALL),
     MatmulProbe("none", "none", SPARSE, walk="sparse"),
     MatmulProbe("none", "none", SPARSE, walk="sparse", transposed=True),
     MatmulProbe("none", "none", SPARSE, walk="sparse", block=(32, 32)),

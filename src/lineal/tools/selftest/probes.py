@@ -12,6 +12,7 @@ from lineal.core.blocks import dense_operand, to_blocks
 from lineal.core.formats import SCALINGS, UNSCALED, Scaling
 from lineal.core.operand import Operand, empty_operand, plain, scale_of, with_aligned_rows
 from lineal.core.pattern import Pattern, pattern_of
+from lineal.kernels import replay
 from lineal.tools.bench.checks import (
     ACCUMULATION_ERROR,
     as_bits,
@@ -25,6 +26,7 @@ Verify = Callable[[], None]
 """Raises `WrongResult` unless the launch was right."""
 
 _CHUNKS, _PIVOT, _SIGNAL_SECONDS = 5, 2, 1.0
+_REPLAYS = 10
 
 
 @dataclass(frozen=True)
@@ -299,8 +301,41 @@ class SumProbe:
         return lambda: bits_check({"the sum": expected})([got])
 
 
+@dataclass(frozen=True)
+class ReplayProbe:
+    """A quantizer and a matmul, often enough to be recorded, replayed and sent as a graph."""
+
+    shape: tuple[int, int, int]
+
+    def __str__(self) -> str:
+        return f"replay of a layer's launches, {'x'.join(map(str, self.shape))}"
+
+    def launch(self, backend: ModuleType, device: torch.device) -> Verify:
+        (m, n, k), scaling = self.shape, SCALINGS["row"]
+        x, weight = (_random(rows, k, torch.bfloat16, device) for rows in (m, n))
+        b, outs = _operand(weight, "row"), _poisoned((2, m, n), x.dtype, device)
+
+        def work(_: None, tensors: list[Tensor]) -> list[Tensor]:
+            x, data, scale, out = tensors
+            copies = empty_operand(m, k, scaling, device), empty_operand(k, m, scaling, device)
+            backend.quantize(x, *copies, None)
+            backend.matmul_nt(copies[0], Operand(data, scale, scaling), None, out, "precise")
+            return [out]
+
+        # The last two calls are a graph, and a replay on other addresses.
+        for index in [0] * (_REPLAYS if x.is_cuda else 1) + [1]:
+            replay.run(work, None, [x, b.data, scale_of(b), outs[index].fill_(torch.nan)])
+
+        def verify() -> None:
+            for out in outs:
+                _verify_product(out, _operand(x, "row"), b, None, None)
+
+        return verify
+
+
 Probe = (
     QuantizeProbe
+    | ReplayProbe
     | SumProbe
     | TransposeProbe
     | QuantizeBlocksProbe
