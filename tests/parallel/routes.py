@@ -61,7 +61,7 @@ def taking(route, me):
 @contextlib.contextmanager
 def counting(owner, name):
     """Gives a mock that records the calls of a function, which still runs."""
-    with mock.patch.object(owner, name, wraps=getattr(owner, name)) as calls:
+    with mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name)) as calls:
         yield calls
 
 

@@ -145,7 +145,7 @@ def language_model(me, folder):
         for model in both_orders(me, lineal.fuse(copy.deepcopy(base)), shard, targets=targets):
             with (
                 counting(chain, "run") as chains,
-                counting(schedule, "gather_and_multiply") as sent,
+                counting(schedule.Schedule, "gather_and_multiply") as sent,
             ):
                 assert_agree(results(model), expected, 10 * EXACT)
             assert [len(call.args[1]) for call in chains.call_args_list].count(3) == 2

@@ -85,7 +85,7 @@ def language_model(me, kind, sequence_parallel, tied):
         output.loss.backward()
         return {"logits": output.logits.detach()} | gradients(model)
 
-    with counting(schedule, "_outgoing") as gathers:
+    with counting(schedule.Schedule, "_outgoing") as gathers:
         assert_agree(results(model), results(plain), 10 * EXACT)
     # For each of two blocks, attention and the MLP gather once in each direction.
     assert gathers.call_count == 8 * sequence_parallel

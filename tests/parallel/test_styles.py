@@ -56,7 +56,7 @@ def sharded_inputs(me, route):
     expected |= {name: expected[name].chunk(me.size, 1)[me.rank] for name in ("y", "dx")}
     with taking(route, me) as transport:
         share_inputs(styled(block, line(me), sequence_dim=1, transport=transport))
-        with counting(schedule, "_outgoing") as gathers:
+        with counting(schedule.Schedule, "_outgoing") as gathers:
             got = step(block, x.chunk(me.size, 1)[me.rank])
     # Each rank took the mean of its own tokens.
     assert_agree({k: v if k == "y" else v / me.size for k, v in got.items()}, expected, EXACT)
@@ -88,7 +88,7 @@ def changed_between(me):
         assert_all(first, 128)
         assert_all(second, 256)
     model.changes = False
-    with torch.inference_mode(), counting(schedule, "_outgoing") as gathers:
+    with torch.inference_mode(), counting(schedule.Schedule, "_outgoing") as gathers:
         assert_all(model(torch.ones(4, 128, dtype=BF16))[1], 128)
     assert gathers.call_count == 1
 

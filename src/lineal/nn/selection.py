@@ -1,5 +1,6 @@
 """Which modules of a model are linear layers, and which of them are left alone."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 
@@ -91,16 +92,24 @@ def sensitive(model: nn.Module) -> dict[nn.Module, str]:
     return found
 
 
+def holders(model: nn.Module) -> dict[int, dict[str, nn.Module]]:
+    """For each Parameter's id, its names and the modules that hold it."""
+    found: dict[int, dict[str, nn.Module]] = defaultdict(dict)
+    for module_name, module in model.named_modules():
+        for name, parameter in module.named_parameters(module_name, recurse=False):
+            found[id(parameter)][name] = module
+    return found
+
+
 def tied_elsewhere(model: nn.Module, layers: Collection[nn.Module]) -> dict[nn.Module, str]:
     """Those of `layers` whose weight another module holds too, with its name there."""
-    holders = {
-        id(parameter): name
-        for module_name, module in model.named_modules()
+    found = holders(model)
+    return {
+        layer: name
+        for layer in layers
+        for name, module in found[id(held_by(layer))].items()
         if module not in layers
-        for name, parameter in module.named_parameters(module_name, recurse=False)
     }
-    weights = {layer: id(held_by(layer)) for layer in layers}
-    return {layer: holders[weight] for layer, weight in weights.items() if weight in holders}
 
 
 def _output_head(module: nn.Module) -> nn.Module | None:

@@ -20,6 +20,11 @@ from lineal.core.recipe import Recipe, weight_scaling
 from lineal.core.versions import CheckpointError, described, require_known_version
 from lineal.nn.sparsity import BLOCKS, HEADER, KEYS, MASK, SCALE
 
+NOT_ZERO = (
+    "{} is not zero in the blocks that this sparse layer lacks; load it before "
+    "lineal.sparse.sparsify"
+)
+
 
 def holds_sparse(state_dict: dict[str, Any], prefix: str) -> bool:
     """This drops the empty vectors of `PatternKeys` that `set_model_state_dict` did not fill."""

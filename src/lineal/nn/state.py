@@ -165,10 +165,7 @@ def _kept_blocks(layer: Any, key: str, values: Any) -> Operand:
     matrix = values.detach().T if layer._stores_transposed else values.detach()
     pattern = pattern.to(matrix.device)
     if not covers(pattern, matrix):
-        raise CheckpointError(
-            f"{key} is not zero in the blocks that this sparse layer lacks; load it before "
-            "lineal.sparse.sparsify"
-        )
+        raise CheckpointError(sparse_state.NOT_ZERO.format(key))
     return plain(to_blocks(matrix, pattern), pattern)
 
 

@@ -20,6 +20,7 @@ from lineal.parallel import borders, shards
 from lineal.parallel.choice import transport_for
 from lineal.parallel.eager import eager
 from lineal.parallel.routes import Gather, Scatter
+from lineal.parallel.schedule import Schedule
 
 AnyWeight = Tensor | QuantizedTensor
 
@@ -50,7 +51,7 @@ def all_gather_linear(
     if not weights:
         raise ValueError("weights is empty; to gather alone, use lineal.collectives.all_gather")
     prepared = [_checked_weight(x, weight, None, recipe) for weight in weights]
-    gathered = gather(x, dim, group, recipe, sizes, transport)
+    gathered = Exchange(dim, group, recipe, sizes, transport).gather(x)
     return [gathered.project([weight]) for weight in prepared]
 
 
@@ -80,7 +81,7 @@ def linear_reduce_scatter(
     recipe = as_recipe(recipe)
     require_choice("op", op, ("sum", "avg"))
     prepared = _checked_weight(x, weight, bias, recipe)
-    return scatter(x, prepared, op, dim, group, recipe, sizes, transport)
+    return Exchange(dim, group, recipe, sizes, transport).scatter(x, prepared, op)
 
 
 class Gathered(NamedTuple):
@@ -88,54 +89,47 @@ class Gathered(NamedTuple):
 
     matrix: Tensor
     route: Gather
+    cut: shards.Shards
 
     def project(self, weights: Sequence[Weight], activation: str | None = None) -> Tensor:
         """All tokens through one weight; or this rank's through an MLP that ends in a scatter."""
-        transport, cut = self.route.transport, self.route.shards
-        y = chain.run(self.matrix, weights, activation, None, (self.route, Scatter(transport, cut)))
+        schedule, cut = self.route.schedule, self.cut
+        y = chain.run(self.matrix, weights, activation, None, (self.route, Scatter(schedule)))
         if activation is not None:
-            return y.view(cut.shape(y.shape[1], transport.rank))
+            return y.view(cut.shape(y.shape[1], schedule.transport.rank))
         return borders.reordered(y, cut.in_order, cut.by_rank).view(cut.shape(y.shape[1]))
 
 
-def gather(
-    x: Tensor,
-    dim: int,
-    group: Group,
-    recipe: Recipe,
-    sizes: Sequence[int] | None,
-    transport: str,
-) -> Gathered:
-    ranks = resolve_group(group)
-    if agreement.is_checking():
-        uneven = () if sizes is None else (dim, dim + x.dim())
-        shape = [-1 if axis in uneven else length for axis, length in enumerate(x.shape)]
-        _compare(ranks, f"all_gather_linear({dim=}, {sizes=}, recipe={recipe})", x, shape)
-    cut = shards.of_shard(x, dim, sizes, ranks.rank(), ranks.size())
-    route = Gather(transport_for(ranks, x.device, transport), cut)
-    return Gathered(route.link(x), route)
+class Exchange(NamedTuple):
+    """The arguments on which all ranks must agree."""
 
+    dim: int
+    group: Group
+    recipe: Recipe
+    sizes: Sequence[int] | None
+    transport: str
 
-def scatter(
-    x: Tensor,
-    weight: Weight,
-    op: str,
-    dim: int,
-    group: Group,
-    recipe: Recipe,
-    sizes: Sequence[int] | None,
-    transport: str,
-) -> Tensor:
-    ranks = resolve_group(group)
-    if agreement.is_checking():
-        call = f"linear_reduce_scatter({dim=}, {op=}, {sizes=}, recipe={recipe})"
-        _compare(ranks, call, x, [*x.shape[:-1], weight.form.shape[0]])
-    cut = shards.of_whole(x, dim, sizes, ranks.size())
-    divisor = ranks.size() if op == "avg" else 1
-    route = Scatter(transport_for(ranks, x.device, transport), cut, divisor)
-    matrix = borders.reordered(x.flatten(0, -2), cut.by_rank, cut.in_order)
-    y = chain.run(matrix, [weight], None, None, (route,))
-    return y.view(cut.shape(y.shape[1], ranks.rank()))
+    def gather(self, x: Tensor) -> Gathered:
+        dim, ranks, sizes = self.dim, resolve_group(self.group), self.sizes
+        if agreement.is_checking():
+            uneven = () if sizes is None else (dim, dim + x.dim())
+            shape = [-1 if axis in uneven else length for axis, length in enumerate(x.shape)]
+            _compare(ranks, f"all_gather_linear({dim=}, {sizes=}, recipe={self.recipe})", x, shape)
+        cut = shards.of_shard(x, dim, sizes, ranks.rank(), ranks.size())
+        route = Gather(Schedule(transport_for(ranks, x.device, self.transport), cut.rows))
+        return Gathered(route.link(x), route, cut)
+
+    def scatter(self, x: Tensor, weight: Weight, op: str) -> Tensor:
+        dim, ranks, sizes = self.dim, resolve_group(self.group), self.sizes
+        if agreement.is_checking():
+            call = f"linear_reduce_scatter({dim=}, {op=}, {sizes=}, recipe={self.recipe})"
+            _compare(ranks, call, x, [*x.shape[:-1], weight.form.shape[0]])
+        cut = shards.of_whole(x, dim, sizes, ranks.size())
+        schedule = Schedule(transport_for(ranks, x.device, self.transport), cut.rows)
+        route = Scatter(schedule, ranks.size() if op == "avg" else 1)
+        matrix = borders.reordered(x.flatten(0, -2), cut.by_rank, cut.in_order)
+        y = chain.run(matrix, [weight], None, None, (route,))
+        return y.view(cut.shape(y.shape[1], ranks.rank()))
 
 
 def _compare(group: Group, call: str, x: Tensor, shape: Sequence[int]) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lineal import ops
 from lineal.core.formats import E4M3, SCALINGS, UNSCALED, WHOLE, Scaling
-from lineal.core.operand import ROW_ALIGNMENT, Operand, padded_length, plain, scale_of
+from lineal.core.operand import ROW_ALIGNMENT, Operand, copy_operand, padded_length, plain
 
 CACHE_LINE = 128
 LONG_ROW = 32 * CACHE_LINE
@@ -45,10 +45,7 @@ class Layout(NamedTuple):
         return Operand(message.view(E4M3)[:, : self.columns], scale, as_received(self.scaling))
 
     def write(self, message: Tensor, matrix: Tensor) -> None:
-        destination, source = self.operand(message), ops.quantize_one(matrix, self.scaling)
-        destination.data.copy_(source.data)
-        if destination.scale is not None:
-            destination.scale.copy_(scale_of(source))
+        copy_operand(self.operand(message), ops.quantize_one(matrix, self.scaling))
 
     def _scale_bytes(self) -> range:
         if self.scaling == UNSCALED:

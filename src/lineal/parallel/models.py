@@ -1,6 +1,5 @@
 """`parallelize`. It checks the whole plan first, so a failure changes nothing."""
 
-from collections import Counter
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from functools import partial
@@ -63,53 +62,43 @@ def parallelize(
     if hasattr(type(model), "get_base_model"):  # peft's wrapper may be taken off later.
         root = root.get_base_model()
     prefix = next(f"{name}." for name, module in model.named_modules() if module is root)
-    _shard(root, mesh, _roles(root, plan, prefix), sequence_parallel, sequence_dim, transport)
-    for module in model.modules():
-        if root in module.children():
-            adapters.keep_hooks(module, root)
-    return model
-
-
-def _shard(
-    model: nn.Module,
-    mesh: DeviceMesh,
-    roles: dict[str, str],
-    sequence_parallel: bool,
-    sequence_dim: int,
-    transport: str,
-) -> None:
+    roles = _roles(root, plan, prefix)
     sharded = {name: role for name, role in roles.items() if role in ROLES[:4]}
     if not sharded:
         raise ValueError("the plan shards no layer; give it some 'column' and 'row' entries")
-    _check_layers(model, sharded, mesh)
-    stacks = _stacks(model, sharded) if sequence_parallel else []
+    _check_layers(root, sharded, mesh)
+    stacks = _stacks(root, sharded) if sequence_parallel else []
     inside = {module for stack in stacks for block in stack for module in block.modules()}
     styles = {
         layer: _style(role, sequence_dim if layer in inside else None, transport)
-        for layer, role in ((model.get_submodule(name), role) for name, role in sharded.items())
+        for layer, role in ((root.get_submodule(name), role) for name, role in sharded.items())
     }
     sums_gradients = {
         module: role == "per-head"
         for role in ("replicate", "per-head")
         for name in roles
         if roles[name] == role
-        for module in model.get_submodule(name).modules()
+        for module in root.get_submodule(name).modules()
     }
     if stacks:
         transport_for(mesh.get_group(), device_of(mesh), transport)
 
     for layer, style in styles.items():
         style._apply(layer, mesh)
-    _replicate(model, mesh, sums_gradients | dict.fromkeys(inside, True))
-    model.register_forward_pre_hook(parts.end, prepend=True)
-    model.register_forward_hook(partial(failures.name_cure, sequence_parallel), always_call=True)
+    _replicate(root, mesh, sums_gradients | dict.fromkeys(inside, True))
+    root.register_forward_pre_hook(parts.end, prepend=True)
+    root.register_forward_hook(partial(failures.name_cure, sequence_parallel), always_call=True)
     for name, role in sharded.items():
-        if role == "row" and (layer := model.get_submodule(name)) not in inside:
+        if role == "row" and (layer := root.get_submodule(name)) not in inside:
             vars(layer)["_sharding"] = vars(layer)["_sharding"]._replace(name=name)
     for stack in stacks:
         Stretch(mesh, sequence_dim).enclose(stack[0], stack[-1])
-    share_inputs(model)
-    take_sharded_states(model)
+    share_inputs(root)
+    take_sharded_states(root)
+    for module in model.modules():
+        if root in module.children():
+            adapters.keep_hooks(module, root)
+    return model
 
 
 def _roles(model: nn.Module, plan: Mapping[str, str] | None, prefix: str) -> dict[str, str]:
@@ -155,7 +144,8 @@ def _roles(model: nn.Module, plan: Mapping[str, str] | None, prefix: str) -> dic
                 raise ValueError(f"the plan makes {name} both {roles[name]!r} and {role!r}")
     if plan is None:
         # A head that is tied to the embedding stays whole with it.
-        return {n: r for n, r in roles.items() if r != "column-gather" or not _is_tied(model, n)}
+        tied = _tied(model)
+        return {n: r for n, r in roles.items() if r != "column-gather" or n not in tied}
     # The model knows which modules follow its heads, and their gradients depend on that.
     split = {names[name].rpartition(".")[0] for name, role in roles.items() if role == "column"}
     joined = {names[name].rpartition(".")[0] for name, role in roles.items() if role == "row"}
@@ -172,23 +162,23 @@ def _roles(model: nn.Module, plan: Mapping[str, str] | None, prefix: str) -> dic
     return roles
 
 
-def _is_tied(model: nn.Module, name: str) -> bool:
-    holders = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
-    return any(holders[id(p)] > 1 for p in model.get_submodule(name).parameters())
+def _tied(model: nn.Module) -> set[str]:
+    """The names of the modules with a Parameter that another module holds too."""
+    holders, modules = selection.holders(model), model.named_modules(remove_duplicate=False)
+    return {name for name, m in modules if any(len(holders[id(p)]) > 1 for p in m.parameters())}
 
 
 def _check_layers(model: nn.Module, roles: dict[str, str], mesh: DeviceMesh) -> None:
     if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
         raise ValueError("the model has DTensors already; parallelize once, and before fully_shard")
-    holders = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
-    names, ranks = adapters.plain_names(model), mesh.size()
+    names, ranks, tied = adapters.plain_names(model), mesh.size(), _tied(model)
     for name, module in model.named_modules():
         if adapters.is_wrapper(module):
             adapters.require_lora(name, module)
     for name, role in roles.items():
         layer, label = model.get_submodule(name), name or "the model"
         _style(role, None, "auto")._checked(label, layer, mesh)
-        if any(holders[id(parameter)] > 1 for parameter in layer.parameters()):
+        if name in tied:
             raise ValueError(f"{label} is tied to another module; leave it out of the plan")
         parent = model.get_submodule(names[name].rpartition(".")[0])
         if isinstance(parent, nn.MultiheadAttention | nn.TransformerEncoderLayer):

@@ -4,7 +4,7 @@ A replicated tensor that is used there gets only a part of its gradient, unless 
 """
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -50,26 +50,14 @@ def mark(y: Tensor) -> Tensor:
 
 def come_from_a_part(tensors: Sequence[Tensor]) -> bool:
     """Whether torch's own operators lead here from a marked tensor. Exchanges are Functions."""
-    nodes: list[Any] = [x.grad_fn for x in tensors if x.grad_fn is not None]
-    seen = set(nodes)
-    while nodes:
-        node = nodes.pop()
-        if _PART in node.metadata:
-            return True
-        if not isinstance(node, BackwardCFunction):
-            nodes += _earlier(node, seen)
-    return False
+    nodes = _behind(tensors, lambda node: isinstance(node, BackwardCFunction))
+    return any(_PART in node.metadata for node in nodes)
 
 
 def require_summed(name: str, x: Tensor) -> None:
     """The gradient of the input of the row layer `name` must reach only marked tensors."""
-    nodes: list[Any] = [] if x.grad_fn is None else [x.grad_fn]
-    seen = set(nodes)
-    while nodes:
-        node = nodes.pop()
-        # A compiled graph does not show which of its inputs feed which output.
-        if _PART in node.metadata or node.name() == "CompiledFunctionBackward":
-            continue
+    # A compiled graph does not show which of its inputs feed which output.
+    for node in _behind([x], lambda node: node.name() == "CompiledFunctionBackward"):
         leaf = getattr(node, "variable", None)
         # Reentrant checkpointing recomputes from leaves that stand for any tensor.
         if leaf is not None and (isinstance(leaf, nn.Parameter) or not _is_in_backward()):
@@ -78,13 +66,18 @@ def require_summed(name: str, x: Tensor) -> None:
                 "would get only one rank's part of its gradient; if that is a Parameter, plan its "
                 "module as 'per-head', and otherwise use 'column-gather' and 'row-split' here"
             )
-        nodes += _earlier(node, seen)
 
 
-def _earlier(node: Any, seen: set[Any]) -> set[Any]:
-    found = {before for before, _ in node.next_functions if before is not None} - seen
-    seen |= found
-    return found
+def _behind(tensors: Sequence[Tensor], is_opaque: Callable[[Any], bool]) -> Iterator[Any]:
+    """Autograd's nodes that lead to `tensors`, as far back as a marked or an opaque one."""
+    nodes: list[Any] = [x.grad_fn for x in tensors if x.grad_fn is not None]
+    seen = set(nodes)
+    while nodes:
+        yield (node := nodes.pop())
+        if _PART not in node.metadata and not is_opaque(node):
+            found = {before for before, _ in node.next_functions if before is not None} - seen
+            seen |= found
+            nodes += found
 
 
 def _is_in_backward() -> bool:

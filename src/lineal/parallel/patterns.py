@@ -16,6 +16,7 @@ from lineal.core.blocks import covers, mask_of, nonzero_blocks, pattern_on, requ
 from lineal.core.pattern import Pattern
 from lineal.core.versions import CheckpointError
 from lineal.nn import stale
+from lineal.nn.sparse_state import NOT_ZERO
 from lineal.nn.sparse_weight import PackedWeight, packed
 from lineal.nn.sparsity import make_dense
 from lineal.parallel.replicas import from_source
@@ -30,11 +31,15 @@ def unpack_in_place(layer: Any, source: int | None, mesh: Any) -> Tensor:
     return from_source(mask_of(pattern), source, mesh)
 
 
-def zero_blocks_of(layer: Any, weight: Tensor, block: tuple[int, int]) -> Tensor | None:
-    """The mask of a whole weight, if it lacks any block. It is a collective for a DTensor."""
+def found_in(layer: Any, name: str, weight: Tensor, block: tuple[int, int]) -> Pattern | None:
+    """This rank's part of a whole weight's pattern, if it lacks any block. A collective."""
     matrix = _whole(weight)
     mask = nonzero_blocks(matrix.T if layer._stores_transposed else matrix, block).cpu()
-    return None if mask.all() else mask
+    if mask.all():
+        return None
+    if (obstacle := layer._sharding.block_obstacle(block)) is not None:
+        raise ValueError(f"{name} cannot be packed: {obstacle}")
+    return share_of(layer, mask, block)
 
 
 def share_of(layer: Any, mask: Tensor, block: tuple[int, int]) -> Pattern:
@@ -70,20 +75,15 @@ def follow_checkpoint(layer: Any, key: str, theirs: Tensor) -> None:
         fits = covers(pattern, local.T if layer._stores_transposed else local)  # type: ignore[union-attr, arg-type]
         votes = torch.tensor(int(fits), device=sharding.device)
         if not collectives.wait(collectives.all_reduce(votes, "min", sharding.mesh)):
-            raise CheckpointError(
-                f"{key} is not zero in the blocks that this sparse layer lacks; load it before "
-                "lineal.sparse.sparsify"
-            )
-    elif block is not None and (mask := zero_blocks_of(layer, theirs, block)) is not None:
-        if (obstacle := sharding.block_obstacle(block)) is not None:
-            raise CheckpointError(f"{key} cannot be packed: {obstacle}")
-        pattern = share_of(layer, mask, block)
-    if pattern is not None:
-        try:
+            raise CheckpointError(NOT_ZERO.format(key))
+    try:
+        if pattern is None and block is not None:
+            pattern = found_in(layer, "it", theirs, block)
+        if pattern is not None:
             require_block_fits(pattern.block, layer.recipe)
-        except ValueError as error:
-            raise CheckpointError(f"{key}: {error}") from None
-        set_pattern(layer, pattern)
+            set_pattern(layer, pattern)
+    except ValueError as error:
+        raise CheckpointError(f"{key}: {error}") from None
 
 
 def _dim(layer: Any) -> int:

@@ -1,7 +1,4 @@
-"""The two routes that exchange while they multiply. Each is the other's backward.
-
-Their matrices hold each rank's rows together, in rank order.
-"""
+"""The two routes that exchange while they multiply. Each is the other's backward."""
 
 from typing import Any
 
@@ -13,50 +10,21 @@ from lineal.core.formats import UNSCALED, Scaling
 from lineal.core.operand import Operand, plain, present
 from lineal.nn.source import Source
 from lineal.nn.stage import Products, Route, Stage
-from lineal.parallel import schedule
 from lineal.parallel.message import Layout, as_received
-from lineal.parallel.shards import Shards
-from lineal.parallel.transport import Transport
+from lineal.parallel.schedule import Schedule
 
 
-class _Exchange(Route):
-    def __init__(self, transport: Transport, shards: Shards) -> None:
-        self.transport, self.shards = transport, shards
-
-    def _gathered(self, matrix: Tensor, layout: Layout) -> Operand:
-        return layout.operand(schedule.gather(self.transport, matrix, self.shards.rows, layout))
-
-    def _multiplied(
-        self, matrix: Tensor, layout: Layout, factor: Operand, bias: Tensor | None, accumulate: str
-    ) -> tuple[Tensor, Operand]:
-        """The product of all ranks' rows with `factor.T`, and those rows as they arrived."""
-        message, product = schedule.gather_and_multiply(
-            self.transport, matrix, self.shards.rows, layout, factor, bias, accumulate
-        )
-        return product, layout.operand(message)
-
-    def _whole(self, matrix: Tensor) -> Tensor:
-        """All ranks' rows, unquantized."""
-        return self._gathered(matrix, Layout(matrix.shape[1], UNSCALED, matrix.dtype)).data
-
-    def _summed(self, matrix: Tensor) -> Tensor:
-        """This rank's rows of the sum over the ranks."""
-        parts = matrix.split(self.shards.rows)
-        sizes = self.shards.rows, matrix.shape[1], matrix.dtype, matrix.dtype
-        return schedule.scatter(self.transport, lambda owner: parts[owner], *sizes)
-
-
-class Gather(_Exchange):
+class Gather(Route):
     """Every rank's input goes to every rank, once for all the stages that take this route.
 
     In backward each of them only leaves its factors here. The node that they all lead to, which
     `link` makes, multiplies them chunk by chunk in a single reduce-scatter.
     """
 
-    def __init__(self, transport: Transport, shards: Shards) -> None:
-        super().__init__(transport, shards)
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule = schedule
         self._received: dict[Layout, Operand] = {}
-        self._behind = _GatherInBackward(transport, shards)
+        self._behind = _GatherInBackward(schedule)
 
     def link(self, x: Tensor) -> Tensor:
         """The shard `x` as the matrix to give to each stage."""
@@ -66,12 +34,12 @@ class Gather(_Exchange):
         (matrix,), outputs = x.values(), []
         if any(weight.form.rule is not None for weight in stage.weights):
             # Each weight has its own rule for its input, so no one message would do.
-            return super().forward(stage, Source([self._whole(matrix)]))
+            return super().forward(stage, Source([self.schedule.whole(matrix)]))
         layout, accumulate = Layout(matrix.shape[1], stage.scaling, stage.dtype), stage.accumulate
         for weight in stage.weights:
             factor = weight.rowwise(stage.dtype)
             if layout not in self._received:
-                y, self._received[layout] = self._multiplied(
+                self._received[layout], y = self.schedule.gather_and_multiply(
                     matrix, layout, factor, weight.bias, accumulate
                 )
             else:
@@ -83,17 +51,17 @@ class Gather(_Exchange):
         return outputs, self._received[layout] if is_factor else None
 
     def carry(self, low: Tensor) -> Tensor:
-        return self._whole(low)
+        return self.schedule.whole(low)
 
     def for_backward(self) -> Route:
         return self._behind
 
 
-class _GatherInBackward(_Exchange):
+class _GatherInBackward(Route):
     """Between passes it holds no tensor."""
 
-    def __init__(self, transport: Transport, shards: Shards) -> None:
-        super().__init__(transport, shards)
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule = schedule
         self._products: list[tuple[Operand, Operand]] = []
         self._x_columns: dict[Scaling, Operand] = {}
         self._pass = -1
@@ -105,7 +73,7 @@ class _GatherInBackward(_Exchange):
         if self._pass != (current := torch._C._current_graph_task_id()):
             self._pass, self._products, self._x_columns = current, [], {}
         self._how = stage.dtype, stage.dx, stage.accumulate
-        copies, tokens = stage.copies(dy, stage.dx is not None), sum(self.shards.rows)
+        copies, tokens = stage.copies(dy, stage.dx is not None), sum(self.schedule.rows)
         for weight, (rows, _) in zip(stage.weights, copies, strict=True):
             if stage.dx is not None:
                 self._products.append((present(rows), weight.columnwise(stage.dtype)))
@@ -120,7 +88,7 @@ class _GatherInBackward(_Exchange):
     def _columns(self, stage: Stage, x: Source, kept: Operand | None) -> Operand:
         """`kept` is the message, unless a weight has its own rule for its input."""
         if kept is None:
-            return ops.transpose(plain(self._whole(x.values()[0].to(stage.dtype))))
+            return ops.transpose(plain(self.schedule.whole(x.values()[0].to(stage.dtype))))
         if any(weight.form.rule is not None for weight in stage.weights):
             return kept
         return ops.transpose(kept._replace(scaling=as_received(kept.scaling)))
@@ -130,12 +98,10 @@ class _GatherInBackward(_Exchange):
         if not products:
             return None
         dtype, result, accumulate = self._how
-        return schedule.multiply_and_scatter(
-            self.transport, products, self.shards.rows, dtype, result or dtype, accumulate
-        )
+        return self.schedule.multiply_and_scatter(products, dtype, result or dtype, accumulate)
 
     def carry_back(self, dlow: Tensor) -> Tensor:
-        return self._summed(dlow)
+        return self.schedule.summed(dlow)
 
 
 class _Link(torch.autograd.Function):
@@ -153,12 +119,11 @@ class _Link(torch.autograd.Function):
         return dx.add_(from_adapters), None
 
 
-class Scatter(_Exchange):
+class Scatter(Route):
     """The ranks' outputs are summed, and each rank gets its rows. The bias is added once."""
 
-    def __init__(self, transport: Transport, shards: Shards, divisor: int = 1) -> None:
-        super().__init__(transport, shards)
-        self._divisor = divisor
+    def __init__(self, schedule: Schedule, divisor: int = 1) -> None:
+        self.schedule, self._divisor = schedule, divisor
 
     def forward(self, stage: Stage, x: Source) -> tuple[list[Tensor], Operand | None]:
         (weight,), dtype = stage.weights, stage.dtype
@@ -167,9 +132,7 @@ class Scatter(_Exchange):
         rows = present(rows) if rule is None else x.calibrated(rule, weight.input_scale)
         result = dtype if bias is None and self._divisor == 1 else torch.float32
         products = [(rows, weight.rowwise(dtype))]
-        y = schedule.multiply_and_scatter(
-            self.transport, products, self.shards.rows, dtype, result, stage.accumulate
-        )
+        y = self.schedule.multiply_and_scatter(products, dtype, result, stage.accumulate)
         if self._divisor != 1:
             y /= self._divisor
         return [(y if bias is None else y.add_(bias)).to(dtype)], columns
@@ -177,29 +140,28 @@ class Scatter(_Exchange):
     def backward(
         self, stage: Stage, dy: Source, x: Source, kept: Operand | None, tokens: int
     ) -> Products:
-        (local,), rows = dy.values(), self.shards.rows
+        (local,), schedule, accumulate = dy.values(), self.schedule, stage.accumulate
         local = local if self._divisor == 1 else local / self._divisor
         layout = Layout(local.shape[1], stage.scaling, stage.dtype)
         dx = received = None
         if stage.dx is not None:
             turned = stage.weights[0].columnwise(stage.dtype)
-            dx, received = self._multiplied(local, layout, turned, None, stage.accumulate)
+            received, dx = schedule.gather_and_multiply(local, layout, turned, None, accumulate)
         if not stage.needs_dw:
-            return Products(dx, [], None, sum(rows))
+            return Products(dx, [], None, sum(schedule.rows))
         if not stage.quantizes_dw and stage.scaling != UNSCALED:
             # The weight's gradient wants unquantized values, which the message does not have.
             layout, received = layout._replace(scaling=UNSCALED), None
-        dy_columns = ops.transpose(received or self._gathered(local, layout))
-        return Products(dx, [dy_columns], kept or stage.turned(x)[0], sum(rows))
+        dy_columns = ops.transpose(received or schedule.gather(local, layout))
+        return Products(dx, [dy_columns], kept or stage.turned(x)[0], sum(schedule.rows))
 
     def carry(self, low: Tensor) -> Tensor:
-        return self._summed(low)
+        return self.schedule.summed(low)
 
     def carry_back(self, dlow: Tensor) -> Tensor:
-        return self._whole(dlow)
+        return self.schedule.whole(dlow)
 
     def bias_gradient(self, dy: Tensor, dtype: torch.dtype) -> Tensor:
-        own = dy.sum(0, dtype=torch.float32)
-        layout = Layout(len(own), UNSCALED, own.dtype)
-        message = schedule.gather(self.transport, own[None], [1] * self.transport.size, layout)
-        return ops.sum_in_order(layout.operand(message).data.unbind(), torch.float32)
+        one_row_each = self.schedule._replace(rows=[1] * len(self.schedule.rows))
+        terms = one_row_each.whole(dy.sum(0, keepdim=True, dtype=torch.float32))
+        return ops.sum_in_order(terms.unbind(), torch.float32)

@@ -12,16 +12,16 @@ from lineal.core import pieces
 from lineal.core.formats import WHOLE, Scaling, require_float_tensor
 from lineal.core.pattern import Pattern
 from lineal.core.recipe import activation_scaling, weight_scaling
-from lineal.nn import chain
-from lineal.nn import functional as one_rank
+from lineal.nn import chain, functional
 from lineal.nn.linear import QuantizedLayer
 from lineal.nn.shared_input import SharedInput
 from lineal.nn.sparse_weight import PackedWeight, packed
 from lineal.nn.stage import input_scaling
 from lineal.nn.weight import Weight
-from lineal.parallel import borders, functional, parts, patterns, schedule, sharing
+from lineal.parallel import borders, parts, patterns, schedule, sharing
 from lineal.parallel.choice import chosen_transport
 from lineal.parallel.eager import eager
+from lineal.parallel.functional import Exchange
 from lineal.parallel.message import Layout
 from lineal.parallel.replicas import device_of, local
 from lineal.parallel.shards import chunk_sizes, span_of
@@ -137,7 +137,7 @@ class Sharding(NamedTuple):
             parts.end()
             bias, weights[-1] = weights[-1].bias, weights[-1]._replace(bias=None)
         if activation is None:
-            y = one_rank.apply(x, weights[0], shared)
+            y = functional.apply(x, weights[0], shared)
         else:
             y = chain.run(x, weights, activation, shared)
         if last.kind == "row":
@@ -149,12 +149,12 @@ class Sharding(NamedTuple):
     def _overlapped(
         self, layer: QuantizedLayer, x: Tensor, weights: list[Weight], activation: str | None
     ) -> Tensor:
-        how: Any = self.sequence_dim, self.mesh.get_group(), layer.recipe, None, self.transport
+        dim: Any = self.sequence_dim
+        exchange = Exchange(dim, self.mesh.get_group(), layer.recipe, None, self.transport)
         if self.kind == "row":
-            return functional.scatter(x, weights[0], "sum", *how)
-        key = (*how, input_scaling(weights[:2]), chain.autocast_dtype(x))
-        gathered = sharing.shared(layer, x, key, lambda x: functional.gather(x, *how))
-        return gathered.project(weights, activation)
+            return exchange.scatter(x, weights[0], "sum")
+        key = (exchange, input_scaling(weights[:2]), chain.autocast_dtype(x))
+        return sharing.shared(layer, x, key, exchange.gather).project(weights, activation)
 
     def _with_local_adapter(self, weight: Weight) -> Weight:
         """Every rank holds a whole adapter, uses a part of it, and gets a term of its gradient."""

@@ -44,10 +44,6 @@ class Symmetric(Transport):
         # Outgrown memory is kept for the CUDA graphs that may use it. It at most doubles the total.
         self._allocations: list[tuple[Tensor, Any]] = []
 
-    @property
-    def overlaps(self) -> bool:
-        return True
-
     @contextmanager
     def gather(self, chunks: Sequence[Tensor]) -> Iterator[Arrivals]:
         self._reserve(max(chunk.numel() for chunk in chunks))

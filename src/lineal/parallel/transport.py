@@ -57,9 +57,9 @@ class Transport(ABC):
         return self.group._get_backend(self.device).options._timeout.total_seconds()
 
     @property
-    @abstractmethod
     def overlaps(self) -> bool:
         """Whether chunks move while the matmuls run."""
+        return True
 
     @abstractmethod
     def gather(self, chunks: Sequence[Tensor]) -> AbstractContextManager[Arrivals]:

@@ -1,9 +1,6 @@
 """`sparsify`, which checks everything first, so that a failure changes nothing."""
 
 import warnings
-from collections import defaultdict
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -56,26 +53,26 @@ def sparsify(model: Model, block: Block = 64, *, skip: selection.Globs = ()) -> 
     left |= unpackable(model, [layer for layer in layers if layer not in left])
     chosen = [layer for layer in layers if layer not in left and not _is_sparse(layer)]
 
-    sharded = [layer for layer in chosen if "_sharding" in vars(layer)]
-    shares = _shares({layer: layers[layer][0] or "the layer" for layer in sharded}, sides)
-    masks, adopted = {}, []
+    masks, adopted, shares = {}, [], {}
     for layer in chosen:
-        if layer in sharded:
-            continue
         name, weight = layers[layer][0] or "the layer", layer._parameters.get("weight")
-        if weight is not None and is_packed(weight):
+        if "_sharding" in vars(layer):
+            from lineal.parallel import patterns
+
+            _require_recipe_fits(layer, sides)
+            if not weight.is_meta and (share := patterns.found_in(layer, name, weight, sides)):
+                shares[layer] = share
+        elif is_packed(weight):
             _require_recipe_fits(layer, unpack(weight, f"the weight of {name}")[1].block)
             adopted.append(layer)
-            continue
-        require_packable(layer, name, sides)
-        if not matrix_of(layer).is_meta:
-            mask = nonzero_blocks(matrix_of(layer), sides).cpu()
-            if not mask.all():
+        else:
+            require_packable(layer, name, sides)
+            if not weight.is_meta and not (mask := nonzero_blocks(matrix_of(layer), sides)).all():
                 masks[layer] = mask
 
     adopt_packed(adopted)
-    for pack_share in shares:
-        pack_share()
+    for layer, share in shares.items():
+        patterns.set_pattern(layer, share)
     pack_layers(model, masks, sides)
     for layer in layers:
         if _is_sparse(layer):
@@ -124,34 +121,14 @@ def _is_sparse(layer: nn.Module) -> bool:
     return (vars(layer).get("_pattern") if sharding is None else sharding.pattern) is not None
 
 
-def _shares(names: dict[Any, str], block: tuple[int, int]) -> list[Callable[[], None]]:
-    """Check tensor-parallel layers, with all ranks together. Each result packs one."""
-    steps: list[Callable[[], None]] = []
-    for layer, name in names.items():
-        from lineal.parallel import patterns
-
-        _require_recipe_fits(layer, block)
-        mask = None if layer.weight.is_meta else patterns.zero_blocks_of(layer, layer.weight, block)
-        if mask is not None:
-            if (obstacle := layer._sharding.block_obstacle(block)) is not None:
-                raise ValueError(f"{name} cannot be packed: {obstacle}")
-            steps.append(
-                partial(patterns.set_pattern, layer, patterns.share_of(layer, mask, block))
-            )
-    return steps
-
-
 def unpackable(model: nn.Module, candidates: list[nn.Module]) -> dict[nn.Module, str]:
     """The candidates that must stay dense, with the reason."""
     obstacles = selection.obstacles(model)
     found = {layer: obstacles[layer] for layer in candidates if layer in obstacles}
     free = {layer for layer in candidates if layer not in found}
-    holders = defaultdict(list)
-    for module_name, module in model.named_modules():
-        for name, parameter in module.named_parameters(module_name, recurse=False):
-            holders[id(parameter)].append((name, module))
+    holders = selection.holders(model)
     for layer in free:
-        for name, module in holders[id(layer._parameters.get("weight"))]:
+        for name, module in holders[id(layer._parameters.get("weight"))].items():
             if module not in free or conv1d_base(type(module)) != conv1d_base(type(layer)):
                 found[layer] = f"its weight is tied to {name}"
     return found
