@@ -11,12 +11,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 class Computed(Tensor):
     """An operator gets its values, unless `_shortcut` knows better, and writes them back."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
 
     @classmethod
     def _shell(cls, dtype: torch.dtype, device: torch.device, *layout: Any) -> Any:
         with torch.inference_mode(False):
-            return Tensor._make_wrapper_subclass(cls, *layout, dtype=dtype, device=device)
+            return Tensor._make_wrapper_subclass(cls, *layout, dtype=dtype, device=device)  # type: ignore[misc]
 
     def _read(self) -> Tensor:
         raise NotImplementedError

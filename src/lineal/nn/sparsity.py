@@ -151,7 +151,7 @@ def _follow_first_replica(wrapper: nn.Module, _: str, model: Any) -> None:
     for name, layer in model.named_modules():
         key, ours = f"{name}.{BLOCKS}".removeprefix("."), vars(layer).get("_pattern")
         if isinstance(ours, Pattern) and key not in wrapper.parameters_to_ignore:
-            mask = mask_of(ours).to(layer.get_parameter(BLOCKS).device, torch.uint8)
+            mask = mask_of(ours).to(getattr(layer, BLOCKS).device, torch.uint8)
             dist.broadcast(mask, group=wrapper.process_group, group_src=0)
             first = pattern_on(mask.device, mask.bool(), ours.shape, ours.block)
             if first.kept != ours.kept:
