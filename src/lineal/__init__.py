@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from lineal import released, sparse
-from lineal.checkpoint import save
+from lineal.checkpoint.saving import save
 from lineal.core.recipe import Recipe
 from lineal.model.conversion import convert
 from lineal.model.explanation import explain

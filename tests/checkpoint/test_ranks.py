@@ -128,7 +128,7 @@ def fails_together(me, folder):
         lineal.save(model, folder / "first")
     with pytest.raises(TypeError, match=r"dtype is torch\.int8"):
         lineal.save(model, folder / "second", dtype=torch.int8 if me.rank else None)
-    full = mock.patch("lineal.checkpoint.saving.write_tensors", side_effect=OSError("disk full"))
+    full = mock.patch("safetensors.torch.save_file", side_effect=OSError("disk full"))
     with full, pytest.raises(OSError, match="disk full"):
         lineal.save(model, folder / "second")
     if me.rank:

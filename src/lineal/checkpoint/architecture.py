@@ -1,24 +1,38 @@
 """The transformers class of a folder, and which of its tensors each stored key fills."""
 
 import copy
+import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
+from safetensors import SafetensorError
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from lineal.checkpoint.errors import loading
-from lineal.checkpoint.matching import Target, missing_error
+from lineal.checkpoint.matching import Match, Target, missing_error
 from lineal.checkpoint.source import Source, Weights
-from lineal.checkpoint.stored import StoredLayer
 from lineal.core.versions import CheckpointError
 from lineal.nn.sparsity import HEADER
+
+_BAD_FILE_ERRORS = (OSError, ValueError, KeyError, TypeError, SafetensorError, StrictDataclassError)
+
+
+@contextmanager
+def loading(part: str, name: str) -> Iterator[None]:
+    """One kind of error for the many that transformers raises about a bad file."""
+    try:
+        yield
+    except _BAD_FILE_ERRORS as error:
+        cause = str(error).strip().partition("\n\n")[0]
+        raise ValueError(f"cannot load the {part} of {name}: {cause}") from error
 
 
 class _Deferred:
@@ -34,7 +48,11 @@ class _Deferred:
 def skeleton(source: Source, trust_remote_code: bool) -> PreTrainedModel:
     """The unquantized model on the meta device, where it takes no memory."""
     settings, folder, name = source.settings, str(source.folder), source.class_name()
-    own_code = _own_code(settings, name)
+    own_code = {
+        auto_class: reference
+        for auto_class, reference in (settings.get("auto_map") or {}).items()
+        if str(reference).endswith(f".{name}")
+    }
     is_known = settings.get("model_type") in transformers.CONFIG_MAPPING
     if "auto_map" in settings and not is_known and not trust_remote_code:
         raise CheckpointError(
@@ -46,8 +64,9 @@ def skeleton(source: Source, trust_remote_code: bool) -> PreTrainedModel:
             folder, trust_remote_code=trust_remote_code
         )
         if trust_remote_code and own_code:
-            model_class: Any = get_class_from_dynamic_module(own_code, folder)
-            model_class.register_for_auto_class(_auto_class(settings, own_code))
+            auto_class = next(iter(own_code))
+            model_class: Any = get_class_from_dynamic_module(own_code[auto_class], folder)
+            model_class.register_for_auto_class(auto_class)
         else:
             model_class = getattr(transformers, name, None)
         if not (isinstance(model_class, type) and issubclass(model_class, PreTrainedModel)):
@@ -100,26 +119,21 @@ def tie_sources(model: PreTrainedModel) -> set[str]:
     return tied_keys(model) - model.all_tied_weights_keys.keys()
 
 
-def with_ties(model: PreTrainedModel, keys: set[str]) -> set[str]:
-    """`keys`, and those that are tied to one of them."""
-    filled = set(keys)
+def unfilled(model: PreTrainedModel, keys: set[str]) -> set[str]:
+    """The keys that the model needs, and gets neither from `keys` nor through a tie."""
+    filled, optional = set(keys), model._keys_to_ignore_on_load_missing or ()
     for _ in range(2):  # Either end of a tie may be the stored one.
         for pair in model.all_tied_weights_keys.items():
             filled |= set(pair) if filled.intersection(pair) else set()
-    return filled
+    left = model.state_dict().keys() - filled
+    return {k for k in left if not any(re.search(p, k) for p in optional)}
 
 
-def built(
-    like: PreTrainedModel,
-    source: Source,
-    weights: Weights,
-    reads: dict[str, Callable[[], Tensor]],
-    layers: dict[str, StoredLayer],
-    dtype: torch.dtype,
-) -> PreTrainedModel:
-    """A new model with the stored tensors. The weights of `layers` are yet to be filled."""
-    state: dict[str, Any] = {key: _Deferred(read) for key, read in reads.items()}
-    for name, layer in layers.items():
+def built(like: PreTrainedModel, weights: Weights, found: Match, dtype: torch.dtype) -> Any:
+    """A new model with the stored tensors. The weights of the found layers are yet to be filled."""
+    source = weights.source
+    state: dict[str, Any] = {key: _Deferred(read) for key, read in found.reads.items()}
+    for name, layer in found.layers.items():
         # One element passes for the whole weight, and would show if it were ever used.
         shape = like.get_parameter(f"{name}.weight").shape
         state[layer.weight] = torch.full((), torch.nan, dtype=dtype, device="cpu").expand(shape)
@@ -139,16 +153,16 @@ def built(
     if outcome["missing_keys"]:
         raise missing_error(weights, outcome["missing_keys"])
     if outcome["mismatched_keys"]:
-        key, found, needed = min(outcome["mismatched_keys"])
+        key, shape, needed = min(outcome["mismatched_keys"])
         raise CheckpointError(
-            f"the safetensors of {source.folder} give {key} the shape {tuple(found)}, but the "
+            f"the safetensors of {source.folder} give {key} the shape {tuple(shape)}, but the "
             f"model of config.json needs {tuple(needed)}; pass a whole checkpoint"
         )
     if unused := outcome["unexpected_keys"]:
         warnings.warn(
             f"the model of {source.config_file} has no use for {len(unused)} stored tensors, such "
             f"as {min(unused)}",
-            stacklevel=4,
+            stacklevel=3,
         )
     model.name_or_path = model.config.name_or_path = source.name
     model.config._commit_hash = source.commit
@@ -167,12 +181,3 @@ def _generation_config(model: PreTrainedModel, source: Source) -> GenerationConf
     if (source.folder / "generation_config.json").is_file():
         return GenerationConfig.from_pretrained(source.folder)
     return model.generation_config
-
-
-def _own_code(settings: dict[str, Any], class_name: str) -> str | None:
-    references = (settings.get("auto_map") or {}).values()
-    return next((r for r in references if str(r).endswith(f".{class_name}")), None)
-
-
-def _auto_class(settings: dict[str, Any], reference: str) -> str:
-    return next(name for name, other in settings["auto_map"].items() if other == reference)

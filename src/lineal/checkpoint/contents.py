@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lineal import ops
 from lineal.checkpoint import compressed
 from lineal.checkpoint.matching import dtype_in
-from lineal.checkpoint.scheme import scheme_of
+from lineal.checkpoint.scheme import scheme_with
 from lineal.checkpoint.stored import is_finite, scale_to_store
 from lineal.core.blocks import mask_of
 from lineal.core.operand import Operand, plain
@@ -52,7 +52,8 @@ def entries(state: dict[str, Tensor], layers: Layers, masters: Collection[str]) 
     for name, layer in layers.items():
         if name not in masters or is_sparse(layer):
             owners[f"{name}.{weight_name(layer)}"] = layer
-        for part in (HEADER, MASK, *["input_scale"] * (scheme_of(layer).inputs is None)):
+        has_no_rule = scheme_with(layer.recipe, layer._input_rule).inputs is None
+        for part in (HEADER, MASK, *["input_scale"] * has_no_rule):
             state.pop(f"{name}.{part}", None)
     ties: dict[object, list[str]] = {}
     for key, tensor in state.items():
@@ -64,7 +65,8 @@ def entries(state: dict[str, Tensor], layers: Layers, masters: Collection[str]) 
         if is_sharded(tensor):
             from lineal.checkpoint import ranks
 
-            yield keys, ranks.whole(tensor) if owner is None else ranks.whole_weight(tensor, owner)
+            # A layer's weight is quantized where it was gathered, and leaves the GPU then.
+            yield keys, ranks.whole_weight(tensor, owner) if owner else ranks.whole(tensor).cpu()
         elif owner is None:
             yield keys, tensor
         elif isinstance(tensor, StoredWeight):
@@ -129,7 +131,7 @@ def settings_for(
     has_masters: bool = False,
 ) -> dict[str, Any]:
     """`aliases` pairs stored names of matrices with the model's: servers go by the former."""
-    schemes = {name: scheme_of(layer) for name, layer in layers.items()}
+    schemes = {name: scheme_with(m.recipe, m._input_rule) for name, m in layers.items()}
     others = {plain_name(n) for names in selection.linears(model).values() for n in names}
     others -= set(layers)
     for stored, own in aliases:

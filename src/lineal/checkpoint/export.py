@@ -61,7 +61,7 @@ def write_settings(
 ) -> None:
     write_json(folder / CONFIG, config | {_KEY: contents.settings_for(model, layers, aliases)})
     if reason := contents.private_reason(layers):
-        warnings.warn(f"only lineal.load opens this checkpoint: {reason}", stacklevel=5)
+        warnings.warn(f"only lineal.load opens this checkpoint: {reason}", stacklevel=4)
 
 
 class SavingQuantizer(HfQuantizer):
@@ -70,6 +70,11 @@ class SavingQuantizer(HfQuantizer):
 
     Pickles name it, so it keeps its name and module.
     """
+
+    is_trainable = True
+    is_qat_trainable = True
+    """Without adapters, what is not frozen still trains."""
+    is_compileable = True
 
     def get_state_dict_and_metadata(self, model: PreTrainedModel) -> Any:
         layers = contents.named_layers(model)
@@ -90,19 +95,6 @@ class SavingQuantizer(HfQuantizer):
         return state, {}
 
     def is_serializable(self) -> bool:
-        return True
-
-    @property
-    def is_trainable(self) -> bool:
-        return True
-
-    @property
-    def is_qat_trainable(self) -> bool:
-        """Without adapters, what is not frozen still trains."""
-        return True
-
-    @property
-    def is_compileable(self) -> bool:
         return True
 
 
@@ -160,13 +152,13 @@ def _copy_companions(model: PreTrainedModel, folder: Path) -> None:
     if not Path(name, CONFIG).is_file() and not (commit := commit or _only_cached_commit(name)):
         warnings.warn(
             f"{name} is gone or its revision unknown, so no tokenizer is saved; pass tokenizer=",
-            stacklevel=5,
+            stacklevel=4,
         )
         return
     try:
         source = Source(name, commit)
     except OSError as error:
-        warnings.warn(f"no tokenizer is saved, so pass tokenizer=: {error}", stacklevel=5)
+        warnings.warn(f"no tokenizer is saved, so pass tokenizer=: {error}", stacklevel=4)
     else:
         source.copy_companions(folder)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from lineal.checkpoint import compressed
 from lineal.checkpoint.scheme import Layout, checked_limit, scheme_with
-from lineal.core.formats import FORMATS, require_choice
+from lineal.core.formats import require_choice
 from lineal.core.recipe import Recipe
 from lineal.core.versions import CheckpointError
 from lineal.nn.weight import InputRule
@@ -36,8 +36,7 @@ def _fine_grained(settings: dict[str, Any]) -> Layout:
     activations = settings.get("activation_scheme", "dynamic").lower()
     require_choice("activation_scheme", activations, ("dynamic", "static"))
     recipe = Recipe("fp8-block" if block else "fp8-tensor")
-    dynamic = InputRule(FORMATS[recipe.format].activation.name)
-    scheme = scheme_with(recipe, InputRule("tensor", True) if activations == "static" else dynamic)
+    scheme = scheme_with(recipe, InputRule("tensor", True) if activations == "static" else None)
     return Layout(lambda *_: scheme, ("weight_scale_inv", "scale"), "activation_scale")
 
 

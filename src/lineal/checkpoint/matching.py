@@ -1,15 +1,18 @@
 """Which stored tensors fill which part of a model, checked from the files' headers alone."""
 
-from collections.abc import Collection
+import warnings
+from collections.abc import Callable, Collection
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from lineal import ops
 from lineal.checkpoint.scheme import Layout
-from lineal.checkpoint.source import MANIFEST, Weights
-from lineal.checkpoint.stored import FLOATS, StoredLayer, dense_layer, is_quantized, sparse_layer
+from lineal.checkpoint.source import FLOATS, Weights
+from lineal.checkpoint.stored import StoredLayer, dense_layer, is_quantized, sparse_layer
 from lineal.core.versions import CheckpointError
 from lineal.nn import selection
 from lineal.nn.linear import conv1d_base
@@ -25,10 +28,8 @@ class Target(NamedTuple):
 class Match(NamedTuple):
     layers: dict[str, StoredLayer]
     """The quantized and the sparse ones, by their module's name."""
-    widened: list[StoredLayer]
-    """Quantized weights that no frozen layer can hold."""
-    plain: list[str]
-    """Every other stored key."""
+    reads: dict[str, Callable[[], Tensor]]
+    """The values of every other stored key. A weight that no frozen layer can hold is widened."""
 
 
 def match(
@@ -37,6 +38,7 @@ def match(
     targets: dict[str, Target],
     layout: Layout,
     shared: Collection[str],
+    dtype: torch.dtype,
 ) -> Match:
     """`shared` are the model's keys whose values other modules get too."""
     linears, obstacles = selection.linears(model), selection.obstacles(model)
@@ -61,7 +63,7 @@ def match(
         is_promised = layout.is_exhaustive and scheme is not None and module in linears
         if not is_promised and not is_quantized(weights, name, layout):
             continue
-        if scheme is None and weights.config == MANIFEST:
+        if scheme is None and weights.source.is_module:
             continue  # A module may have FP8 tensors and scales of its own.
         if scheme is None:
             raise CheckpointError(
@@ -81,7 +83,17 @@ def match(
     taken = {key for layer in (*layers.values(), *widened) for key in layer.keys}
     plain = [key for key in weights.headers if key not in taken]
     require_plain(model, weights, {key: targets[key] for key in plain if key in targets})
-    return Match(layers, widened, plain)
+    if widened:
+        warnings.warn(
+            f"{len(widened)} FP8 weights of {weights.source.name}, such as {widened[0].weight}, "
+            "belong to fused experts or other modules that cannot be frozen. They are "
+            "dequantized, and take at least twice their stored size",
+            stacklevel=3,
+        )
+    reads: dict[str, Callable[[], Tensor]] = {key: partial(weights.read, key) for key in plain}
+    for layer in widened:
+        reads[layer.weight] = partial(lambda read: ops.dequantize(read(), dtype), layer.read)
+    return Match(layers, reads)
 
 
 def require_plain(model: nn.Module, weights: Weights, targets: dict[str, Target]) -> None:

@@ -1,5 +1,6 @@
 """`lineal.save`."""
 
+import os
 import re
 import warnings
 from collections import deque
@@ -11,17 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lineal.checkpoint import contents, is_pretrained
-from lineal.checkpoint.contents import Entry, Layers
+from lineal.checkpoint import contents, is_pretrained, require_package
+from lineal.checkpoint.contents import Layers
 from lineal.checkpoint.matching import dtype_in
-from lineal.checkpoint.source import (
-    MANIFEST,
-    SINGLE_FILE,
-    rooted,
-    write_index,
-    write_json,
-    write_tensors,
-)
+from lineal.checkpoint.source import MANIFEST, SINGLE_FILE, rooted, write_json, write_shards
 from lineal.checkpoint.staging import require_writable, staged
 from lineal.core.formats import E4M3, require_float_dtype
 from lineal.core.versions import FORMAT_VERSION
@@ -32,17 +26,31 @@ from lineal.nn.linear import held_by, is_frozen, require_module
 from lineal.nn.sparse_weight import is_packed
 
 
-def save_model(
-    model: Any,
-    folder: str,
-    dtype: torch.dtype | None,
-    tokenizer: Any,
-    force: bool,
-    max_shard_size: int | str,
+def save(
+    model: nn.Module,
+    folder: str | os.PathLike[str],
+    *,
+    dtype: torch.dtype | None = None,
+    tokenizer: Any = None,
+    force: bool = False,
+    max_shard_size: int | str = "5GB",
 ) -> None:
+    """Write a converted or frozen module as a folder that `load` opens.
+
+    That of a transformers model is in the layout of compressed-tensors. If the module is sharded,
+    every rank calls this. The module does not change, and neither does `folder` unless the whole
+    save succeeds.
+
+    Args:
+        dtype: of the stored model. Codes still come from the weights as they are.
+        tokenizer: a tokenizer or processor; by default, the one that came with the model.
+        force: replace the checkpoint that is in `folder`.
+        max_shard_size: in bytes, or as text such as "2GB".
+    """
+    require_package("safetensors", "lineal.save")
     model = _unwrapped(model)
     state, together, writes = model.state_dict(keep_vars=True), nullcontext, True
-    if is_spread := any(map(is_sharded, state.values())):
+    if any(map(is_sharded, state.values())):
         from lineal.checkpoint.ranks import together  # type: ignore[assignment]
 
         writes = torch.distributed.get_rank() == 0
@@ -55,13 +63,9 @@ def save_model(
     found = contents.entries(state, layers, masters)
     with together():
         try:
-            if writes:
-                state = contents.stored_state(
-                    model, _on_cpu(found) if is_spread else found, layers, masters, dtype
-                )
+            state = contents.stored_state(model, found if writes else (), layers, masters, dtype)
         finally:
-            if is_spread:
-                deque(found, maxlen=0)  # The other ranks go through every gather.
+            deque(found, maxlen=0)  # Every rank goes through every gather.
         if not writes:
             return
         with staged(folder, force) as stage:
@@ -123,7 +127,7 @@ def _chosen_layers(model: nn.Module) -> tuple[Layers, set[str]]:
         name = masters.pop()
         warnings.warn(
             f"{name} is saved unquantized: its weight is tied to {tied[layers.pop(name)]}",
-            stacklevel=4,
+            stacklevel=3,
         )
     if not layers:
         raise ValueError("the model has no quantized layer; call lineal.convert(model) first")
@@ -137,12 +141,6 @@ def _in_bytes(size: int | str) -> int:
     return int(float(found[1]) * 1000 ** " KMGT".index(found[2] or " "))
 
 
-def _on_cpu(found: Iterator[Entry]) -> Iterator[Entry]:
-    """Layers are quantized where they are gathered, and follow then."""
-    for keys, value in found:
-        yield keys, value.cpu() if isinstance(value, Tensor) else value
-
-
 def _write_module(
     folder: Path,
     model: Any,
@@ -152,20 +150,32 @@ def _write_module(
     dtype: torch.dtype | None,
     limit: int,
 ) -> None:
-    firsts: dict[int, str] = {}
+    firsts = {id(tensor): key for key, tensor in reversed(state.items())}
+    ties = {key: first for key, tensor in state.items() if (first := firsts[id(tensor)]) != key}
+    write_shards(folder, _shards({k: t for k, t in state.items() if k not in ties}, limit))
+    dtypes = {n: dtype_in(model, n, held_by(m), dtype) for n, m in layers.items()}  # type: ignore[arg-type]
+    settings = contents.settings_for(model, layers, is_private=True, has_masters=bool(masters))
+    manifest = {
+        "version": FORMAT_VERSION,
+        "quantization_config": settings,
+        "layer_dtypes": {name: str(kind).removeprefix("torch.") for name, kind in dtypes.items()},
+        "ties": ties,
+    }
+    write_json(folder / MANIFEST, manifest)
+    if hasattr(model, "save_config"):  # diffusers builds the module from it.
+        model.save_config(folder)
+
+
+def _shards(state: dict[str, Tensor], limit: int) -> Iterator[tuple[str, dict[str, Tensor]]]:
     shards: list[list[str]] = [[]]
-    size = total = 0
+    size = 0
     for key, tensor in state.items():
-        if firsts.setdefault(id(tensor), key) == key:
-            if shards[-1] and size + tensor.nbytes > limit:
-                shards.append([])
-                size = 0
-            shards[-1].append(key)
-            size, total = size + tensor.nbytes, total + tensor.nbytes
-    files: dict[str, str] = {}
+        size += tensor.nbytes
+        if shards[-1] and size > limit:
+            shards.append([])
+            size = tensor.nbytes
+        shards[-1].append(key)
     for index, keys in enumerate(shards, 1):
-        name = f"model-{index:05}-of-{len(shards):05}.safetensors"
-        name = name if len(shards) > 1 else SINGLE_FILE
         tensors, seen = {}, set()
         for key in keys:
             tensor = state[key].cpu().contiguous()
@@ -174,17 +184,5 @@ def _write_module(
             memory = tensor.untyped_storage().data_ptr()
             tensors[key] = tensor.clone() if memory in seen else tensor
             seen.add(memory)
-        write_tensors(folder / name, tensors)
-        files |= dict.fromkeys(keys, name)
-    write_index(folder, files, total)
-    dtypes = {n: dtype_in(model, n, held_by(m), dtype) for n, m in layers.items()}  # type: ignore[arg-type]
-    settings = contents.settings_for(model, layers, is_private=True, has_masters=bool(masters))
-    manifest = {
-        "version": FORMAT_VERSION,
-        "quantization_config": settings,
-        "layer_dtypes": {name: str(kind).removeprefix("torch.") for name, kind in dtypes.items()},
-        "ties": {key: firsts[id(t)] for key, t in state.items() if key not in files},
-    }
-    write_json(folder / MANIFEST, manifest)
-    if hasattr(model, "save_config"):  # diffusers builds the module from it.
-        model.save_config(folder)
+        name = f"model-{index:05}-of-{len(shards):05}.safetensors"
+        yield name if len(shards) > 1 else SINGLE_FILE, tensors

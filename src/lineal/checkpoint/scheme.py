@@ -4,11 +4,8 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from torch import nn
-
 from lineal.core.formats import FORMATS
 from lineal.core.recipe import Recipe
-from lineal.nn.linear import QuantizedLayer
 from lineal.nn.weight import InputRule
 
 
@@ -31,16 +28,9 @@ class Layout(NamedTuple):
     """One may be stored as its unquantized weight, and is then quantized when it is loaded."""
 
 
-def scheme_with(recipe: Recipe, inputs: InputRule) -> Scheme:
+def scheme_with(recipe: Recipe, inputs: InputRule | None) -> Scheme:
     is_usual = inputs == InputRule(FORMATS[recipe.format].activation.name)
     return Scheme(recipe, None if is_usual or recipe.weight_only else inputs)
-
-
-def scheme_of(layer: nn.Module) -> Scheme:
-    recipe = layer.recipe if isinstance(layer, QuantizedLayer) else Recipe("none")
-    if isinstance(layer, QuantizedLayer) and layer._input_rule is not None:
-        return scheme_with(recipe, layer._input_rule)
-    return Scheme(recipe)
 
 
 def checked_limit(key: str, limit: object) -> float:

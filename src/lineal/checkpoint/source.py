@@ -3,15 +3,14 @@
 import glob
 import json
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+import torch
 from torch import Tensor, nn
 
 from lineal.checkpoint import require_package
@@ -25,6 +24,7 @@ MANIFEST = "lineal.json"
 codes as [1, N, K], so that no plain loader takes them for a weight."""
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 _COMPANIONS = (
     "tokenizer.json",
@@ -139,14 +139,12 @@ class Source:
                 "so convert the weights to safetensors"
             )
         with ExitStack() as files:
-            weights = Weights([self.folder / name for name in names], files, self.config_file.name)
+            weights = Weights(self, names, files)
             for key, name in listed.items():
                 if key not in weights.headers:
                     raise CheckpointError(
                         f"{self.folder / name} lacks {key}, which {INDEX} lists; get the file again"
                     )
-            if self.is_module:
-                weights.unfold(self.settings.get("ties", {}))
             yield weights
 
 
@@ -158,14 +156,19 @@ class Header(NamedTuple):
 
 
 class Weights:
-    """The tensors of a folder. Each is read when asked for, into memory of its own."""
+    """The tensors of a folder. Each is read when asked for, into memory of its own.
 
-    def __init__(self, paths: Sequence[Path], files: ExitStack, config: str) -> None:
-        self.paths, self.folder, self.config = paths, paths[0].parent, config
-        self._ties: dict[str, str] = {}
+    A module's folder is shown with its codes as matrices, and tied tensors under every name.
+    """
+
+    def __init__(self, source: Source, names: list[str], files: ExitStack) -> None:
+        from safetensors import safe_open
+
+        self.source, self.folder, self.config = source, source.folder, source.config_file.name
+        self.paths = [source.folder / name for name in names]
         self.headers: dict[str, Header] = {}
         self._files: dict[Path, Any] = {}
-        for path in paths:
+        for path in self.paths:
             with _reading(path):
                 # A memory map would count twice, and tie the model to a file that may change.
                 file = files.enter_context(safe_open(path, "pt", backend="pread"))
@@ -177,15 +180,20 @@ class Weights:
                         "the shards come from different saves"
                     )
                 part = file.get_slice(key)
-                self.headers[key] = Header(path, part.get_dtype(), tuple(part.get_shape()))
+                dtype, shape = part.get_dtype(), tuple(part.get_shape())
+                is_folded = source.is_module and key.endswith(".weight") and dtype == "F8_E4M3"
+                self.headers[key] = Header(path, dtype, shape[1:] if is_folded else shape)
+        self._ties = source.settings.get("ties", {}) if source.is_module else {}
+        self.headers |= {k: self.headers[to] for k, to in self._ties.items() if to in self.headers}
 
-    def unfold(self, ties: dict[str, str]) -> None:
-        """Show a module's folder with codes as matrices, and tied tensors under every name."""
-        for key, header in self.headers.items():
-            if key.endswith(".weight") and header.dtype == "F8_E4M3":
-                self.headers[key] = header._replace(shape=header.shape[1:])
-        self._ties = ties
-        self.headers |= {key: self.headers[to] for key, to in ties.items() if to in self.headers}
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        """That of the stored model."""
+        named = self.source.settings.get("dtype") or self.source.settings.get("torch_dtype")
+        if isinstance(dtype := getattr(torch, str(named), None), torch.dtype):
+            return dtype
+        found = (header.dtype for key, header in self.headers.items() if key.endswith(".weight"))
+        return FLOATS[next((dtype for dtype in found if dtype in FLOATS), "BF16")]
 
     def origin(self, key: str) -> str:
         return self._ties.get(key, key)
@@ -223,14 +231,20 @@ def write_json(path: Path, settings: dict[str, Any]) -> None:
     path.write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
-    try:
-        save_file(tensors, path, {"format": "pt"})
-    except SafetensorError as error:
-        raise OSError(f"cannot write {path.name} ({error}); is the disk full?") from error
+def write_shards(folder: Path, shards: Iterable[tuple[str, dict[str, Tensor]]]) -> None:
+    """Write files of these names, and their index. Each is let go before the next is made."""
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
 
-
-def write_index(folder: Path, files: dict[str, str], size: int) -> None:
+    files, size = dict[str, str](), 0
+    for name, tensors in shards:
+        try:
+            save_file(tensors, folder / name, {"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(f"cannot write {name} ({error}); is the disk full?") from error
+        files |= dict.fromkeys(tensors, name)
+        size += sum(tensor.nbytes for tensor in tensors.values())
+        tensors.clear()
     if set(files.values()) != {SINGLE_FILE}:
         write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": files})
 
@@ -251,6 +265,8 @@ def _weight_map(index: Path) -> dict[str, str]:
 
 @contextmanager
 def _reading(what: object) -> Iterator[None]:
+    from safetensors import SafetensorError
+
     try:
         yield
     except (SafetensorError, OSError) as error:

@@ -39,7 +39,7 @@ def require_writable(destination: Path, force: bool) -> None:
 
 
 @contextmanager
-def staged(folder: str, force: bool) -> Iterator[Path]:
+def staged(folder: str | os.PathLike[str], force: bool) -> Iterator[Path]:
     """An empty folder that becomes `folder` if the block succeeds, and vanishes otherwise."""
     destination = Path(folder).resolve()
     require_writable(destination, force)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lineal.checkpoint.scheme import Layout, Scheme
-from lineal.checkpoint.source import Weights
+from lineal.checkpoint.source import FLOATS, Weights
 from lineal.core.formats import E8M0, WHOLE, Scaling
 from lineal.core.operand import Operand
 from lineal.core.recipe import Recipe, weight_scaling
@@ -15,7 +15,6 @@ from lineal.core.versions import CheckpointError
 from lineal.nn import sparse_state, sparsity
 from lineal.nn.state import checked_input_scale
 
-FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _FLOAT_SCALES = (*FLOATS, "F8_E8M0")
 _EXPONENT_SCALES = ("U8", "F8_E8M0")
 _NAN_EXPONENT = 0xFF
@@ -28,7 +27,7 @@ class StoredLayer(NamedTuple):
     """The key of its dense weight, whether the folder has that or not."""
     keys: tuple[str, ...]
     read: Callable[[], Operand]
-    input_scale: Tensor | None
+    input_scale: Tensor | None = None
 
 
 def is_quantized(weights: Weights, name: str, layout: Layout) -> bool:
@@ -67,9 +66,7 @@ def dense_layer(weights: Weights, name: str, scheme: Scheme, layout: Layout) -> 
         scales = scales.view(E8M0) if scaling.power_of_two else scales.float()
         return _finite(weights, scale, Operand(data, scales, scaling))
 
-    return _with_input_scale(
-        weights, StoredLayer(scheme, key, (key, scale, *spare), read, None), layout
-    )
+    return _with_input_scale(weights, StoredLayer(scheme, key, (key, scale, *spare), read), layout)
 
 
 def sparse_layer(
@@ -87,8 +84,7 @@ def sparse_layer(
             raise CheckpointError(f"cannot load {file}: {error}") from error
         return _finite(weights, keys[-1], operand)
 
-    layer = StoredLayer(scheme, f"{name}.weight", keys, read, None)
-    return _with_input_scale(weights, layer, layout)
+    return _with_input_scale(weights, StoredLayer(scheme, f"{name}.weight", keys, read), layout)
 
 
 def scale_to_store(scale: Tensor, scaling: Scaling) -> Tensor:

@@ -1,6 +1,5 @@
 """`from_pretrained(..., quantization_config=LinealConfig(...))`, which freezes as it loads."""
 
-import re
 from dataclasses import asdict
 from fnmatch import fnmatchcase
 from typing import Any
@@ -125,26 +124,21 @@ class LinealQuantizer(SavingQuantizer):
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> Any:
         if self._faults:
             raise ValueError(f"{model.name_or_path} does not fit its config: {self._faults[0]}")
-        self._require_whole(model)
-        freezing.take_sharded_states(model)
-        # The model keeps this object, which must not keep its layers alive.
-        self._layers = {}
-        return model
-
-    def _require_whole(self, model: PreTrainedModel) -> None:
         globs = self.quantization_config.initialize
-        optional = model._keys_to_ignore_on_load_missing or ()
-        missing = sorted(
+        missing = [
             key
-            for key in self._shapes.keys() - architecture.with_ties(model, self._taken)
+            for key in architecture.unfilled(model, self._taken)
             if not any(fnmatchcase(f"{key}.", f"{glob}.*") for glob in globs)
-            and not any(re.search(pattern, key) for pattern in optional)
-        )
+        ]
         if missing:
             raise ValueError(
                 f"{model.name_or_path} lacks {some_of(missing)}, which would be random; pass a "
                 "whole checkpoint, or name a new module in LinealConfig(initialize=...)"
             )
+        freezing.take_sharded_states(model)
+        # The model keeps this object, which must not keep its layers alive.
+        self._layers = {}
+        return model
 
 
 class _Take(ConversionOps):

@@ -1,15 +1,30 @@
-"""`load`. safetensors and transformers are imported on first use."""
+"""`load`: fill a model from a folder, the caller's own or one that transformers builds."""
 
 import os
+import re
+import warnings
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from lineal import checkpoint
+from lineal.checkpoint import is_pretrained, require_package
+from lineal.checkpoint.layouts import read_layout
+from lineal.checkpoint.matching import Match, Target, dtype_in, match, missing_error, some_of
+from lineal.checkpoint.scheme import Layout
+from lineal.checkpoint.source import Source, Weights, rooted
+from lineal.core.formats import require_float_dtype
+from lineal.core.pattern import Pattern
+from lineal.core.versions import CheckpointError
 from lineal.model.conversion import hook_bypassed_layers
 from lineal.model.freezing import freeze
-from lineal.nn.linear import QuantizedLayer
+from lineal.nn import freezing, selection, sparsity
+from lineal.nn.codes import owned
+from lineal.nn.linear import QuantizedLayer, conv1d_base, make_quantized
+from lineal.nn.stored import stored
+
+_Held = tuple[nn.Parameter, Pattern | None]
+"""A layer's weight or kept blocks, which are frozen if they are stored quantized."""
 
 
 def load(
@@ -37,12 +52,178 @@ def load(
         revision: a branch, tag or commit on the hub.
         trust_remote_code: run the model code that comes with the checkpoint.
     """
-    checkpoint.require_package("safetensors", "lineal.load")
-    from lineal.checkpoint.loading import load_model
+    require_package("safetensors", "lineal.load")
+    device = None if device is None else _checked_device(device)
+    if dtype is not None:
+        require_float_dtype("dtype", dtype)
+    model: Any = None if into is None else _checked_module(into)
+    source = Source(os.fspath(name), revision, trust_remote_code)
+    layout = read_layout(source.quantization, source.config_file)
+    is_theirs = into is None or (is_pretrained(into) and not source.is_module)
+    if into is None:
+        source.class_name()
+        require_package("transformers", "lineal.load without into=")
+    if is_theirs:
+        from lineal.checkpoint import architecture
 
-    with torch.inference_mode(False):
-        model = load_model(os.fspath(name), into, device, dtype, revision, trust_remote_code)
-        hook_bypassed_layers(model)
+        model = architecture.skeleton(source, trust_remote_code) if into is None else into
+    with torch.inference_mode(False), source.weights() as weights:
+        if is_theirs:
+            targets, shared = architecture.targets(model, weights), architecture.tie_sources(model)
+        else:
+            keys = model.state_dict().keys()
+            targets, shared = {k: Target(k) for k in weights.model_keys() if k in keys}, set()
+        main_dtype = dtype or weights.dtype
+        require_float_dtype("dtype", main_dtype)
+        found = match(model, weights, targets, layout, shared, main_dtype)
+        if source.quantization.get("kv_cache_scheme"):
+            warnings.warn(
+                f"{source.name} has a kv_cache_scheme, but the cache stays unquantized and its "
+                "scales are dropped",
+                stacklevel=2,
+            )
+        if into is None:
+            model = architecture.built(model, weights, found, main_dtype)
+            held = _read_layers(model, weights, found, device, None)
+        else:
+            _require_used(model, source, found.reads.keys() - targets.keys())
+            if any(target.rearranged for target in targets.values()):
+                values = architecture.built(model, weights, found, main_dtype).state_dict()
+                for layer in found.layers:
+                    del values[f"{layer}.weight"]
+            else:
+                values = {targets[k].key: read() for k, read in found.reads.items() if k in targets}
+            _require_whole(model, weights, found, values)
+            # Everything is read before anything changes, since any read can fail.
+            held = _read_layers(model, weights, found, device, dtype)
+            _set_values(model, values, dtype)
+        _set_layers(model, found, held, layout)
+        hook_bypassed_layers(nn.Module.to(model, device=device))
         if any(isinstance(module, QuantizedLayer) for module in model.modules()):
-            freeze(model)
-    return model.eval()
+            freeze(model)  # Those that are stored as master weights are only converted so far.
+    return (model if into is None else into).eval()
+
+
+def _checked_device(name: torch.device | str) -> torch.device:
+    """Fail now, not after the download."""
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"torch cannot use the device {name!r} here: {error}") from error
+
+
+def _checked_module(into: nn.Module) -> nn.Module:
+    if not isinstance(into, nn.Module):
+        raise TypeError(f"into is a {type(into).__name__}; pass a torch.nn.Module")
+    own = into.state_dict(keep_vars=True)
+    for key, tensor in own.items():
+        if type(tensor) not in (Tensor, nn.Parameter) or key.endswith(sparsity.BLOCKS):
+            raise ValueError(
+                f"{key} of into is frozen, sparse, sharded or no plain tensor; pass a fresh "
+                "module, and shard it after loading"
+            )
+    filled = set(map(id, own.values()))
+    for name, module in into.named_modules():
+        for part, tensor in (vars(module) | module._buffers | module._parameters).items():
+            is_empty = isinstance(tensor, Tensor) and tensor.is_meta and tensor.numel()
+            if is_empty and id(tensor) not in filled:
+                raise ValueError(
+                    f"{f'{name}.{part}'.lstrip('.')} of into is on the meta device, and no "
+                    "checkpoint holds it; build the module under accelerate.init_empty_weights(), "
+                    "which leaves buffers real, or on a real device"
+                )
+    return rooted(into)
+
+
+def _require_used(model: nn.Module, source: Source, unused: set[str]) -> None:
+    spare = [*(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())]
+    spare += [r"\.[kv]_scale$"] * bool(source.quantization.get("kv_cache_scheme"))
+    if extra := [key for key in unused if not any(re.search(p, key) for p in spare)]:
+        raise CheckpointError(
+            f"into has no place for {some_of(extra)} of {source.folder}; pass a module of the "
+            "same shape as the stored one"
+        )
+
+
+def _require_whole(
+    model: nn.Module, weights: Weights, found: Match, values: dict[str, Tensor]
+) -> None:
+    own, firsts = model.state_dict(keep_vars=True), dict[int, str]()
+    for key, value in values.items():
+        first = firsts.setdefault(id(own[key]), key)
+        if first != key and not torch.equal(value, values[first]):
+            raise CheckpointError(
+                f"into ties {key} to {first}, but they differ in {weights.folder}; untie them"
+            )
+    others = own.keys() - {f"{name}.weight" for name in found.layers}
+    unsaved = getattr(model, "_keys_to_ignore_on_save", None) or ()
+    others -= {key for key in others if key in unsaved and not own[key].is_meta}
+    if missing := [key for key in others if id(own[key]) not in firsts]:
+        raise missing_error(weights, missing)
+
+
+def _read_layers(
+    model: nn.Module, weights: Weights, found: Match, device: Any, dtype: torch.dtype | None
+) -> dict[str, _Held]:
+    made: dict[object, _Held] = {}
+    held, stored_dtypes = {}, weights.source.settings.get("layer_dtypes", {})
+    for name, layer in found.layers.items():
+        linear = model.get_submodule(name)
+        old = linear.get_parameter("weight")
+        tie = id(old), weights.origin(layer.keys[0])
+        if tie not in made:
+            named = getattr(torch, stored_dtypes.get(name, ""), None)
+            usual = (named or weights.dtype) if old.is_meta else old.dtype
+            kind = dtype_in(model, name, old, dtype) if dtype else usual
+            require_float_dtype(f"the dtype for {layer.weight}", kind)
+            place, weight = device or (None if old.is_meta else old.device), layer.read()
+            if weight.scale is None:
+                tensor = weight.data.to(place, kind)
+            else:
+                transposed = weight.pattern is None and conv1d_base(type(linear)) is not None
+                tensor = stored(owned(weight, place), kind, transposed)
+            made[tie] = nn.Parameter(tensor, weight.scale is None), weight.pattern
+            del weight  # Or it would stay while the next is read.
+        held[name] = made[tie]
+    return held
+
+
+def _set_values(model: nn.Module, values: dict[str, Tensor], dtype: torch.dtype | None) -> None:
+    own, fresh = model.state_dict(keep_vars=True), {}
+    for key, value in values.items():
+        old = own[key]
+        kind = dtype_in(model, key, value if old.is_meta else old, dtype)
+        if id(old) not in fresh and (old.is_meta or kind != old.dtype):
+            new = values[key] = value.to("cpu" if old.is_meta else old.device, kind)
+            is_parameter = isinstance(old, nn.Parameter)
+            fresh[id(old)] = nn.Parameter(new, old.requires_grad) if is_parameter else new
+    for module in model.modules():
+        for part, tensor in (module._parameters | module._buffers).items():
+            if id(tensor) in fresh:
+                setattr(module, part, fresh[id(tensor)])
+    state = model.state_dict()  # It carries the modules' versions.
+    state.clear()
+    state.update(values)
+    model.load_state_dict(state, strict=False)
+
+
+def _set_layers(model: nn.Module, found: Match, held: dict[str, _Held], layout: Layout) -> None:
+    """Give every linear layer its stored recipe, and those that were found their weights."""
+    obstacles = selection.obstacles(model)
+    for linear, names in selection.linears(model).items():
+        name = next((name for name in reversed(names) if name in held), None)
+        scheme = layout.scheme_for(set(names), type(linear)) if layout.has_masters else None
+        if name is not None:
+            source, (weight, pattern) = found.layers[name], held[name]
+            layer = make_quantized(linear, source.scheme.recipe)
+            if pattern is None:
+                freezing.set_weight(layer, weight)
+            else:
+                sparsity.make_sparse(layer, weight, pattern)
+            freezing.calibrate(layer, source.scheme.inputs, source.input_scale)
+        elif scheme is not None and linear not in obstacles:
+            make_quantized(linear, scheme.recipe)
+        else:
+            linear.__dict__[selection.NOTE] = "it was not loaded as FP8"
+            if isinstance(linear, QuantizedLayer):
+                linear.recipe = "none"

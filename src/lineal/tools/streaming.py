@@ -1,6 +1,5 @@
 """Quantize a folder into another, one shard at a time and without building the model."""
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from lineal import ops
 from lineal.checkpoint import architecture, contents
 from lineal.checkpoint.export import write_settings
 from lineal.checkpoint.matching import Target, missing_error, require_plain
-from lineal.checkpoint.source import Source, Weights, write_index, write_tensors
+from lineal.checkpoint.source import Source, Weights, write_shards
 from lineal.checkpoint.staging import require_writable, staged
 from lineal.checkpoint.stored import is_finite, scale_to_store
 from lineal.core.formats import E4M3, FLOAT_DTYPES, WHOLE, Scaling
@@ -54,16 +53,10 @@ def quantize_folder(
         targets = architecture.targets(model, weights)
         _require_whole(model, weights, targets)
         chosen = _chosen_keys(model, layers, targets)
-        files: dict[str, str] = {}
-        size = 0
         with tqdm(
             total=len(weights.headers), desc="quantizing", unit="tensor", disable=None
         ) as bar:
-            for path in weights.paths:
-                sizes = _write_shard(weights, path, stage / path.name, chosen, bar)
-                files |= dict.fromkeys(sizes, path.name)
-                size += sum(sizes.values())
-        write_index(stage, files, size)
+            write_shards(stage, ((p.name, _shard(weights, p, chosen, bar)) for p in weights.paths))
         aliases = architecture.matrix_aliases(model, weights)
         write_settings(stage, source.settings, model, layers, aliases)
         source.copy_companions(stage)
@@ -76,16 +69,10 @@ def _require_whole(model: PreTrainedModel, weights: Weights, targets: dict[str, 
             f"{weights.folder} holds sparse layers; load them, and use lineal.save"
         )
     require_plain(model, weights, targets)
-    filled = architecture.with_ties(model, {target.key for target in targets.values()})
+    unfilled = architecture.unfilled(model, {target.key for target in targets.values()})
     # Of the parts of a tensor that is split on loading, only the first is among the targets.
     split = {target.key.rsplit(".", 2)[0] for target in targets.values() if target.rearranged}
-    optional = model._keys_to_ignore_on_load_missing or ()
-    missing = {
-        key
-        for key in model.state_dict().keys() - filled
-        if key.rsplit(".", 2)[0] not in split and not any(re.search(p, key) for p in optional)
-    }
-    if missing:
+    if missing := {key for key in unfilled if key.rsplit(".", 2)[0] not in split}:
         raise missing_error(weights, missing)
 
 
@@ -104,14 +91,9 @@ def _chosen_keys(
     return {stored[f"{name}.weight"]: layer for name, layer in layers.items()}
 
 
-def _write_shard(
-    weights: Weights,
-    path: Path,
-    destination: Path,
-    chosen: dict[str, QuantizedLayer],
-    bar: "tqdm[Any]",
-) -> dict[str, int]:
-    """Returns the bytes of each tensor written."""
+def _shard(
+    weights: Weights, path: Path, chosen: dict[str, QuantizedLayer], bar: "tqdm[Any]"
+) -> dict[str, Tensor]:
     tensors = {}
     for key in [key for key, header in weights.headers.items() if header.file == path]:
         if key in chosen:
@@ -119,8 +101,7 @@ def _write_shard(
         else:
             tensors[key] = weights.read(key)
         bar.update()
-    write_tensors(destination, tensors)
-    return {key: tensor.nbytes for key, tensor in tensors.items()}
+    return tensors
 
 
 def _quantized(weights: Weights, key: str, layer: QuantizedLayer) -> tuple[Tensor, Tensor]:

@@ -28,7 +28,6 @@ from lineal.tools.bench.checks import WrongResult
 
 _IMPORTS = (
     "transformers.models.llama.modeling_llama",
-    "lineal.checkpoint.loading",
     "lineal.tools.streaming",
     "lineal.tools.cli.main",
 )

@@ -10,7 +10,7 @@ from huggingface_hub.errors import HFValidationError
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from lineal.checkpoint.errors import loading
+from lineal.checkpoint.architecture import loading
 
 
 def quieten_transformers() -> None:
