@@ -19,7 +19,8 @@ from lineal.core.formats import (
     require_float_tensor,
     scaling_of,
 )
-from lineal.core.operand import Operand, empty_operand, plain
+from lineal.core.operand import Copies, Operand, plain
+from lineal.core.versions import described
 
 
 @dataclass(eq=False, repr=False)
@@ -101,14 +102,16 @@ def quantize(
     if scaling == UNSCALED:
         # The result owns its memory in every format, so a later `out=` cannot write to x.
         matrix = matrix.clone()
+    first = second = None
+    if out is not None:
+        _check_out(out, x, format, scaling)
+        first, second = _refill(out, matrix, bool(rowwise), bool(columnwise), limit)
+    rowwise, columnwise = bool(rowwise) and first is None, bool(columnwise) and second is None
+    new = ops.quantize(matrix, scaling, rowwise=rowwise, columnwise=columnwise, amax_limit=limit)
+    first, second = _shaped(first or new[0], x.shape), second or new[1]
     if out is None:
-        first, second = ops.quantize(
-            matrix, scaling, rowwise=bool(rowwise), columnwise=bool(columnwise), amax_limit=limit
-        )
-        return QuantizedTensor(x.shape, x.dtype, format, role, _shaped(first, x.shape), second)
-    _check_out(out, x, format, scaling)
-    _refill(out, matrix, scaling, bool(rowwise), bool(columnwise), limit)
-    out.dtype, out.role = x.dtype, role
+        return QuantizedTensor(x.shape, x.dtype, format, role, first, second)
+    out.dtype, out.role, out.rowwise, out.columnwise = x.dtype, role, first, second
     return out
 
 
@@ -244,8 +247,7 @@ def _require_part(
     name: str, part: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype
 ) -> None:
     if part is None or part.shape != shape or part.dtype != dtype:
-        found = "missing" if part is None else f"{part.dtype} of shape {tuple(part.shape)}"
-        raise ValueError(f"{name} is {found}; its format needs {dtype} of shape {shape}")
+        raise ValueError(f"{name} is {described(part)}; its format needs {dtype} of shape {shape}")
 
 
 def _checked_limit(amax_limit: float) -> float:
@@ -274,35 +276,18 @@ def _check_out(out: QuantizedTensor, x: Tensor, format: str, scaling: Scaling) -
         _require_device("out", out.device, "x", x.device)
 
 
-def _empty_like(x: Tensor, scaling: Scaling) -> Operand:
-    if scaling == UNSCALED:
-        return plain(x.new_empty(x.shape))
-    return empty_operand(x.shape[0], x.shape[1], scaling, x.device)
-
-
 def _refill(
-    out: QuantizedTensor,
-    matrix: Tensor,
-    scaling: Scaling,
-    rowwise: bool,
-    columnwise: bool,
-    amax_limit: float | None,
-) -> None:
-    rows, columns = matrix.shape
+    out: QuantizedTensor, matrix: Tensor, rowwise: bool, columnwise: bool, limit: float | None
+) -> Copies:
+    """Overwrite those of the copies asked for that `out` has, and return them as matrices."""
     first = second = None
-    if rowwise:
-        kept = out.rowwise
-        first = _empty_like(matrix, scaling) if kept is None else _as_matrix(kept, out.shape, "out")
-    if columnwise:
-        kept = out.columnwise
-        second = (
-            _empty_like(matrix.T, scaling)
-            if kept is None
-            else _as_matrix(kept, torch.Size((columns, rows)), "out's columnwise copy")
-        )
-    copies = (first, second)
-    # A copy that validation made under inference mode can only be written under it.
-    is_inference = ops.is_direct(matrix) and any(c and c.data.is_inference() for c in copies)
-    with torch.inference_mode() if is_inference else nullcontext():
-        ops.quantize_into(matrix, copies, amax_limit)
-    out.rowwise, out.columnwise = _shaped(first, out.shape), second
+    if rowwise and out.rowwise is not None:
+        first = _as_matrix(out.rowwise, out.shape, "out")
+    if columnwise and out.columnwise is not None:
+        second = _as_matrix(out.columnwise, matrix.T.shape, "out's columnwise copy")
+    if kept := [copy for copy in (first, second) if copy is not None]:
+        # A copy that validation made under inference mode can only be written under it.
+        is_inference = ops.is_direct(matrix) and any(copy.data.is_inference() for copy in kept)
+        with torch.inference_mode() if is_inference else nullcontext():
+            ops.quantize_into(matrix, (first, second), limit)
+    return first, second
