@@ -1,9 +1,6 @@
 """LoRA with lineal's layers. peft trains them as they are; `adapt` adds speed and merging."""
 
-from typing import TypeVar
-
-from torch import nn
-
+from lineal.model.conversion import Model
 from lineal.nn.linear import require_module
 from lineal.nn.lora import AdaptedLora, adapt_layers
 
@@ -11,8 +8,6 @@ __all__ = ["adapt"]
 
 FrozenLora = AdaptedLora
 """Pickles of format version 1 name it."""
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 def adapt(model: Model) -> Model:

@@ -113,29 +113,18 @@ def _converted(name: str, layer: Any, tokens: int) -> Row:
     pattern, sharding, exchange = pattern_of(layer), vars(layer).get("_sharding"), None
     whole = shape = _shape(layer)
     if sharding is not None:
-        pattern, shape, exchange = (
-            sharding.pattern,
-            sharding.local_shape(),
-            sharding.describe(layer),
-        )
+        pattern, shape = sharding.pattern, sharding.local_shape()
+        exchange = sharding.describe(layer)
+    inputs = activation_scaling(recipe, sparse=pattern is not None)
+    if pattern is None and layer._input_rule is not None and not recipe.weight_only:
+        inputs = SCALINGS[layer._input_rule.scaling]
+    problem = (inputs, weight_scaling(recipe)), recipe.accumulate, weight.dtype, weight.device
     if pattern is not None:
-        scalings = activation_scaling(recipe, sparse=True), weight_scaling(recipe)
-        kernel = describe_sparse_matmul(
-            tokens, pattern, scalings, recipe.accumulate, weight.dtype, weight.device
-        )
+        kernel = describe_sparse_matmul(tokens, pattern, *problem)
     elif weight_scaling(recipe) == UNSCALED:
         kernel = "torch's own matmul"
     else:
-        inputs = activation_scaling(recipe)
-        if layer._input_rule is not None and not recipe.weight_only:
-            inputs = SCALINGS[layer._input_rule.scaling]
-        kernel = describe_matmul(
-            (tokens, *shape),
-            (inputs, weight_scaling(recipe)),
-            recipe.accumulate,
-            weight.dtype,
-            weight.device,
-        )
+        kernel = describe_matmul((tokens, *shape), *problem)
     frozen = is_frozen(layer)
     blocks = None if pattern is None else describe(pattern)
     return Row(name, whole, recipe, frozen, kernel, _notes(layer), blocks, exchange)

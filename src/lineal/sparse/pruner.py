@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lineal.core.blocks import Block, block_grid, checked_block, pattern_on, to_blocks
+from lineal.core.versions import described
 from lineal.nn import selection
-from lineal.nn.linear import conv1d_base, require_module
+from lineal.nn.linear import require_module
 from lineal.nn.sparsity import pattern_of
 from lineal.sparse.sparsification import matrix_of, pack_layers, require_packable, unpackable
 
@@ -68,21 +69,17 @@ class _Target:
         """The largest kept blocks, with the weakest traded for pruned ones of large gradient."""
         total = self.kept.numel()
         count, alive = min(max(total - round(sparsity * total), 1), total), int(self.kept.sum())
-        traded = 0
-        if self.gradient_scores is not None:
-            traded = min(round(regrow * count), total - alive)
-        kept = _largest(self.scores(self.weight), self.kept, count - traded)
-        if self.gradient_scores is not None:
-            kept |= _largest(self.gradient_scores, ~self.kept, traded)
-        return kept
+        if self.gradient_scores is None:
+            return _largest(self.scores(self.weight), self.kept, count)
+        traded = min(round(regrow * count), total - alive)
+        regrown = _largest(self.gradient_scores, ~self.kept, traded)
+        return regrown | _largest(self.scores(self.weight), self.kept, count - traded)
 
     def set_mask(self, kept: Tensor) -> None:
         self.kept = kept.to(self.weight.device)
         rows = (~self.kept).repeat_interleave(self.block[0], 0)[: self.shape[0]]
         pruned = rows.repeat_interleave(self.block[1], 1)[:, : self.shape[1]]
-        self.pruned_elements = (pruned.T if conv1d_base(type(self.layers[0])) else pruned).clone(
-            memory_format=torch.contiguous_format
-        )
+        self.pruned_elements = matrix_of(self.layers[0], pruned).contiguous()
 
     def zero_pruned(self, like_weight: Tensor | None) -> None:
         if self.pruned_elements is not None and like_weight is not None:
@@ -324,9 +321,7 @@ def _largest(scores: Tensor, among: Tensor, count: int) -> Tensor:
 
 
 def _describe_mask(mask: object) -> str:
-    if not isinstance(mask, Tensor):
-        return "no mask"
-    return f"a {mask.dtype} mask of shape {tuple(mask.shape)}"
+    return f"a mask that is {described(mask)}" if isinstance(mask, Tensor) else "no mask"
 
 
 def _require_count(name: str, value: object, least: int) -> None:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from lineal.core.formats import UNSCALED, Scaling
 from lineal.core.recipe import activation_scaling
@@ -181,8 +182,4 @@ def _is_given(x: Ref, step: Step) -> bool:
         return False
     if step.operation == "attribute" and step.arguments[1] in _METADATA:
         return False
-    return _holds((step.arguments, step.keywords), x)
-
-
-def _holds(value: object, x: Ref) -> bool:
-    return any(_holds(item, x) for item in value) if isinstance(value, tuple) else value == x
+    return x in tree_leaves((step.arguments, step.keywords))

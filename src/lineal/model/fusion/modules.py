@@ -2,21 +2,20 @@
 
 import functools
 import warnings
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
 from lineal.core.versions import FORMAT_VERSION, require_known_version
+from lineal.model.conversion import Model
 from lineal.model.fusion.groups import Group, find_groups, members
 from lineal.model.fusion.tracing import PLAIN_FORWARD, plain_forward
 from lineal.model.fusion.units import Verified, verify
 from lineal.nn.hooks import is_ordinary
 from lineal.nn.linear import quantized_layers
 from lineal.nn.shared_input import Scope
-
-Model = TypeVar("Model", bound=nn.Module)
 
 NOTE = "_lineal_fusion_note"
 """The attribute in which a module keeps why it is no unit, for `explain`."""
@@ -56,16 +55,15 @@ def fuse(model: Model) -> Model:
 
 def _examine(module: nn.Module) -> tuple[Fusion, str | None]:
     verified = verify(module)
-    obstacle = None
     if "forward" in module.__dict__:
         obstacle = "its forward was replaced, as by a device_map's hooks; fuse before that"
     elif parametrize.is_parametrized(module):
         obstacle = "it is parametrized"
-    if obstacle is not None:
-        return Fusion(), None if verified is None else obstacle
-    if isinstance(verified, Verified):
+    elif isinstance(verified, Verified):
         return Fusion(verified, find_groups(module)), None
-    return Fusion(None, find_groups(module)), verified
+    else:
+        return Fusion(None, find_groups(module)), verified
+    return Fusion(), None if verified is None else obstacle
 
 
 class FusedModule(nn.Module):

@@ -51,13 +51,6 @@ class Step(NamedTuple):
     keywords: tuple[tuple[str, Any], ...] = ()
 
 
-class Fact(NamedTuple):
-    """The trace holds only while the attribute at `path` has this value."""
-
-    path: Path
-    value: object
-
-
 class Trace:
     """One run of `module`. Modules for which `is_leaf` holds are called; the rest are entered."""
 
@@ -72,6 +65,7 @@ class Trace:
         self.order: list[Ref] = []
         self.steps: list[Step] = []
         self.facts: dict[Path, object] = {}
+        """The trace holds only while the attribute at each path has this value."""
         self.entered: set[Path] = set()
         self.failure: str | None = None
         self.result: object = None
@@ -85,11 +79,9 @@ class Trace:
     def _run(self, module: nn.Module, dtype: torch.dtype) -> None:
         forward, generators = self.entering(plain_forward(module)), _random_state()
         try:
-            inputs = {
-                name: self.record("input", (name,), dtype=dtype) for name in inputs_of(forward)
-            }
-            self.inputs = list(inputs.values())
-            self.result = forward(_StandIn(self, module, ()), **inputs)
+            names = _inputs_of(forward)
+            self.inputs = {name: self.record("input", (name,), dtype=dtype) for name in names}
+            self.result = forward(_StandIn(self, module, ()), **self.inputs)
         except Exception as error:
             self.fail(error)
         if self.unused:
@@ -170,7 +162,7 @@ def plain_forward(module: nn.Module) -> Any:
     return getattr(forward, PLAIN_FORWARD, forward)
 
 
-def inputs_of(forward: Callable[..., Any]) -> list[str]:
+def _inputs_of(forward: Callable[..., Any]) -> list[str]:
     """The first argument of a forward, and each other that it requires."""
     named = [
         parameter
@@ -329,9 +321,7 @@ class _StandIn:
         if type(module).__call__ is not nn.Module.__call__:
             trace.doubt(f"calls {'.'.join(path)}, which has its own __call__")
         if trace.is_leaf(module):
-            if _mode() != trace._mode:
-                raise trace.refuse("changes the autograd or autocast mode")
-            return trace.record("call", (path, *args, *kwargs.values()))
+            return trace.apply("call", (path, *args, *kwargs.values()), {})
         trace.entered.add(path)
         trace.facts[(*path, "forward")] = type(module).forward
         try:

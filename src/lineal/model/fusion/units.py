@@ -12,15 +12,7 @@ from torch import Tensor, nn
 from lineal import ops
 from lineal.core import reference
 from lineal.core.formats import FLOAT_DTYPES
-from lineal.model.fusion.tracing import (
-    Fact,
-    Path,
-    Trace,
-    Untraceable,
-    inputs_of,
-    is_constant,
-    plain_forward,
-)
+from lineal.model.fusion.tracing import Path, Trace, is_constant
 from lineal.nn.hooks import is_hooked
 from lineal.nn.linear import conv1d_base
 from lineal.nn.mlp import GatedMlp
@@ -36,7 +28,7 @@ class Verified(NamedTuple):
     unit: Unit
     argument: str
     """The name of the forward's input."""
-    facts: tuple[Fact, ...]
+    facts: tuple[tuple[Path, object], ...]
     entered: tuple[Path, ...]
     """The children, such as the activation, that the unit computes without calling them."""
 
@@ -65,11 +57,6 @@ def _is_same(found: Any, value: object) -> bool:
     return getattr(found, "__func__", None) is value
 
 
-def looks_like_mlp(module: nn.Module) -> bool:
-    layers = [child for child in module.children() if _has_state(child)]
-    return len(layers) == 3 and all(holds_linear(layer) for layer in layers)
-
-
 def looks_like_norm(module: nn.Module) -> bool:
     parameters = list(module.parameters())
     return not module._modules and len(parameters) == 1 and parameters[0].dim() == 1
@@ -77,7 +64,8 @@ def looks_like_norm(module: nn.Module) -> bool:
 
 def verify(module: nn.Module) -> Verified | str | None:
     """The unit that `module` is, or why it is none, or None if it does not look like one."""
-    if looks_like_mlp(module):
+    layers = [child for child in module.children() if _has_state(child)]
+    if len(layers) == 3 and all(map(holds_linear, layers)):
         kind, candidates = "gated MLP", _mlps
     elif looks_like_norm(module) and not isinstance(module, nn.Linear):
         kind, candidates = "RMSNorm", _norms
@@ -85,23 +73,16 @@ def verify(module: nn.Module) -> Verified | str | None:
             return f"it is wider than {ops.WIDEST_NORM}"
     else:
         return None
-    try:
-        return _prove(module, kind, candidates)
-    except Untraceable as error:
-        return f"its forward {error}"
-
-
-def _prove(module: nn.Module, kind: str, candidates: Callable[[Trace], _Candidates]) -> Verified:
-    """The forward may ask for the dtype and the mode, so each is traced, and all must agree."""
-    unit: Unit | None = None
+    # The forward may ask for the dtype and the mode, so each is traced, and all must agree.
+    unit: Any = None
     facts: dict[Path, object] = {}
     entered: set[Path] = set()
     for dtype, training in itertools.product(FLOAT_DTYPES, (True, False)):
         trace = Trace(module, _has_state, dtype, training)
         if trace.failure is not None:
-            raise Untraceable(trace.failure)
+            return f"its forward {trace.failure}"
         if len(trace.inputs) != 1:
-            raise Untraceable("does not take one tensor")
+            return "its forward does not take one tensor"
         matches = (
             candidate
             for candidate, formula in candidates(trace)
@@ -109,15 +90,11 @@ def _prove(module: nn.Module, kind: str, candidates: Callable[[Trace], _Candidat
         )
         unit = next(matches, None)
         if unit is None:
-            raise Untraceable(f"is not exactly that of a known {kind}")
+            return f"its forward is not exactly that of a known {kind}"
         facts |= trace.facts
         entered |= trace.entered
-    return Verified(
-        unit,  # type: ignore[arg-type]
-        inputs_of(plain_forward(module))[0],
-        tuple(Fact(*item) for item in facts.items()),
-        tuple(sorted(entered)),
-    )
+    (argument,) = trace.inputs
+    return Verified(unit, argument, tuple(facts.items()), tuple(sorted(entered)))
 
 
 def _has_state(module: nn.Module) -> bool:
@@ -131,7 +108,7 @@ def holds_linear(module: nn.Module | None) -> bool:
 
 def _mlps(trace: Trace) -> _Candidates:
     def formula(unit: GatedMlp) -> Tensor:
-        x = trace.inputs[0]
+        (x,) = trace.inputs.values()
         gate, up = trace.record("call", ((unit.gate,), x)), trace.record("call", ((unit.up,), x))
         (hidden,) = reference.gated(gate, up, None, unit.activation)
         return trace.record("call", ((unit.down,), hidden))
@@ -146,16 +123,14 @@ def _mlps(trace: Trace) -> _Candidates:
 
 def _norms(trace: Trace) -> _Candidates:
     def formula(function: Callable[..., Tensor], path: Path, constant: Any) -> Tensor:
-        return function(trace.inputs[0], trace.record("parameter", (path,)), constant)
+        return function(*trace.inputs.values(), trace.record("parameter", (path,)), constant)
 
     for (path,) in trace.arguments_of("parameter"):
         for _, shape, _, eps in trace.arguments_of("rms_norm"):
             if is_constant((shape, eps)) and isinstance(shape, tuple) and len(shape) == 1:
                 used = torch.finfo(torch.float32).eps if eps is None else float(eps)
-                yield (
-                    Norm(path[0], used, "round-last"),
-                    partial(formula, _native, path, (shape, eps)),
-                )
+                unit = Norm(path[0], used, "round-last")
+                yield unit, partial(formula, _native, path, (shape, eps))
         added = {value for operands in trace.arguments_of("add") for value in operands}
         for eps in (value for value in added if isinstance(value, int | float)):
             for form, function in _NORMS:
