@@ -115,10 +115,6 @@ def tied_keys(model: PreTrainedModel) -> set[str]:
     return {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
 
 
-def tie_sources(model: PreTrainedModel) -> set[str]:
-    return tied_keys(model) - model.all_tied_weights_keys.keys()
-
-
 def unfilled(model: PreTrainedModel, keys: set[str]) -> set[str]:
     """The keys that the model needs, and gets neither from `keys` nor through a tie."""
     filled, optional = set(keys), model._keys_to_ignore_on_load_missing or ()

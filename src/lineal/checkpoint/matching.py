@@ -37,10 +37,10 @@ def match(
     weights: Weights,
     targets: dict[str, Target],
     layout: Layout,
-    shared: Collection[str],
     dtype: torch.dtype,
 ) -> Match:
-    """`shared` are the model's keys whose values other modules get too."""
+    ties = getattr(model, "all_tied_weights_keys", {})
+    shared = set(ties.values()) - set(ties)  # transformers gives their values to other modules.
     linears, obstacles = selection.linears(model), selection.obstacles(model)
     layers, widened, sparse = {}, [], weights.sparse_layers()
     dense = [key.removesuffix(".weight") for key in targets if key.endswith(".weight")]

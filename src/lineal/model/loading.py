@@ -69,13 +69,13 @@ def load(
         model = architecture.skeleton(source, trust_remote_code) if into is None else into
     with torch.inference_mode(False), source.weights() as weights:
         if is_theirs:
-            targets, shared = architecture.targets(model, weights), architecture.tie_sources(model)
+            targets = architecture.targets(model, weights)
         else:
             keys = model.state_dict().keys()
-            targets, shared = {k: Target(k) for k in weights.model_keys() if k in keys}, set()
+            targets = {key: Target(key) for key in weights.model_keys() if key in keys}
         main_dtype = dtype or weights.dtype
         require_float_dtype("dtype", main_dtype)
-        found = match(model, weights, targets, layout, shared, main_dtype)
+        found = match(model, weights, targets, layout, main_dtype)
         if source.quantization.get("kv_cache_scheme"):
             warnings.warn(
                 f"{source.name} has a kv_cache_scheme, but the cache stays unquantized and its "
@@ -83,7 +83,7 @@ def load(
                 stacklevel=2,
             )
         if into is None:
-            model = architecture.built(model, weights, found, main_dtype)
+            model, values = architecture.built(model, weights, found, main_dtype), {}
             held = _read_layers(model, weights, found, device, None)
         else:
             _require_used(model, source, found.reads.keys() - targets.keys())
@@ -98,7 +98,9 @@ def load(
             held = _read_layers(model, weights, found, device, dtype)
             _set_values(model, values, dtype)
         _set_layers(model, found, held, layout)
-        hook_bypassed_layers(nn.Module.to(model, device=device))
+        del held, values  # They would keep the weights that moving and freezing replace.
+        nn.Module.to(model, device=device)
+        hook_bypassed_layers(model)
         if any(isinstance(module, QuantizedLayer) for module in model.modules()):
             freeze(model)  # Those that are stored as master weights are only converted so far.
     return (model if into is None else into).eval()
