@@ -58,11 +58,12 @@ def saves_as_unsharded(me, how, freezes, folder):
     cases = cases[::3] if how == "both" else cases
     for case in [*cases, ("fp8", False, True), ("mxfp8", True, True), ("none", True, False)]:
         model, here = lineal.convert(build(*case[1:], width=width), case[0]), folder / str(case)
-        lineal.save(model, here / f"whole-{me.rank}", dtype=BF16)
+        if me.rank == 0:  # The others wait for it in the next save.
+            lineal.save(model, here / "whole", dtype=BF16)
         model = shard(lineal.freeze(model) if freezes else model, how, me.size)
         model(torch.ones(2, 128))  # FSDP2 leaves the root's weights gathered.
         lineal.save(model, here / "sharded", dtype=BF16)
-        assert_same_folders(here / "sharded", here / f"whole-{me.rank}")
+        assert_same_folders(here / "sharded", here / "whole")
 
 
 @pytest.mark.parametrize("freezes", [False, True], ids=["trainable", "frozen"])
