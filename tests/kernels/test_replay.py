@@ -163,6 +163,19 @@ def test_autocast_does_not_reach_a_tape_that_was_recorded_without_it(device):
         assert_same_results(training_step(*arguments), unreplayed(training_step, *arguments))
 
 
+def test_a_backward_that_was_recorded_under_autocast_is_not_replayed_outside_it(device):
+    model, x = adapted(device).float(), varied(256, 128, device=device, dtype=torch.float32)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+    def gradients(autocast):
+        loss = model(x).square().sum()
+        with torch.autocast(device.type, BF16, enabled=autocast):
+            return torch.autograd.grad(loss, trained)
+
+    gradients(True), gradients(True)
+    assert_same_results(gradients(False), unreplayed(gradients, False))
+
+
 @pytest.mark.parametrize("reads", [lambda x, outside: x + outside, lambda x, _: x * x.max().item()])
 def test_work_that_reads_a_value_or_a_tensor_of_its_own_leaves_no_tape(reads, device):
     outside = torch.zeros(4, device=device)
@@ -197,6 +210,7 @@ def test_launches_on_steady_addresses_become_graphs_that_read_new_values(kind, d
         step(model, x)
     assert any(not isinstance(seen, int) for seen in driver._seen.values())
     for _ in range(4):
+        torch.cuda.empty_cache()  # The same addresses may come back as other memory.
         x.copy_(varied(256, 128, device=device))
         got = [each.cpu() for each in step(model, x)]
         assert_same_results(got, [each.cpu() for each in unreplayed(step, model, x)])

@@ -25,6 +25,9 @@ _BUILDING_US, _SAVED_US, _LAUNCH_US = 50, 2, 7
 _SCALARS = {"i1": "?", "u1": "?", "i32": "i", "i64": "q", "u32": "I", "u64": "Q", "fp32": "f"}
 _MAP_TYPES = {torch.float8_e4m3fn: 0, torch.float16: 6, torch.float32: 7, torch.bfloat16: 9}
 _MAP_BYTES, _MAP_PROMOTION = 128, 2
+_SMALL_MAP_BYTES, _LARGE_MAP_BIT = 128 << 10, 1 << 21
+"""Drivers up to CUDA 13.1 may set this bit of a map's second word for a smaller matrix, which can
+then fault. CUTLASS and Triton clear it too."""
 _SCRATCH_POINTERS = 2
 """Triton ends each kernel's parameters with them. No kernel of ours reads one."""
 _OVERLAP_ATTRIBUTE = (ctypes.c_int * 18)(6, 0, 1)
@@ -86,6 +89,7 @@ class Launch:
         self._words = memoryview(self._memory).cast("B").cast("Q")
         self._pointers: list[tuple[int, int, int]] = []
         self._maps: list[tuple[c_void_p, int, int]] = []
+        self._small_maps: list[int] = []
         self.sizes: list[int] = []
         """Of each parameter."""
         self._offsets = [0]
@@ -131,7 +135,8 @@ class Launch:
 
     def _put_map(self, tile: Tile, layout: dict[str, Any]) -> None:
         self._offsets[-1] += -(self._start + self._offsets[-1]) % _MAP_BYTES
-        place = c_void_p(self._start + self._put(f"{_MAP_BYTES}s", b""))
+        offset = self._put(f"{_MAP_BYTES}s", b"")
+        place = c_void_p(self._start + offset)
         pitch, box = tile.stride[0] * tile.dtype.itemsize, layout["block_size"]
         _check(
             _cuda().cuTensorMapEncodeTiled(
@@ -142,6 +147,10 @@ class Launch:
             )
         )
         self._maps.append((place, *tile.address))
+        if (tile.shape[0] - 1) * pitch + (
+            tile.shape[1] - 1
+        ) * tile.dtype.itemsize < _SMALL_MAP_BYTES:
+            self._small_maps.append(offset // 8 + 1)
         for code, numbers in (("i", tile.shape), ("q", tile.stride)):
             for number in numbers:
                 self._put(code, number)
@@ -154,6 +163,8 @@ class Launch:
         for place, slot, offset in self._maps:
             if status := cuda.cuTensorMapReplaceAddress(place, c_void_p(addresses[slot] + offset)):
                 _check(status)
+        for word in self._small_maps:
+            words[word] &= ~_LARGE_MAP_BIT
         if stream is not None:
             self._config.stream = stream
             if status := cuda.cuLaunchKernelEx(*self._arguments):

@@ -8,7 +8,12 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_any_autocast_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
 from torch.compiler import is_dynamo_compiling
 
 from lineal.kernels import driver, gpu
@@ -62,7 +67,8 @@ def run(function: Callable[[Static, Any], Tensors], static: Static, tensors: lis
     if device != _current_device():
         with torch.cuda.device(device):
             return run(function, static, tensors)
-    traits: list[Any] = [function, static, gpu.forced_family]
+    autocast = _is_any_autocast_enabled() and torch.get_autocast_dtype(tensors[0].device.type)
+    traits: list[Any] = [function, static, gpu.forced_family, autocast]
     buffers, addresses = [], []
     for position, x in enumerate(tensors):
         if x is not None:
@@ -74,7 +80,7 @@ def run(function: Callable[[Static, Any], Tensors], static: Static, tensors: lis
             traits += (position, x.shape, x.stride(), x.dtype, x.get_device(), address & 15)
     key = tuple(traits)
     tape = _tapes.get(key)
-    if type(tape) is not Tape:
+    if type(tape) is not Tape or thread.recorder is not None:
         return _prepare(key, lambda: function(static, tensors), buffers)
     steps, spare, results = tape
     stream = gpu.stream_of(device)

@@ -39,7 +39,7 @@ class Norm(NamedTuple):
         copies: list[Any] = []
         if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
             out = (_RmsNorm.apply if replay.is_watched() else _apply)(x, weight, work, copies)
-        elif work.scaling is not UNSCALED and torch.is_inference_mode_enabled():
+        elif work.scaling != UNSCALED and torch.is_inference_mode_enabled():
             # Only an ordinary tensor counts its writes, which is how a copy is known to be fresh.
             with torch.inference_mode(False):
                 out, _, *copies = replay.run(_normed, work, [x, weight])

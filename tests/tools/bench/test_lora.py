@@ -24,7 +24,7 @@ def test_a_wrong_product_is_caught(bench, suites, monkeypatch):
     pytest.importorskip("peft")
     real = ops.matmul_nt
     monkeypatch.setattr(ops, "matmul_nt", lambda *arguments: real(*arguments).roll(1, 0))
-    with pytest.raises(WrongResult, match="lineal fp8 is wrong"):
+    with pytest.raises(WrongResult, match="is wrong in 32 tokens"):
         suites["lora"].measure(bench)
 
 

@@ -51,13 +51,12 @@ def test_fbgemm_is_never_given_host_memory(bench, suites, monkeypatch, name):
 
 
 def test_a_wrong_weight_gradient_is_caught(bench, suites, monkeypatch):
-    real = ops.matmul_nt
+    real = ops.weight_gradient
 
-    def damaged(a, b, *rest):
-        is_weight_gradient = a.data.shape[0] == 256
-        return real(a, b, *rest) * (2 if is_weight_gradient else 1)
+    def damaged(dy, *rest):
+        return real(dy, *rest) * (2 if dy.data.shape[0] == 256 else 1)
 
-    monkeypatch.setattr(ops, "matmul_nt", damaged)
+    monkeypatch.setattr(ops, "weight_gradient", damaged)
     with pytest.raises(WrongResult, match="gradient of gate_proj"):
         suites["mlp"].measure(bench)
 

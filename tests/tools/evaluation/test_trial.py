@@ -4,10 +4,10 @@ import json
 
 import pytest
 import torch
-from lineal.nn.frozen import FrozenLayer
 from tiny_model import VOCABULARY, save_tiny_model, tiny_model
 
 import lineal
+from lineal.nn.stored import StoredWeight
 from lineal.tools.evaluation import layer_sizes, speed
 from lineal.tools.evaluation.rendering import as_json, as_text
 from lineal.tools.evaluation.report import evaluate
@@ -37,7 +37,7 @@ def test_a_trial_leaves_the_model_as_it_was(kind, batch, device):
 
 def test_a_trial_frees_its_quantized_weights_before_the_next(batch, device):
     def frozen_layers():
-        return sum(issubclass(type(item), FrozenLayer) for item in gc.get_objects())
+        return sum(issubclass(type(item), StoredWeight) for item in gc.get_objects())
 
     model = tiny_model().to(device)
     gc.collect()

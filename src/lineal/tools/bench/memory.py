@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from lineal.model.conversion import convert
 from lineal.model.freezing import freeze
+from lineal.nn.stored import codes_in
 from lineal.tools.bench.checks import segment_check
 from lineal.tools.bench.contest import Bench, Case, Entry
 from lineal.tools.bench.mlp import MEASURED_FORMATS, SIZES, Sizes
@@ -69,8 +70,13 @@ def held_bytes(layer: nn.Module) -> int:
 
 def _storage_bytes(tensors: Iterable[Tensor]) -> int:
     """Whole storages, each once: a view keeps all of its base alive."""
-    storages = [tensor.untyped_storage() for tensor in tensors]
+    storages = [part.untyped_storage() for tensor in tensors for part in _parts(tensor)]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def _parts(tensor: Tensor) -> list[Tensor]:
+    codes = codes_in(tensor)
+    return [tensor] if codes is None else [getattr(codes, n) for n in codes.__tensor_flatten__()[0]]
 
 
 def _case(name: str, sizes: dict[str, int]) -> Case:
