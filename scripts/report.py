@@ -36,8 +36,6 @@ SOURCES = {
     "pruning.json": "python examples/prune_transformer.py",
 }
 """The command that writes each file, given --json."""
-_OPTIONAL_SUITES = {"step": "Not measured: `docs/results/bench.json` has no suite `step`."}
-"""What a page shows in place of a suite that the measurements may lack."""
 _START = re.compile(r"^<!-- report\b", re.MULTILINE)
 _REGION = re.compile(
     r"^(<!-- report: ([\w-]+) -->\n)(?:(?!<!-- report\b).)*?^(<!-- /report -->)$",
@@ -72,7 +70,7 @@ def regions(folder: Path) -> dict[str, Region]:
         raise ValueError(f"measurements are missing; on a GPU, run {' and '.join(missing)}")
     bench = report.load(folder / "bench.json")
     suites = bench["suites"]
-    required = [n for n, suite in SUITES.items() if suite.by_default and n not in _OPTIONAL_SUITES]
+    required = [n for n, suite in SUITES.items() if suite.by_default]
     if absent := [name for name in required if name not in suites]:
         path = folder / "bench.json"
         raise ValueError(f"suites are missing; run `lineal bench {' '.join(absent)} --json {path}`")
@@ -85,7 +83,6 @@ def regions(folder: Path) -> dict[str, Region]:
         "setup": report.heading(bench),
         "headline": report.markdown_table(summary.headline(bench)),
         "goals": report.markdown_table(summary.goals(bench)),
-        **_OPTIONAL_SUITES,
         **{name: report.suite_as_markdown(name, cases) for name, cases in suites.items()},
         "training": f"{_setup(training)}\n\n{plot_training.final_table(runs)}",
         "pruning": f"{_setup(pruning)}\n\n{prune_transformer.table(pruning['runs'])}",

@@ -42,7 +42,8 @@ def headline(results: Report) -> Table:
         )
         for case in suites["compiled"]
     ]
-    rows = [*_llama(suites["model"]), *rivals, *_matmul(suites["matmul"])[:2]]
+    steps = _whole_steps(suites["step"])
+    rows = [*_llama(suites["model"]), *steps, *rivals, *_matmul(suites["matmul"])[:2]]
     return Table(
         "Headline",
         [f"work on one {results['hardware']['name']}", "against", "lineal"],
@@ -60,7 +61,7 @@ def goals(results: Report) -> Table:
         *_host(suites["decode"]),
         *_llama(suites["model"]),
         *_startup(suites["startup"]),
-        *_steps(suites.get("step", [])),
+        *_steps(suites["step"]),
     ]
     return Table(
         "Goals",
@@ -149,8 +150,20 @@ def _llama(cases: Sequence[Case]) -> list[Result]:
     ]
 
 
+def _whole_steps(cases: Sequence[Case]) -> list[Result]:
+    goals = {str(step.QWEN): 1.1, str(step.LLAMA): 1.25}
+    return [
+        Result(
+            f"fused whole step, shape of {case['name']}",
+            "eager bf16",
+            speedup(case, model.FUSED, [model.PLAIN]),
+            goals[case["name"]],
+        )
+        for case in step.cases_of(cases, step.WALL)
+    ]
+
+
 def _steps(cases: Sequence[Case]) -> list[Result]:
-    model_goals = {str(step.QWEN): 1.1, str(step.LLAMA): 1.25}
     sparse_goals = {0.75: 2.3, 0.9: 4.0}
     return [
         *(
@@ -163,15 +176,7 @@ def _steps(cases: Sequence[Case]) -> list[Result]:
             )
             for case in step.cases_of(cases, step.LAYER)
         ),
-        *(
-            Result(
-                f"fused whole step, shape of {case['name']}",
-                "eager bf16",
-                speedup(case, model.FUSED, [model.PLAIN]),
-                model_goals[case["name"]],
-            )
-            for case in step.cases_of(cases, step.WALL)
-        ),
+        *_whole_steps(cases),
         *(
             Result(
                 f"sparse bf16, eager forward and backward, {case['sparsity']:.0%} zero blocks",

@@ -51,7 +51,7 @@ def made_up_suites():
     curve = {sparse.DENSE: 10, sparse.DENSE_FP8: 6, sparse.ours("bf16", 64): 5}
     curve[sparse.ours("fp8", 64)] = 3
     point = {"work": sparse.FORWARD, "shape": [1, 2, 3], "sparsity": 0.5, "dense_kernel": []}
-    return {name: [] for name, suite in SUITES.items() if suite.by_default and name != "step"} | {
+    return {name: [] for name, suite in SUITES.items() if suite.by_default} | {
         "matmul": [case("1, 2, 3", products)],
         "shapes": [case("1, 2, 3", products), case("4, 5, 6", products | {"lineal": 32})],
         "mlp": [case(f"work {index}", ours) for index in range(4)],
@@ -133,11 +133,8 @@ def test_regions_are_rewritten_with_losses_like_wins_and_then_stay(script, check
     }
 
 
-def test_whole_steps_and_their_goals_are_shown_once_they_are_measured(script, checkout):
+def test_whole_steps_are_shown_beside_their_goals(script, checkout):
     results = checkout / "docs" / "results"
-    before = script.regions(results)
-    assert before["step"].startswith("Not measured") and "whole step" not in before["goals"]
-
     times = {model.PLAIN: 24000, model.CONVERTED: 30000, model.FUSED: 20000}
     pruned = {"work": sparse.TRAINING, "shape": [1, 2, 3], "dense_kernel": []}
     cases = [

@@ -20,6 +20,8 @@ PROMOTION_DEPTH = 128
 """Products that the FP8 instruction may sum before fp32 takes over."""
 LONGEST_ROW = 32768
 """The row that 16 warps can hold in registers, at 64 elements a thread."""
+_HOST_BOUND_WEIGHTS = 32 << 20
+"""An H100 streams this many in the time that its host spends on a replayed call."""
 _STEP_NANOSECONDS = {
     (16, 64): (130, 180),
     (32, 64): (165, 210),
@@ -193,11 +195,13 @@ def plan_few_rows(
     return FewRowPlan(8 if m <= 8 else 16, tile_n, False, element, warps, 64 if is_light else 128)
 
 
-def one_launch_is_faster(m: int, scaling: Scaling, *, is_eager: bool) -> bool:
+def one_launch_is_faster(m: int, weights: int, scaling: Scaling, *, is_eager: bool) -> bool:
     """Whether the matmul should quantize its rows, though each program repeats that. The host
     always gains. On the GPU, a row's scale takes a pass that costs more than the quantizer's
     launch. MXFP8 needs that pass too."""
-    return m <= FEW_ROWS if is_eager else m <= 8 and scaling.name in ("tensor", "1x128")
+    if is_eager and weights <= _HOST_BOUND_WEIGHTS:
+        return m <= FEW_ROWS
+    return m <= 8 and scaling.name in ("tensor", "1x128")
 
 
 @functools.lru_cache(maxsize=1024)

@@ -145,7 +145,7 @@ def linear(
         is_direct(x, weight.data, bias)
         and scaling != UNSCALED
         and weight.pattern is None
-        and one_launch_is_faster(len(x), scaling, is_eager=is_recording())
+        and one_launch_is_faster(len(x), weight.data.numel(), scaling, is_eager=is_recording())
         and (backend := backend_for(x, weight.data)) is not reference
         and has_aligned_rows(x)
     ):
