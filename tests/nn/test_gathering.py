@@ -165,6 +165,11 @@ def serve_a_trainer(me, folder):
     server = lineal.freeze(lineal.convert(normed(1)))
     server.load_state_dict(sharded(normed(0), me).state_dict())
     assert_same_bits(server(inputs()), lineal.convert(normed(0))(inputs()))
+    server = sharded(lineal.freeze(lineal.convert(normed(1))), me)
+    with torch.no_grad():
+        server(inputs())  # The root stays gathered.
+    server.load_state_dict(sharded(normed(0), me).state_dict())
+    assert_same_bits(server(inputs()), lineal.convert(normed(0))(inputs()))
 
 
 @ranks.sharing(3)

@@ -163,3 +163,12 @@ def test_turning_its_gradient_off_is_allowed():
 def test_no_kernel_is_handed_a_view_without_memory():
     with pytest.raises(RuntimeError, match="clone"):
         frozen_and_values("fp8", "cpu")[0].weight.T.data_ptr()
+
+
+def test_other_libraries_get_a_copy_that_they_cannot_take_for_the_weight():
+    weight = lineal.freeze(lineal.Linear(32, 32)).weight.detach()
+    with pytest.raises(BufferError, match="clone"):
+        torch.from_dlpack(weight)
+    assert torch.equal(torch.from_dlpack(weight, copy=True), weight)
+    with pytest.raises(ValueError, match="read-only"):
+        weight.numpy()[:] = 0

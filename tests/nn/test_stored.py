@@ -53,6 +53,45 @@ def test_a_pushed_weight_is_held_quantized(push, frozen, kind):
     assert lineal.explain(server)[0].frozen
 
 
+@frozen_or_not
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("way", ["state", "reversed", "data", "checkpoint", "buffers", "average"])
+def test_a_push_brings_its_pattern(way, mode, frozen, tmp_path):
+    source, model = build("sparse", frozen=frozen), build("sparse", seed=1, frozen=frozen)
+    model = swa_utils.AveragedModel(model) if way == "average" else model
+    theirs = source.state_dict()
+    with mode():
+        if way == "checkpoint":
+            dcp.save(theirs, checkpoint_id=tmp_path)
+            dcp.load(model.state_dict(), checkpoint_id=tmp_path)
+        elif way == "buffers":
+            for tensors in (nn.Module.parameters, nn.Module.buffers):
+                torch._foreach_copy_([*tensors(model)], [*tensors(source)])
+        elif way == "average":
+            model.update_parameters(source)
+        else:
+            for key, ours in [*model.state_dict().items()][:: -1 if way == "reversed" else 1]:
+                (ours.data if way == "data" else ours).copy_(theirs[key])
+    assert_computes_like(model, source)
+    assert_computes_like(copy.deepcopy(model), source)
+
+
+def test_a_mask_with_another_count_of_blocks_names_load_state_dict():
+    model = build("sparse")
+    with pytest.raises(ValueError, match="load_state_dict"):
+        model.state_dict()["0.weight_mask"].fill_(True)
+    copy.deepcopy(model.state_dict())["0.weight_mask"].fill_(True)
+    assert_computes_like(model, build("sparse"))
+
+
+@frozen_or_not
+@every_format
+def test_a_dense_layer_takes_a_sparse_state(format, frozen):
+    source, model = build("sparse", format, frozen=frozen), build("dense", format, seed=1)
+    model.load_state_dict(source.state_dict())
+    assert torch.equal(model[0].weight, build("sparse", format)[0].weight.to_dense())
+
+
 @every_kind
 @every_format
 @pytest.mark.parametrize("frozen", [False, True])
@@ -101,6 +140,8 @@ def test_a_state_opens_with_weights_only_on_any_device(location, kind):
 
 
 def broadcast_in_every_way(me):
+    with pytest.raises(RuntimeError, match="copy_"):
+        dist.recv(build()[0].weight.data, 1 - me.rank)
     options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
     for kind in KINDS:
         for frozen in (False, True):
@@ -116,6 +157,11 @@ def broadcast_in_every_way(me):
             for parameter in model.parameters():
                 dist.broadcast(parameter.data, 0)
             assert_computes_like(model, source)
+            for tensors in (nn.Module.buffers, lambda model: model.state_dict().values()):
+                model = build(kind, seed=me.rank, frozen=frozen)
+                for tensor in (*tensors(model), *model.parameters()):
+                    dist.broadcast(tensor.data, 0)
+                assert_computes_like(model, source)
 
 
 @ranks.sharing(2)

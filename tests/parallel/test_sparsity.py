@@ -1,3 +1,4 @@
+import copy
 from unittest import mock
 
 import pytest
@@ -158,6 +159,11 @@ def reloaded(me, folder):
 
     for fresh in (sharded(Stack(), me), other):
         fresh.load_state_dict(model.state_dict())
+        assert_agree(step(fresh, x), expected, EXACT)
+    whole_state = lineal.sparse.sparsify(copy.deepcopy(dense), 16).state_dict()
+    for start in (zero_blocks(Stack()), Stack()):
+        fresh = sharded(lineal.sparse.sparsify(start, 16), me)
+        fresh.load_state_dict(whole_state)
         assert_agree(step(fresh, x), expected, EXACT)
     early, late = sharded(lineal.sparse.sparsify(Stack(), 16), me), sharded(Stack(), me)
     for fresh in (early, lineal.sparse.sparsify(late, 16)):

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lineal.core.blocks import same_pattern
 from lineal.core.formats import E4M3, FLOAT_DTYPES, require_float_dtype
 from lineal.nn.callers import is_called_by
-from lineal.nn.codes import Codes, owned
+from lineal.nn.codes import AWAITED, Codes, owned
 
 aten = torch.ops.aten
 _LOADERS = ("torch.distributed.checkpoint", "torch.distributed._state_dict_utils")
@@ -36,6 +37,10 @@ def keeping_codes() -> Iterator[None]:
 
 
 def on_codes(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if func is aten._foreach_copy_.default:
+        for ours, theirs in zip(args[0], args[1], strict=True):
+            ours.copy_(theirs)
+        return None
     if func in _ON_CODES and isinstance(args[0], Codes):
         return _ON_CODES[func](*args, **kwargs)
     return NotImplemented
@@ -88,7 +93,13 @@ def _copy(weight: Codes, source: Any, non_blocking: bool = False) -> Any:
             f"a frozen weight takes values, but got {E4M3} codes without their scale; pass both "
             "to load_state_dict. For a distributed checkpoint, call dcp_to_torch_save first"
         )
-    source = source.dequantize() if isinstance(source, Codes) else source
+    if isinstance(source, Codes):
+        ours, theirs = weight.operand.pattern, source.operand.pattern
+        if ours and theirs and not same_pattern(ours, theirs):
+            weight._write(source.dequantize().expand(weight.shape))
+            vars(weight._data)[AWAITED] = source.copied(weight.device)
+            return weight
+        source = source.dequantize()
     if type(source) not in (Tensor, nn.Parameter) or source.dtype not in FLOAT_DTYPES:
         return NotImplemented
     lacks_scales = weight.spans_ranks or weight._index is not None

@@ -21,6 +21,8 @@ ROUNDED_AWAY = (
     "first, or give it whole new values with copy_. To merge LoRA adapters, call "
     "lineal.integrations.peft.adapt(model) first"
 )
+AWAITED = "_awaited"
+"""On the codes of kept blocks: frozen blocks of another pattern, until that pattern follows."""
 aten = torch.ops.aten
 _OVERWRITES = (aten.copy_, aten.fill_, aten.zero_, aten.normal_, aten.uniform_, aten._foreach_copy_)
 """They bring new values, as a collective does. Any other write must lose nothing by rounding."""
@@ -167,6 +169,7 @@ class Codes(Computed):
         return torch.where(values == rounded, exact, values)
 
     def _set_codes(self, data: Tensor, scale: Tensor) -> None:
+        vars(self._data).pop(AWAITED, None)
         self._data.copy_(data)
         self._scale.copy_(scale)
         # Down here a write counts no version, by which autograd notices it.

@@ -44,6 +44,12 @@ class Computed(Tensor):
             return result
         if func.is_view and isinstance(args[0], cls):
             return _view(args[0], lambda tensor: func(tensor, *args[1:], **kwargs))
+        if func.namespace == "c10d" and func.__name__.startswith("recv"):
+            # The values would have to be waited for here, and gloo hangs in a second wait.
+            raise RuntimeError(
+                "a frozen or packed weight has no memory to receive into; receive a plain "
+                "tensor, and pass that to the weight's copy_"
+            )
         values = {id(x): x._read() for x in tree_leaves((args, kwargs)) if isinstance(x, cls)}
         plain_args, plain_kwargs = tree_map_only(cls, lambda x: values[id(x)], (args, kwargs))
         result, written = func(*plain_args, **plain_kwargs), written_by(func, args, kwargs)
@@ -58,7 +64,14 @@ class Computed(Tensor):
         return result
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self._read().numpy(force=force)
+        array = self._read().numpy(force=force)
+        array.flags.writeable = False  # A write would be lost.
+        return array
+
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        if not copy:
+            raise BufferError("a frozen or packed weight has no memory to share; .clone() it first")
+        return self._read().__dlpack__(**options)
 
     def tolist(self) -> Any:
         return self._read().tolist()

@@ -34,8 +34,11 @@ class Sharding(Protocol):
     ) -> tuple[Tensor, Tensor | None]:
         """This rank's parts of the layer's Parameters. A sparse weight is packed."""
 
-    def follow_checkpoint(self, layer: "QuantizedLayer", key: str, weight: Tensor) -> None:
-        """Settle the layer's pattern for the weight that it is about to load."""
+    def follow_checkpoint(
+        self, layer: "QuantizedLayer", key: str, weight: Tensor, sent: Pattern | None
+    ) -> None:
+        """Settle the layer's pattern for the weight that it is about to load, and that was `sent`
+        with a pattern if it is from a sparse layer."""
 
     def local_shape(self) -> tuple[int, int]: ...
 
@@ -169,12 +172,15 @@ class QuantizedLayer(nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        entries = {} if self._pattern is None else sparsity.entries_of(self)
-        entries = {prefix + key: entry for key, entry in entries.items()}
-        destination.update(entries)
+        if self._pattern is None:
+            super()._save_to_state_dict(destination, prefix, keep_vars)
+            return
+        # The pattern comes before its blocks.
+        destination.update({prefix + sparsity.HEADER: None, prefix + sparsity.MASK: None})
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.update(entries)
-        if entries and is_in_plain_save():
+        entries = sparsity.entries_of(self, destination.get(prefix + BLOCKS))
+        destination.update({prefix + key: entry for key, entry in entries.items()})
+        if is_in_plain_save():
             # Its from_pretrained would pass over the blocks, and leave the layer random.
             sparsity.widen(self, destination, prefix)
 

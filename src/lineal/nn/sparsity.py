@@ -1,6 +1,7 @@
 """A layer's pattern: the layer then holds only its kept blocks, as `weight_blocks`."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -15,9 +16,10 @@ from lineal.core.blocks import mask_of, pattern_on, same_pattern, to_matrix
 from lineal.core.pattern import Pattern
 from lineal.core.versions import FORMAT_VERSION
 from lineal.nn import stale
-from lineal.nn.codes import own_pattern
+from lineal.nn.codes import AWAITED, own_pattern
 from lineal.nn.sparse_weight import PackedWeight, wrap
 from lineal.nn.stored import StoredWeight, codes_in, pickled_mask, unpickled_pattern
+from lineal.nn.watched import Watched
 
 HEADER, MASK, BLOCKS, SCALE = "weight_header", "weight_mask", "weight_blocks", "weight_scale"
 KEYS = (HEADER, MASK, BLOCKS, SCALE)
@@ -65,8 +67,53 @@ def set_pattern(layer: Any, pattern: Pattern) -> None:
             if codes._index.is_meta:
                 codes._index = ours.index.clone()
             codes._index.data.copy_(ours.index)
-        PatternKeys(layer, (HEADER, MASK), blocks.device)
+        # Whoever copies a model's Parameters and buffers must get its pattern too.
+        follow = functools.partial(_follow_index, weakref.ref(layer))
+        PatternKeys(layer, (HEADER, MASK), blocks.device).register_buffer(
+            "index", Watched(ours.index.to(blocks.device), follow), persistent=False
+        )
     _watch_wrappers()
+
+
+def _follow_index(reference: Callable[[], Any], index: Tensor) -> None:
+    if (layer := reference()) is not None and layer._pattern is not None:
+        _rearrange(layer, layer._pattern._replace(index=index), layer._parameters[BLOCKS])
+
+
+def _follow_mask(reference: Callable[[], Any], blocks: Tensor, mask: Tensor) -> None:
+    layer = reference()
+    if layer is None or layer._pattern is None:
+        return
+    if _address(blocks) != _address(layer._parameters[BLOCKS]):
+        return  # The layer has moved on, and this `state_dict` is a mere copy.
+    ours = layer._pattern
+    new = pattern_on(ours.index.device, mask, ours.shape, ours.block)
+    if new.kept != ours.kept:
+        raise ValueError(
+            f"this {MASK} keeps {new.kept} blocks but its layer holds {ours.kept}; pass the new "
+            "weights to load_state_dict"
+        )
+    if not same_pattern(ours, new):
+        _rearrange(layer, new, blocks)
+        set_pattern(layer, new)
+
+
+def _address(blocks: Tensor) -> int:
+    return getattr(blocks, "_local_tensor", blocks).data_ptr()
+
+
+def _rearrange(layer: Any, pattern: Pattern, blocks: Tensor) -> None:
+    """Scales depend on where blocks lie, so frozen ones that came before their pattern are
+    written again."""
+    layer._weight_cache.clear()
+    codes = codes_in(blocks)
+    if codes is None or codes._index is None or codes.is_meta:
+        return
+    if not same_pattern(codes.operand.pattern or pattern, pattern):
+        awaited, values = vars(codes._data).get(AWAITED), codes.unrounded()
+        codes._index.data.copy_(pattern.index)
+        if awaited is None or not codes.take_codes(awaited):
+            codes.write_range(values)
 
 
 def _form(index: Tensor) -> tuple[torch.Size, torch.device]:
@@ -110,11 +157,16 @@ def weight_of_blocks(layer: Any) -> Tensor:
     return matrix.T if layer._stores_transposed else matrix
 
 
-def entries_of(layer: Any) -> dict[str, Tensor]:
-    """The pattern as a `state_dict` holds it. Unlike indices, a mask cannot point astray."""
+def entries_of(layer: Any, blocks: Tensor | None) -> dict[str, Tensor]:
+    """The pattern as a `state_dict` holds it beside `blocks`. Unlike indices, a mask cannot point
+    astray. A write to it reaches the layer, as one to the blocks does."""
     pattern = layer._pattern
     header = torch.tensor([FORMAT_VERSION, *pattern.shape], device=pattern.index.device)
-    return {HEADER: header, MASK: mask_of(pattern)}
+    with torch.inference_mode(False):
+        mask = mask_of(pattern)
+        if blocks is not None and type(mask) is Tensor:
+            mask = Watched(mask, functools.partial(_follow_mask, weakref.ref(layer), blocks))
+    return {HEADER: header, MASK: mask}
 
 
 def widen(layer: Any, state_dict: dict[str, Any], prefix: str) -> None:

@@ -14,12 +14,14 @@ from lineal import ops
 from lineal.core.blocks import covers, same_pattern, to_blocks, to_matrix
 from lineal.core.formats import E4M3, E8M0, FLOAT_DTYPES, Scaling
 from lineal.core.operand import Operand, plain
-from lineal.core.recipe import weight_scaling
+from lineal.core.pattern import Pattern
+from lineal.core.recipe import as_recipe, weight_scaling
 from lineal.core.versions import CheckpointError, described, require_known_version
 from lineal.nn import sparse_state, sparsity
+from lineal.nn.callers import FSDP
 from lineal.nn.code_operators import keeping_codes
 from lineal.nn.functional import is_sharded
-from lineal.nn.sparse_weight import is_packed, unpack
+from lineal.nn.sparse_weight import PackedWeight, is_packed, unpack
 from lineal.nn.sparsity import BLOCKS
 from lineal.nn.stored import StoredWeight, codes_in, frozen, stored
 
@@ -31,9 +33,11 @@ def prepare(layer: Any, state_dict: dict[str, Any], prefix: str, metadata: Any, 
     key, ours = prefix + name, layer._parameters.get(name)
     if ours is None:
         return
-    brings_codes = _holds_codes(state_dict, prefix)
+    brings_codes, sent = _holds_codes(state_dict, prefix), None
     if layer._pattern is not None:
         _prepare_blocks(layer, state_dict, prefix, ours.is_meta and not assigns)
+    elif sparse_state.holds_sparse(state_dict, prefix):
+        sent = _expand_blocks(layer, state_dict, prefix, ours)
     elif brings_codes:
         shape = ours.shape[:: -1 if layer._stores_transposed else 1]
         operand = _take_codes(state_dict, prefix, metadata, shape, weight_scaling(layer.recipe))
@@ -49,7 +53,7 @@ def prepare(layer: Any, state_dict: dict[str, Any], prefix: str, metadata: Any, 
         if (values := sharded.whole_values(state_dict[key])) is not None:
             state_dict[key] = as_codes(layer, values)
     if fits and layer._sharding is not None:
-        layer._sharding.follow_checkpoint(layer, key, state_dict[key])
+        layer._sharding.follow_checkpoint(layer, key, state_dict[key], sent)
     match_placements(layer, state_dict, prefix)
     if not fits:
         return
@@ -71,6 +75,10 @@ def match_placements(module: nn.Module, state_dict: dict[str, Any], prefix: str,
 
     Pickles name it, so it keeps its name and module.
     """
+    # FSDP2's hook comes later, but decides whether the Parameters are sharded.
+    for hook in module._load_state_dict_pre_hooks.values():
+        if getattr(hook, "__module__", "").startswith(FSDP + "._fully_shard"):
+            hook()
     for name, ours in module.named_parameters(recurse=False):
         theirs = state_dict.get(prefix + name)
         if isinstance(theirs, Tensor) and (is_sharded(ours) or is_sharded(theirs)):
@@ -142,6 +150,27 @@ def _prepare_blocks(layer: Any, state_dict: dict[str, Any], prefix: str, is_lost
         sparsity.refill(ours, zero_blocks(ours, pattern))
     sparsity.set_pattern(layer, pattern)
     state_dict[key] = operand.data if operand.scale is None else stored(operand, ours.dtype)
+
+
+def _expand_blocks(layer: Any, state_dict: dict[str, Any], prefix: str, ours: Tensor) -> Pattern:
+    """Put the matrix in place of a sparse weight, for a layer that is dense or tensor-parallel."""
+    entries, transposed = sparse_state.take_entries(state_dict, prefix), layer._stores_transposed
+    blocks = entries[prefix + BLOCKS]
+    if is_sharded(blocks):
+        blocks = entries[prefix + BLOCKS] = blocks.full_tensor()
+    # Values fit any recipe, whatever their blocks.
+    recipe = layer.recipe if getattr(blocks, "dtype", None) == E4M3 else as_recipe("none")
+    operand = sparse_state.read_operand(
+        entries, prefix, ours.shape[:: -1 if transposed else 1], recipe
+    )
+    pattern: Any = operand.pattern
+    if operand.scale is not None:
+        blocks = stored(operand, ours.dtype)
+    elif isinstance(blocks, StoredWeight):
+        theirs = blocks.operand.pattern
+        blocks = blocks if theirs and same_pattern(theirs, pattern) else blocks.unrounded()
+    state_dict[prefix + "weight"] = PackedWeight(blocks.detach(), pattern, transposed)._unpacked()
+    return pattern
 
 
 def zero_blocks(like: Tensor, pattern: Any) -> Tensor:

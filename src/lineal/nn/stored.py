@@ -40,6 +40,11 @@ class StoredWeight(Shardable):
         """Plain values may only move or cast the weight, as `p.data = p.data.float()` does."""
         if not isinstance(other, StoredWeight):
             if not torch.equal(self.dequantize().to(other), other):
+                if is_called_by("diffusers.hooks"):
+                    raise RuntimeError(
+                        "diffusers cannot offload a frozen weight to disk; leave out "
+                        "offload_to_disk_path, or use accelerate.disk_offload"
+                    )
                 raise RuntimeError(ROUNDED_AWAY.format("assigning to .data"))
             other = self.copied(other.device, other.dtype)
         Tensor.data.__set__(self, other)  # type: ignore[attr-defined]

@@ -63,13 +63,15 @@ def set_pattern(layer: Any, pattern: Pattern) -> None:
             tensor._local_tensor = local
 
 
-def follow_checkpoint(layer: Any, key: str, theirs: Tensor) -> None:
+def follow_checkpoint(layer: Any, key: str, theirs: Tensor, sent: Pattern | None) -> None:
     """Take the pattern that `theirs` carries, or else keep the layer's. All ranks raise alike."""
     sharding, block = layer._sharding, vars(layer).get("_awaited_block")
     local, pattern = getattr(theirs, "_local_tensor", None), sharding.pattern
     is_alike = _is_on_line(layer, theirs)
     if is_alike and isinstance(local, PackedWeight):
         pattern = local._pattern()
+    elif sent is not None and (pattern or block) and sharding.block_obstacle(sent.block) is None:
+        pattern = share_of(layer, mask_of(sent), sent.block)
     elif pattern is not None:
         local = local if is_alike else _whole(theirs).narrow(_dim(layer), *sharding.span())
         fits = covers(pattern, local.T if layer._stores_transposed else local)  # type: ignore[union-attr, arg-type]

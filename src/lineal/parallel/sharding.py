@@ -86,9 +86,11 @@ class Sharding(NamedTuple):
             "lineal.parallelize and then lineal.freeze"
         )
 
-    def follow_checkpoint(self, layer: QuantizedLayer, key: str, weight: Tensor) -> None:
+    def follow_checkpoint(
+        self, layer: QuantizedLayer, key: str, weight: Tensor, sent: Pattern | None
+    ) -> None:
         if not weight.is_meta:
-            patterns.follow_checkpoint(layer, key, weight)
+            patterns.follow_checkpoint(layer, key, weight, sent)
 
     def local(
         self, layer: QuantizedLayer, weight: Tensor, bias: Tensor | None

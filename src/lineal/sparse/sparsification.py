@@ -97,6 +97,8 @@ def follow_checkpoint(
     """
     if not sparse_state.holds_sparse(state_dict, prefix) or _is_sparse(layer):
         return
+    if "_sharding" in vars(layer):  # Its own hook gives each rank its part.
+        return
     converted, weight = isinstance(layer, QuantizedLayer), layer.get_parameter("weight")
     recipe = layer.recipe if converted else as_recipe("none")
     try:
