@@ -51,6 +51,19 @@ def made_up_suites():
     curve = {sparse.DENSE: 10, sparse.DENSE_FP8: 6, sparse.ours("bf16", 64): 5}
     curve[sparse.ours("fp8", 64)] = 3
     point = {"work": sparse.FORWARD, "shape": [1, 2, 3], "sparsity": 0.5, "dense_kernel": []}
+    pruned = {"work": sparse.TRAINING, "shape": [1, 2, 3], "dense_kernel": []}
+    whole_steps = [
+        case("small", {step.TORCH_LAYER: 40, step.OUR_LAYER: 100}, work=step.LAYER),
+        *(
+            case(str(shape), ours | {"bf16": 240}, work=work)
+            for work in (step.WALL, step.WORKING)
+            for shape in step.SIZES.models
+        ),
+        *(
+            case("sparse", {sparse.DENSE: 30, step.SPARSE: 10}, sparsity=sparsity, **pruned)
+            for sparsity in step.SIZES.sparse_layer.sparsities
+        ),
+    ]
     return {name: [] for name, suite in SUITES.items() if suite.by_default} | {
         "matmul": [case("1, 2, 3", products)],
         "shapes": [case("1, 2, 3", products), case("4, 5, 6", products | {"lineal": 32})],
@@ -63,6 +76,7 @@ def made_up_suites():
         "compiled": [case(name, rivals) for name in steps],
         "startup": [case("first step", {startup.COLD: 21e6, startup.WARM: 1e6})],
         "sparse": [case("forward", curve, **point)],
+        "step": whole_steps,
     }
 
 
@@ -121,6 +135,8 @@ def test_regions_are_rewritten_with_losses_like_wins_and_then_stay(script, check
             ("0.50x", False),
             *[("1.50x", True)] * 3,
             *[("0.67", True), ("21.00", False), ("1.00", True)],
+            *[("2.50", False), ("1.20x", True), ("1.20x", False)],
+            *[("3.00x", True), ("3.00x", False)],
         ]
     ]
     assert script.outdated(checkout) == {}
@@ -131,35 +147,6 @@ def test_regions_are_rewritten_with_losses_like_wins_and_then_stay(script, check
     assert {"README.md", "benchmarks.md", "speed.png"} <= {
         path.name for path in script.outdated(checkout)
     }
-
-
-def test_whole_steps_are_shown_beside_their_goals(script, checkout):
-    results = checkout / "docs" / "results"
-    times = {model.PLAIN: 24000, model.CONVERTED: 30000, model.FUSED: 20000}
-    pruned = {"work": sparse.TRAINING, "shape": [1, 2, 3], "dense_kernel": []}
-    cases = [
-        case("small", {step.TORCH_LAYER: 40, step.OUR_LAYER: 100}, work=step.LAYER),
-        *(
-            case(str(shape), times, work=work)
-            for work in (step.WALL, step.WORKING)
-            for shape in step.SIZES.models
-        ),
-        *(
-            case("sparse", {sparse.DENSE: 30, step.SPARSE: 10}, sparsity=sparsity, **pruned)
-            for sparsity in step.SIZES.sparse_layer.sparsities
-        ),
-    ]
-    change_bench(checkout, lambda suites: suites.update(step=cases))
-    after = script.regions(results)
-
-    assert after["step"].count("| lineal fp8, fused | 20.00 (1.20x) | 20.00 (1.20x) |") == 2
-    assert [row.split(" | ", 2)[2] for row in after["goals"].splitlines()[-5:]] == [
-        "2.50 of it | 2.00 of it | **missed** |",
-        "1.20x | 1.10x | met |",
-        "1.20x | 1.25x | **missed** |",
-        "3.00x | 2.30x | met |",
-        "3.00x | 4.00x | **missed** |",
-    ]
 
 
 def test_a_peer_that_did_not_run_is_not_named_as_beaten(script, checkout):
