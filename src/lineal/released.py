@@ -94,9 +94,8 @@ class _OldLayer(nn.Module):
 
 def _renew_sharding(layer: Any) -> None:
     """A row layer's check was a hook, and a sparse layer's part was dense."""
-    from lineal.parallel import adapters, parts, patterns
+    from lineal.parallel import parts, patterns
 
-    vars(layer).update(adapters.WHOLE_ADAPTERS)
     for key, hook in list(layer._forward_pre_hooks.items()):
         if getattr(hook, "func", None) is parts.require_summed:
             layer._sharding = layer._sharding._replace(name=hook.args[0])

@@ -194,6 +194,8 @@ def refusals(me):
         peft.get_peft_model(lineal.parallelize(Stack(), mesh, PLAN), ia3)
     with pytest.raises(ValueError, match="such as DoRA; use plain LoRA"):
         lineal.parallelize(with_lora(Stack(), use_dora=True), mesh, PLAN)(tokens())
+    with pytest.raises(ValueError, match="such as DoRA; use plain LoRA"):
+        with_lora(lineal.parallelize(Stack(), mesh, PLAN), use_dora=True)
 
 
 @ranks.at_sizes(2)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from lineal.core.recipe import as_recipe
 from lineal.nn import functional, sparsity
+from lineal.nn.callers import is_called_by
 from lineal.nn.chain import autocast_dtype
 from lineal.nn.hooks import Wrapper, is_hooked, own_forward
 from lineal.nn.linear import QuantizedLayer, conv1d_base
@@ -20,6 +21,11 @@ from lineal.nn.weight import Adapter, Weight, weight_of
 
 _LEAST_KEPT = 0.8
 """The share of an adapter's update that must survive rounding for a merge to pass in silence."""
+_VARIANT = "has a variant of LoRA, such as DoRA"
+_NOT_SHARDED = (
+    "LoRA cannot run on a tensor-parallel layer that {}; use plain LoRA, or leave the layer out "
+    "of the plan"
+)
 
 
 class AdaptedLora(Wrapper, lora.Linear):
@@ -29,9 +35,25 @@ class AdaptedLora(Wrapper, lora.Linear):
     """Tensor parallelism replicates each new adapter with this."""
 
     def update_layer(self, *args: Any, **kwargs: Any) -> None:
+        base: Any = self.base_layer
+        if getattr(base, "_sharding", None) is not None:
+            if self.resolve_lora_variant(config=kwargs["config"]) is not None:
+                raise ValueError(_NOT_SHARDED.format(_VARIANT))
+            if isinstance(base, nn.Linear):  # peft has taken the shape of this rank's share.
+                self.in_features, self.out_features = base.in_features, base.out_features
         super().update_layer(*args, **kwargs)
         if self._after_update is not None:
             self._after_update(self)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Before 0.22, peft would hand a replicated adapter to safetensors as a DTensor."""
+        state = super().state_dict(*args, **kwargs)
+        if self._after_update is not None and is_called_by("peft.utils.save_and_load", depth=32):
+            for key, _ in self.named_parameters(kwargs.get("prefix", "").removesuffix(".")):
+                value = state.get(key)
+                if functional.is_sharded(value) and all(p.is_replicate() for p in value.placements):
+                    state[key] = value.to_local()
+        return state
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         base: Any = self.base_layer
@@ -39,10 +61,7 @@ class AdaptedLora(Wrapper, lora.Linear):
         reason = "gets more arguments than its input" if args or kwargs else self.obstacle()
         if reason is not None or not isinstance(x, Tensor):
             if sharding is not None and reason and self._active() and not self.merged:
-                raise ValueError(
-                    f"LoRA cannot run on a tensor-parallel layer that {reason}; use plain LoRA, "
-                    "or leave the layer out of the plan"
-                )
+                raise ValueError(_NOT_SHARDED.format(reason))
             return super().forward(x, *args, **kwargs)
         weight, shared = self._weight(x), shared_by(self, x)
         if functional.is_sharded(weight.master):
@@ -62,7 +81,7 @@ class AdaptedLora(Wrapper, lora.Linear):
         for name in names:
             halves = self.lora_A[name], self.lora_B[name]
             if name in self.lora_variant or any(type(half) is not nn.Linear for half in halves):
-                return "has a variant of LoRA, such as DoRA"
+                return _VARIANT
             if halves[1].bias is not None or any(
                 map(is_hooked, (*halves, self.lora_dropout[name]))
             ):

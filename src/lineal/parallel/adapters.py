@@ -11,8 +11,6 @@ from lineal.nn.freezing import take_sharded_states
 from lineal.parallel import parts
 from lineal.parallel.replicas import LocalView, distributed, view_of
 
-WHOLE_ADAPTERS = {"_hf_tp_plan": "colwise_gather_output"}
-"""On a sharded layer, this makes peft build adapters of the whole shape and leave them alone."""
 _WRAPPED = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.|$)")
 
 
@@ -68,7 +66,12 @@ def keep_hooks(tuner: nn.Module, model: nn.Module) -> None:
 
 def _notice(parent: nn.Module, name: str, module: Any) -> None:
     """peft has no hook of its own for a layer that it wraps, and an optimizer may come next."""
-    if is_wrapper(module):
+    if name == "base_layer" and hasattr(type(parent), "adapter_layer_names"):
+        if getattr(module, "_sharding", None) is not None:
+            from lineal.nn import lora
+
+            lora.adapt_layers(parent)  # It is about to make its first adapter.
+    elif is_wrapper(module):
         if "_sharding" in vars(module.base_layer) or view_of(module.base_layer):
             require_lora(name, module)
             adopt(module)

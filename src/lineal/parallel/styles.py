@@ -12,7 +12,7 @@ from lineal.nn import selection
 from lineal.nn.linear import conv1d_base, held_by, make_quantized
 from lineal.nn.sparse_weight import is_packed
 from lineal.nn.stored import codes_in
-from lineal.parallel import adapters, patterns
+from lineal.parallel import patterns
 from lineal.parallel.choice import TRANSPORTS, transport_for
 from lineal.parallel.replicas import distributed, from_source
 from lineal.parallel.sharding import Sharding
@@ -74,7 +74,7 @@ class Style(ParallelStyle):
             layer.bias = distributed(layer.bias, device_mesh, bias_placement, source)
         if "input_scale" in layer._buffers and not layer.input_scale.is_meta:
             layer.input_scale = from_source(layer.input_scale, source, device_mesh)
-        vars(layer).update(adapters.WHOLE_ADAPTERS, _sharding=sharding)
+        layer._sharding = sharding
         if whole is not None and mask is not None:
             patterns.set_pattern(layer, patterns.share_of(layer, mask, whole.block))
         return layer
