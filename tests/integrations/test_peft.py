@@ -207,17 +207,49 @@ def test_a_merge_that_cannot_work_says_why():
         adapt(tiny())
 
 
+@pytest.mark.parametrize("safe_merge", [False, True])
+@pytest.mark.parametrize("method", ["lora", "ia3", "oft"])
+def test_pefts_own_merge_is_refused_until_the_model_is_unfrozen(method, safe_merge):
+    config = {
+        "lora": peft.LoraConfig(target_modules=["0"], init_lora_weights=False),
+        "ia3": peft.IA3Config(target_modules=["0"], feedforward_modules=[], init_ia3_weights=False),
+        "oft": peft.OFTConfig(target_modules=["0"], init_weights=False),
+    }[method]
+    base = lineal.freeze(lineal.convert(torch.nn.Sequential(torch.nn.Linear(128, 128))))
+    layer, before = base[0], base[0].weight.clone()
+    model = peft.get_peft_model(base, config)
+    with pytest.raises(RuntimeError, match=r"lineal\.integrations\.peft\.adapt"):
+        model.merge_and_unload(safe_merge=safe_merge)
+    assert torch.equal(layer.weight, before)
+    lineal.unfreeze(model).merge_and_unload(safe_merge=safe_merge)
+    assert not torch.equal(layer.weight, before)
+
+
+@pytest.mark.parametrize("safe_merge", [False, True])
+def test_reuse_weights_follows_a_merge_and_its_undoing(safe_merge):
+    model = adapt(with_lora(torch.nn.Sequential(varied_layer("fp8", "cpu")), ["0"]))
+    x = varied(16, 128, device="cpu")
+    with lineal.reuse_weights(model):
+        model(x)
+        for change in (lambda: model.merge_adapter(safe_merge=safe_merge), model.unmerge_adapter):
+            change()
+            assert_same_bits(model(x), copy.deepcopy(model)(x))
+
+
 def test_a_sparse_layer_takes_an_adapter_but_no_merge():
     model = tiny()
     model.get_submodule(LAYER).weight.data[:64] = 0
-    plain = with_lora(frozen(lineal.sparse.sparsify(model)), ["up_proj"])
+    plain = with_lora(frozen(lineal.sparse.sparsify(model)), ["q_proj", "up_proj"])
     model = adapt(copy.deepcopy(plain))
     for each in (model, plain):
         each(**batch_for(each)).loss.backward()
     for ours, theirs in zip(trained(model), trained(plain), strict=True):
         assert relative_error(ours.grad, theirs.grad) < 0.1
-    with pytest.raises(ValueError, match="block-sparse"):
-        model.merge_and_unload()
+    model, expected = copy.deepcopy(model), logits(model)
+    for merge in (model.merge_and_unload, model.merge_adapter):
+        with pytest.raises(ValueError, match="block-sparse"):
+            merge()
+        assert_same_bits(logits(model), expected)
 
 
 def test_convert_and_freeze_leave_adapters_trainable():

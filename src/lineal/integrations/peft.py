@@ -2,7 +2,7 @@
 
 from lineal.model.conversion import Model
 from lineal.nn.linear import require_module
-from lineal.nn.lora import AdaptedLora, adapt_layers
+from lineal.nn.lora import AdaptedLora, adapt_layers, check_merges_first
 
 __all__ = ["adapt"]
 
@@ -20,4 +20,5 @@ def adapt(model: Model) -> Model:
     require_module(model)
     if not adapt_layers(model):
         raise ValueError("the model has no LoRA layer; call peft.get_peft_model, then adapt")
+    check_merges_first(model)
     return model

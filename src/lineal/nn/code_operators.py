@@ -100,6 +100,11 @@ def _copy(weight: Codes, source: Any, non_blocking: bool = False) -> Any:
             vars(weight._data)[AWAITED] = source.copied(weight.device)
             return weight
         source = source.dequantize()
+    if is_called_by("peft.tuners", depth=8) and not is_called_by("lineal.nn.lora", depth=8):
+        raise RuntimeError(
+            "peft's merge would change a frozen weight by amounts that FP8 rounds away; call "
+            "lineal.integrations.peft.adapt(model) first for LoRA, or else lineal.unfreeze(model)"
+        )
     if type(source) not in (Tensor, nn.Parameter) or source.dtype not in FLOAT_DTYPES:
         return NotImplemented
     lacks_scales = weight.spans_ranks or weight._index is not None

@@ -1,5 +1,6 @@
 """peft's LoRA layer, with its adapter as a part of the base layer's stage. This imports peft."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -123,15 +124,14 @@ class AdaptedLora(Wrapper, lora.Linear):
     def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
         """peft would assign to `.data`, which neither a frozen weight nor a shard can follow."""
         base: Any = self.base_layer
-        names, sharding = check_adapters_to_merge(self, adapter_names), vars(base).get("_sharding")
-        if names and (sparsity.pattern_of(base) or (sharding and sharding.pattern)):
-            raise ValueError(
-                "an adapter's update is dense, so it cannot be merged into a block-sparse layer; "
-                "keep the adapter unmerged"
-            )
+        names = check_adapters_to_merge(self, adapter_names)
+        if not names:
+            return None
+        self.require_dense()
+        self._note_write()
         weight = base.weight.detach()
         is_shard = functional.is_sharded(weight)
-        if not names or (codes_in(weight) is None and not is_shard):
+        if codes_in(weight) is None and not is_shard:
             return super().merge(safe_merge, names)
         before = weight.to_local() if is_shard else weight
         before = before.float() if codes_in(before) is None else before.dequantize(torch.float32)
@@ -139,7 +139,6 @@ class AdaptedLora(Wrapper, lora.Linear):
         after = merge(before, safe_merge, names)
         own = weight.to_local() if is_shard else weight
         own.copy_(after)
-        torch.autograd.graph.increment_version(base.weight)
         if codes_in(own) is None:
             return None
         wanted, got = after - before, own.dequantize(torch.float32) - before
@@ -149,6 +148,22 @@ class AdaptedLora(Wrapper, lora.Linear):
                 "steps between FP8 values; keep it unmerged, or merge it before quantizing",
                 stacklevel=1,
             )
+
+    def require_dense(self) -> None:
+        base: Any = self.base_layer
+        sharding = vars(base).get("_sharding")
+        if sparsity.pattern_of(base) or (sharding and sharding.pattern):
+            raise ValueError(
+                "an adapter's update is dense, so it cannot be merged into a block-sparse layer; "
+                "keep the adapter unmerged"
+            )
+
+    def _note_write(self) -> None:
+        """peft writes through `.data`, which neither autograd nor `reuse_weights` notices."""
+        base: Any = self.base_layer
+        torch.autograd.graph.increment_version(base.weight)
+        if isinstance(base, QuantizedLayer):
+            base._weight_cache.clear()  # An inference tensor has no version.
 
     def _merged_copy(self, matrix: Tensor, safe_merge: bool, names: list[str]) -> Tensor:
         base, wide = self.base_layer, nn.Linear(1, 1, device="meta")
@@ -181,11 +196,28 @@ class AdaptedLora(Wrapper, lora.Linear):
             raise RuntimeError(
                 "merging requantized the weight, which cannot be undone; load the base model again"
             )
+        if self.merged:
+            self._note_write()
         super().unmerge()
 
 
 def is_adaptable(module: nn.Module) -> bool:
     return type(module) in (lora.Linear, AdaptedLora)
+
+
+def check_merge(tuner: Any) -> None:
+    """peft asks this before it merges the first layer, so a refusal changes nothing."""
+    type(tuner)._check_merge_allowed(tuner)
+    for layer in tuner.modules():
+        if isinstance(layer, AdaptedLora):
+            layer.require_dense()
+
+
+def check_merges_first(model: nn.Module) -> None:
+    """Pickles then name `check_merge`, so it keeps its name and module."""
+    for tuner in model.modules():
+        if isinstance(tuner, lora.LoraModel):
+            vars(tuner)["_check_merge_allowed"] = functools.partial(check_merge, tuner)
 
 
 def adapt_layers(model: nn.Module) -> list[AdaptedLora]:
