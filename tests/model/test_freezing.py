@@ -80,15 +80,6 @@ def test_an_optimizer_from_before_unfreeze_raises_rather_than_training_nothing(f
     torch.optim.SGD(model.parameters(), 0.1).step()
 
 
-def test_a_new_optimizer_may_hold_the_frozen_half_of_a_tie():
-    model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))
-    model[1].weight = model[0].weight
-    lineal.unfreeze(lineal.freeze(lineal.convert(model))[1])
-    model(torch.ones(4, 64)).sum().backward()
-    torch.optim.SGD(model.parameters(), 0.1).step()
-    assert not torch.equal(model[1].weight, model[0].weight)
-
-
 def test_only_changes_the_layers_that_it_names():
     model = lineal.convert(nn.Sequential(*plain(), nn.Linear(40, 40)), only="0")
     assert rows(model) == [("fp8", False), (None, False), (None, False)]
@@ -121,3 +112,24 @@ def test_a_diffusion_model_converts_in_part_freezes_and_trains_again():
     assert (model.dtype, model.num_parameters()) == (original.dtype, original.num_parameters())
     lineal.unfreeze(model)(*arguments).sample.sum().backward()
     assert all(parameter.grad is not None for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("origin", ["frozen", "copied", "loaded"])
+def test_unfreezing_one_of_two_tied_layers_keeps_the_tie(origin, tmp_path):
+    def tied():
+        model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(3)))
+        model[1].weight = model[0].weight
+        return model
+
+    first = model = lineal.freeze(lineal.convert(tied()))
+    if origin == "copied":
+        model = copy.deepcopy(first)
+    elif origin == "loaded":
+        lineal.save(first, tmp_path)
+        lineal.load(tmp_path, into=(model := tied()))
+    lineal.unfreeze(model[0])
+    assert model[1].weight is model[0].weight
+    assert [layer.weight.requires_grad for layer in model] == [True, True, False]
+    model(torch.ones(4, 64)).sum().backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    assert model is first or not first[1].weight.requires_grad

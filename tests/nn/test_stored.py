@@ -285,8 +285,15 @@ def test_a_module_that_peft_saves_whole_names_unfreeze_and_then_trains():
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=4, target_modules=["0"], modules_to_save=["2"])
     model = peft.get_peft_model(build(), config)
-    with pytest.raises(RuntimeError, match="unfreeze"):
+    with pytest.raises(RuntimeError, match="modules_to_save, before get_peft_model"):
         model(inputs())
+    base = build()
+    lineal.unfreeze(base[2])
+    cured = peft.get_peft_model(base, config)
+    cured(inputs()).sum().backward()
+    trained = [name for name, weight in cured.named_parameters() if weight.grad is not None]
+    assert all("lora_" in name or "modules_to_save" in name for name in trained)
+    assert base[2].modules_to_save["default"].weight.grad.any()
     saved = lineal.unfreeze(model.get_base_model()[2].modules_to_save["default"])
     model(inputs()).sum().backward()
     assert saved.weight.grad.any()

@@ -7,7 +7,7 @@ from torch import nn
 from lineal import checkpoint
 from lineal.model.conversion import Model, adopt_packed
 from lineal.nn import freezing, selection
-from lineal.nn.linear import QuantizedLayer, held_by, is_frozen, quantized_layers
+from lineal.nn.linear import HOLDERS, QuantizedLayer, held_by, is_frozen, quantized_layers
 from lineal.nn.selection import NOTE
 
 
@@ -39,13 +39,16 @@ def unfreeze(model: Model) -> Model:
     """Make the frozen weights of `model` trainable Parameters again, in place, and return it.
 
     They hold the dequantized values. The layers keep their recipes, and forget any rule that a
-    checkpoint gave for their inputs. Make the optimizer afterwards.
+    checkpoint gave for their inputs. A layer elsewhere that is tied to one of them stays tied, so
+    it is unfrozen too. Make the optimizer afterwards.
     """
     layers = {n: m for n, m in quantized_layers(model, "unfreeze").items() if is_frozen(m)}
     for name, layer in layers.items():
         freezing.require_changeable(name or "the layer", layer, "unfreeze")
-    _replace_weights(layers.values(), freezing.thawed_weight)
-    for layer in layers.values():
+    weights = {id(held_by(layer)) for layer in layers.values()}
+    thawed = dict.fromkeys([*layers.values(), *(m for m in HOLDERS if id(held_by(m)) in weights)])
+    _replace_weights(thawed, freezing.thawed_weight)
+    for layer in thawed:
         freezing.calibrate(layer, None, None)
     return model
 

@@ -1,6 +1,7 @@
 """The layer: `Linear`, and the mixin that gives any linear module the same parts in place."""
 
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -21,6 +22,9 @@ from lineal.nn.sparse_weight import is_packed, unpack
 from lineal.nn.sparsity import BLOCKS
 from lineal.nn.stored import StoredWeight, codes_in
 from lineal.nn.weight import InputRule, Weight, weight_of
+
+HOLDERS: "weakref.WeakSet[QuantizedLayer]" = weakref.WeakSet()
+"""Layers that were given a weight or copied, among which a part of a model finds its ties."""
 
 
 class Sharding(Protocol):
@@ -144,6 +148,8 @@ class QuantizedLayer(nn.Module):
             )
         if name in ("weight", BLOCKS) and functional.is_sharded(value):
             self._weight_cache.watch(value)
+        if name in ("weight", BLOCKS):
+            HOLDERS.add(self)
         super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
@@ -201,6 +207,7 @@ class QuantizedLayer(nn.Module):
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         super().__setstate__(attributes)
+        HOLDERS.add(self)
         if "_mask" in attributes:
             sparsity.set_pattern(self, sparsity.pop_pattern(self.__dict__))
 

@@ -133,7 +133,8 @@ def weight_of(
         if tensor.requires_grad and torch.is_grad_enabled():
             raise RuntimeError(
                 "a frozen weight requires a gradient, but cannot be trained; call "
-                "lineal.unfreeze on the modules to train, or requires_grad_(False) on it"
+                "lineal.unfreeze on only the modules to train (for peft's modules_to_save, before "
+                "get_peft_model), or requires_grad_(False) on it"
             )
         shape, block = tensor._geometry or (tensor._data.shape, None)
         form = Form(recipe, tensor._scaling, shape, block, rule)
