@@ -172,3 +172,5 @@ def test_other_libraries_get_a_copy_that_they_cannot_take_for_the_weight():
     assert torch.equal(torch.from_dlpack(weight, copy=True), weight)
     with pytest.raises(ValueError, match="read-only"):
         weight.numpy()[:] = 0
+    with pytest.raises(RuntimeError, match="the weight's copy_"):
+        weight.untyped_storage().copy_(weight.clone().untyped_storage())

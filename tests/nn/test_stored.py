@@ -76,6 +76,15 @@ def test_a_push_brings_its_pattern(way, mode, frozen, tmp_path):
     assert_computes_like(copy.deepcopy(model), source)
 
 
+@every_kind
+def test_a_checkpoint_that_is_saved_in_the_background_has_the_values(kind, tmp_path):
+    state = build(kind).state_dict()
+    dcp.async_save(state, checkpoint_id=tmp_path).result()
+    loaded = {key: torch.zeros(x.shape, dtype=x.dtype) for key, x in state.items()}
+    dcp.load(loaded, checkpoint_id=tmp_path)
+    assert all(torch.equal(loaded[key], x) for key, x in state.items())
+
+
 def test_a_mask_with_another_count_of_blocks_names_load_state_dict():
     model = build("sparse")
     with pytest.raises(ValueError, match="load_state_dict"):

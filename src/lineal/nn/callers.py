@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 FSDP = "torch.distributed.fsdp"
+STAGER = "torch.distributed.checkpoint._state_dict_stager"
 
 
 def is_called_by(package: str | tuple[str, ...], depth: int = 1) -> bool:

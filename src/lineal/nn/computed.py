@@ -63,6 +63,11 @@ class Computed(Tensor):
                 result = tensor if result is values[id(tensor)] else result
         return result
 
+    def untyped_storage(self) -> Any:
+        storage: Any = super().untyped_storage()
+        storage.copy_ = storage.fill_ = _refuse_raw_write  # torch would write to address 0.
+        return storage
+
     def numpy(self, *, force: bool = False) -> Any:
         array = self._read().numpy(force=force)
         array.flags.writeable = False  # A write would be lost.
@@ -118,6 +123,10 @@ class View(Computed):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._read().__reduce_ex__(protocol)
+
+
+def _refuse_raw_write(*_: Any, **__: Any) -> None:
+    raise RuntimeError("a frozen or packed weight has no storage to write; use the weight's copy_")
 
 
 def _view(source: Computed, take: Callable[[Tensor], Any]) -> Any:

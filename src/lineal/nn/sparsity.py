@@ -165,7 +165,9 @@ def entries_of(layer: Any, blocks: Tensor | None) -> dict[str, Tensor]:
     with torch.inference_mode(False):
         mask = mask_of(pattern)
         if blocks is not None and type(mask) is Tensor:
-            mask = Watched(mask, functools.partial(_follow_mask, weakref.ref(layer), blocks))
+            reference = weakref.ref(layer)
+            # Not a partial, whose blocks `async_save` would copy again.
+            mask = Watched(mask, lambda new: _follow_mask(reference, blocks, new))
     return {HEADER: header, MASK: mask}
 
 

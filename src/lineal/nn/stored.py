@@ -10,7 +10,7 @@ from lineal.core.formats import E4M3, Scaling
 from lineal.core.operand import Operand
 from lineal.core.pattern import Pattern
 from lineal.core.versions import PICKLE_VERSION, require_known_version
-from lineal.nn.callers import is_called_by
+from lineal.nn.callers import STAGER, is_called_by
 from lineal.nn.code_operators import on_codes
 from lineal.nn.codes import ROUNDED_AWAY, as_bytes, own_pattern, owned
 from lineal.nn.computed import as_leaf
@@ -55,10 +55,20 @@ class StoredWeight(Shardable):
         tells weights apart but that no kernel can read."""
         if is_called_by("safetensors"):
             return self._snapshot().copy_(self.dequantize()).data_ptr()
+        if is_called_by(STAGER):
+            return 0
         return self._data.data_ptr() and self._data.data_ptr() | 1 << 62
 
+    def new_empty(self, *args: Any, **kwargs: Any) -> Tensor:
+        """`async_save` takes this for its copy of a tensor at address 0, and sets its fields."""
+        if is_called_by(STAGER):
+            return self.copied("cpu")
+        return super().new_empty(*args, **kwargs)
+
     def untyped_storage(self) -> Any:
-        return Tensor.untyped_storage(self._snapshot() if is_called_by("safetensors") else self)
+        if is_called_by("safetensors"):
+            return self._snapshot().untyped_storage()
+        return super().untyped_storage()
 
     def _snapshot(self) -> Tensor:
         if "_room" not in self.__dict__:
