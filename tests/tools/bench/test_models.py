@@ -39,7 +39,8 @@ def test_decoding_replays_in_a_graph_and_peak_memory_counts_weights_and_gradient
     training, _, decoding = suites["model"].measure(Bench(device, 2**15))
 
     weights = 2 * 2 * (3 * 128 * 128 + 3 * 128 * 256)
-    assert all(training["entries"][name]["bytes"] > 2 * weights for name in model._changes(False))
+    peaks = {name: training["entries"][name]["bytes"] for name in model._changes(False)}
+    assert min(peaks.values()) > 2 * weights, peaks
     assert decoding["entries"][model.FUSED]["microseconds"] > 0
 
 

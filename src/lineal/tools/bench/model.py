@@ -55,7 +55,9 @@ def _training(bench: Bench, title: str, model: nn.Module, x: Tensor, dy: Tensor)
     check, peaks = llama.training_check(model, x, dy), {}
 
     def prepare(name: str, change: Change) -> list[Call]:
-        gc.collect()  # Garbage that is freed during the step would lower its peak.
+        # Garbage that is freed during the step would lower its peak, and finalizers make more.
+        while gc.collect():
+            pass
         before = torch.cuda.memory_allocated() if x.is_cuda else 0
         step = partial(llama.training_step, change(deepcopy(model)), x, dy)
         if x.is_cuda:
