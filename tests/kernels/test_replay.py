@@ -319,6 +319,20 @@ class TestOnHopper:
         assert (cuda["cuGraphLaunch"], cuda["cuGraphExecDestroy"]) == (3, 1)
         assert len(driver._seen) <= 8
 
+    def test_small_temporaries_keep_their_memory_for_one_thread_and_stream(self, cuda):
+        borrow, found = tape._borrow(0), []
+
+        def address(stream):
+            addresses = [None]
+            borrow([None], addresses, stream)
+            found.extend(addresses)
+
+        address(0), address(0), address(1)
+        thread = threading.Thread(target=address, args=(0,))
+        thread.start()
+        thread.join()
+        assert found[0] == found[1] and len(set(found)) == 3
+
     def test_a_kernel_with_other_parameters_is_refused(self, cuda, monkeypatch):
         def one_pointer(function, index, offset, size):
             size._obj.value = 8

@@ -5,6 +5,7 @@ Each tensor is a place in a buffer, and a replay holds each buffer's tensor and 
 
 import itertools
 import operator
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -24,6 +25,8 @@ than the host takes to allocate it."""
 _FREED_BYTES = 16 << 20
 """Smaller tensors stay to the end, since freeing one divides the launches around it."""
 _POOL_ALIGNMENT = 512
+_SCRATCH_BYTES = 1 << 20
+"""A pool up to this size is a decoding call's, to which an allocation adds an eighth."""
 
 
 class Layout(NamedTuple):
@@ -178,7 +181,8 @@ def _pool(temporaries: list[Buffer], slot: int) -> list[Any]:
         return []
     size = max(buffer.pool_end for buffer in placed)
     cleared = max((buffer.pool_end for buffer in placed if buffer.zeroed), default=0)
-    pool = Buffer(slot, 0, Layout((size,), (1,), torch.uint8), 0, 0)
+    layout = Layout((size,), (1,), torch.uint8)
+    pool = _borrow(slot) if size <= _SCRATCH_BYTES else Buffer(slot, 0, layout, 0, 0)
     return [pool, Clear(slot, cleared // 4)] if cleared else [pool]
 
 
@@ -204,6 +208,27 @@ def _allocate(buffers: list[Buffer]) -> Step:
             addresses[slot] = tensor.data_ptr()
 
     return allocate
+
+
+class _Scratch(threading.local):
+    def __init__(self) -> None:
+        self.held: dict[tuple[int, int], Tensor] = {}
+        """By device and stream. A thread's tapes run one after another on each."""
+
+
+_scratch = _Scratch()
+
+
+def _borrow(slot: int) -> Step:
+    device, empty = torch._C._cuda_getDevice(), allocator()
+
+    def borrow(tensors: list[Any], addresses: list[int], stream: int) -> None:
+        held, key = _scratch.held, (device, stream)
+        if key not in held:
+            held[key] = empty((_SCRATCH_BYTES,), (1,), torch.uint8)
+        addresses[slot] = held[key].data_ptr()
+
+    return borrow
 
 
 def _zero(slot: int) -> Step:
