@@ -46,6 +46,9 @@ class Layout(NamedTuple):
 
     def write(self, message: Tensor, matrix: Tensor) -> None:
         copy_operand(self.operand(message), ops.quantize_one(matrix, self.scaling))
+        if message.is_cpu:
+            # With AMX, torch's bf16 matmul multiplies what follows a row by zero.
+            message[:, self._scale_bytes().stop :] = 0
 
     def _scale_bytes(self) -> range:
         if self.scaling == UNSCALED:
