@@ -1,4 +1,4 @@
-"""With checking on, calls that differ are an error on every rank."""
+"""Calls that differ are an error on every rank."""
 
 import subprocess
 import sys
@@ -6,6 +6,7 @@ import sys
 import pytest
 import ranks
 import torch
+import torch.distributed as dist
 
 import lineal
 from lineal.collectives import (
@@ -16,8 +17,10 @@ from lineal.collectives import (
     check_agreement,
     permute,
     reduce_scatter,
+    wait,
 )
-from lineal.collectives.agreement import is_checking
+from lineal.collectives.ledger import FIRST_CALLS, LAG, PERIOD
+from lineal.parallel import all_gather_linear
 
 
 def disagree(me):
@@ -64,7 +67,6 @@ def disagree(me):
         for rank, line in enumerate(lines):
             assert f"rank {rank}: " in line
             assert (odd_words if rank == 1 else usual_words) in line, line
-    assert not is_checking()
     assert all_reduce(x).tolist() == [[n, n]] * n
 
 
@@ -93,12 +95,105 @@ def test_the_check_runs_on_every_call_of_a_compiled_function(size):
     ranks.run(disagree_when_compiled, size)
 
 
-def test_a_plain_import_reaches_the_collectives_and_checks_only_inside_the_scope():
+def disagree_at_first(me):
+    group, x, odd = dist.new_group(), torch.ones(2, 3), me.rank == 1
+    for call, words in [
+        (lambda: all_reduce(x.half() if odd else x.bfloat16(), group=group), r"\.bfloat.*\.float"),
+        (lambda: all_reduce(x.T if odd else x, group=group), r"\[2, 3\].*\[3, 2\]"),
+        (lambda: all_gather([x, x.int() if odd else x], group=group)[0], "float32.*int32"),
+        (lambda: all_gather_linear(x[odd:], [x], group=group), r"\[2, 3\].*\[1, 3\]"),
+    ]:
+        with pytest.raises(ValueError, match=f"(?s)disagree.*{words}"):
+            wait(call())
+    assert all_reduce(x, group=group).unique().tolist() == [me.size]
+
+
+@ranks.at_sizes(2, 3)
+def test_a_difference_in_a_groups_first_calls_is_an_error_before_any_use(size):
+    ranks.run(disagree_at_first, size)
+
+
+def disagree_in_size(me):
+    x = torch.ones(2 + me.rank)
+    with pytest.raises(ValueError, match=r"(?s)\[2\].*\[3\]"):
+        wait(all_reduce(x))
+    with pytest.raises(ValueError, match="new process group"):
+        all_reduce(torch.ones(2))
+
+
+def test_a_difference_on_which_gloo_would_abort_is_an_error_and_ends_the_group():
+    with ranks.Pool(2) as pool:
+        pool.run(disagree_in_size)
+
+
+def disagree_later(me, fault):
+    group, x, odd = dist.new_group(), torch.ones(2, 3), me.rank == 1
+    sent, expected = [[1, 1], [2, 0]][me.rank], [[1, 2], [1, 0]][me.rank]
+    with pytest.raises(ValueError, match=r"disagree; discard .*check_agreement"):
+        for made in range(2 * PERIOD + LAG):
+            wrong = odd and made == PERIOD + 1
+            if made % 2 == 0:
+                wait(all_to_all(x, expected, sent, group))
+            elif fault == "lengths":
+                # Rows of nothing, so that the backend sees no difference.
+                wait(all_to_all(x[:, :0], [1 + wrong, 1], [1, 1], group))
+            else:
+                wait(all_reduce(x.T if wrong else x, group=group))
+    return made + 1
+
+
+@ranks.at_sizes(2)
+@pytest.mark.parametrize("fault", ["shape", "lengths"])
+def test_one_later_difference_is_an_error_at_the_next_checksum(size, fault):
+    assert ranks.run(disagree_later, size, fault) == [2 * PERIOD + LAG] * 2
+
+
+def leave_out_backward(me):
+    group, x = dist.new_group(), torch.ones(2, requires_grad=me.rank == 0)
+    y = wait(all_reduce(x, group=group))
+    assert y.tolist() == [2, 2]
+    with pytest.raises(ValueError, match="rank 0: backward"):
+        y.sum().backward() if me.rank == 0 else wait(all_reduce(x, group=group))
+
+
+def test_ranks_may_differ_in_requires_grad_until_one_goes_backward():
+    with ranks.Pool(2) as pool:
+        pool.run(leave_out_backward)
+
+
+def run_ahead(me):
+    group, store = dist.new_group(), dist.distributed_c10d._get_default_store()
+    key, calls = f"ahead-{group.group_name}", FIRST_CALLS + PERIOD + LAG
+    if me.rank == 1:
+        store.wait([key])
+    results = [all_reduce(torch.tensor(index), group=group) for index in range(calls)]
+    store.set(key, "")
+    assert torch.stack(results).tolist() == list(range(0, 2 * calls, 2))
+
+
+@ranks.at_sizes(2)
+def test_no_call_waits_for_a_peer(size):
+    ranks.run(run_ahead, size)
+
+
+def compile_on_one_rank(me):
+    torch.compiler.reset()
+    group, x = dist.new_group(), torch.ones(2)
+    compiled = torch.compile(all_reduce, fullgraph=True, backend="aot_eager")
+    assert (compiled if me.rank else all_reduce)(x, "sum", group).tolist() == [2, 2]
+    for _ in range(PERIOD + LAG):
+        wait(all_gather(x, group=group))
+
+
+@ranks.at_sizes(2)
+def test_a_rank_may_compile_what_another_runs_eagerly(size):
+    ranks.run(compile_on_one_rank, size)
+
+
+def test_a_plain_import_reaches_the_collectives():
     script = """
 import sys, lineal
 assert "lineal.collectives" not in sys.modules
-with lineal.collectives.check_agreement():
-    assert lineal.collectives.agreement.is_checking()
-assert not lineal.collectives.agreement.is_checking()
+lineal.collectives.check_agreement
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=200)

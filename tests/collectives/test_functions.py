@@ -1,6 +1,7 @@
 """Values and gradients of the collectives, against the same arithmetic in one process."""
 
 import math
+from functools import partial
 
 import pytest
 import ranks
@@ -529,6 +530,30 @@ def compile_for_any_width(me):
 @ranks.at_sizes(2)
 def test_a_graph_with_dynamic_shapes_serves_other_lengths(size):
     ranks.run(compile_for_any_width, size)
+
+
+def compile_with_lengths_from_data(me):
+    torch.compiler.reset()
+
+    def function(x, counts):
+        received, sent = counts[:, me.rank].tolist(), counts[me.rank].tolist()
+        sizes = counts.sum(0).tolist()
+        y, _ = all_to_all([x, x.int()], received, sent)
+        return [reduce_scatter(all_gather(y.sin(), sizes=sizes), sizes=sizes)]
+
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    x = everyones(me, 3, 4)[me.rank].clone()
+    for counts, stance in (([[1, 2], [3, 0]], "default"), ([[0, 3], [0, 3]], "fail_on_recompile")):
+        got, expected = (partial(f, counts=torch.tensor(counts)) for f in (compiled, function))
+        with torch.compiler.set_stance(stance):
+            torch.testing.assert_close(outcome(got, x), outcome(expected, x))
+    with pytest.raises(RuntimeError, match="Runtime assertion"):
+        outcome(partial(compiled, counts=torch.tensor([[1, 1], [1, 1]])), x)
+
+
+@ranks.at_sizes(2)
+def test_a_graph_takes_lengths_from_tolist_and_asserts_them(size):
+    ranks.run(compile_with_lengths_from_data, size)
 
 
 def compile_one_exchange(me):

@@ -3,6 +3,7 @@
 The loss is taken to be the sum of all ranks' losses, so each backward is the forward's adjoint.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from lineal.collectives import reductions
+from lineal.collectives import agreement, reductions
 from lineal.collectives.groups import Peers
 from lineal.collectives.messages import (
     concatenate,
@@ -105,7 +106,7 @@ class Gather(NamedTuple):
                 shapes.append(resized(x.shape, dim, x.shape[dim] * peers.size))
             else:
                 shapes.append(resized(x.shape, dim, sum(sizes)))
-                row = padded(row, 1, math.prod(resized(x.shape, dim, max(sizes))))
+                row = padded(row, 1, _widest(x, dim, sizes))
             rows.append(row)
         message, columns = pack(rows)
         if any(axis.sizes is not None for axis in axes):
@@ -211,6 +212,8 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         exchange, which = ctx.exchange, ctx.which
+        # So that a rank that leaves this out shows.
+        agreement.enter(exchange.peers, ("backward", (), (), (), ()), waits=True)
         found = exchange.adjoint([_widened(y) for y in _pick(gradients, which)], which)
         if _is_nonlinear(exchange):
             pairs = zip(found, ctx.saved_tensors, strict=True)
@@ -262,13 +265,18 @@ def _shard_shape(x: Tensor, axis: Axis, peers: Peers) -> tuple[int, ...]:
     return resized(x.shape, dim, x.shape[dim] // peers.size if sizes is None else sizes[peers.rank])
 
 
+def _widest(x: Tensor, dim: int, sizes: Sequence[int]) -> int:
+    """The elements of the longest shard."""
+    return math.prod(resized(x.shape, dim, functools.reduce(torch.sym_max, sizes)))
+
+
 def _split(x: Tensor, axis: Axis, peers: Peers) -> Tensor:
     """A matrix with one row for each rank's shard of `x`."""
     dim, sizes = axis
     if sizes is None:
         shards = x.unflatten(dim, (peers.size, x.shape[dim] // peers.size)).movedim(dim, 0)
         return shards.reshape(peers.size, x.numel() // peers.size)
-    width = math.prod(resized(x.shape, dim, max(sizes)))
+    width = _widest(x, dim, sizes)
     rows = [shard.reshape(1, shard.numel()) for shard in movable(x).split(list(sizes), dim)]
     return reinterpreted(concatenate([padded(row, 1, width) for row in rows], 0), x.dtype)
 

@@ -10,12 +10,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from lineal.collectives import agreement, quantized, reductions
+from lineal.collectives.agreement import Call, Kind
 from lineal.collectives.exchanges import AllToAll, Axis, Broadcast, Exchange, Gather, Reduce, run
 from lineal.collectives.groups import Group, Peers, peers_of
-from lineal.collectives.messages import resized
-from lineal.collectives.pending import wait_for
+from lineal.collectives.messages import breaks, resized
+from lineal.collectives.pending import hold_until, wait_for
 from lineal.core.formats import require_choice
 from lineal.ops.tensors import QuantizedTensor
 
@@ -27,9 +29,8 @@ Reduced = TypeVar("Reduced", bound=Tensor | Sequence[Tensor])
 def all_reduce(x: Reduced, op: str = "sum", group: Group = None) -> Reduced:
     """The "sum", "avg", "max", "min" or "product" of all ranks' `x`, on every rank."""
     items, peers = _items(x), peers_of(group)
-    if agreement.is_checking():
-        _compare(peers, f"all_reduce(op={op!r})", items)
-    return _as_given(x, run(Reduce(peers, op), _reducible(items, op)))
+    call = _compared(peers, f"all_reduce(op={op!r})", items)
+    return _as_given(x, _run(call, Reduce(peers, op), _reducible(items, op)))
 
 
 def all_gather(
@@ -42,20 +43,18 @@ def all_gather(
     items = [y.view(1) if isinstance(y, Tensor) and y.dim() == 0 else y for y in _items(x)]
     peers, sizes = peers_of(group), _integers("sizes", sizes)
     _require_integer("dim", dim)
-    if agreement.is_checking():
-        lengths = [y.shape[dim] for y in items if _has_dimension(dim, y)]
-        sent = lengths[:1] * peers.size
-        # Tensors of one list that differ in length show as a difference between the ranks.
-        uneven = sizes is not None and all(length == lengths[0] for length in lengths)
-        extra = (dim, sent, sizes if sent else None) if uneven else (None, None, None)
-        _compare(peers, f"all_gather(dim={dim})", items, *extra)
+    lengths = [] if sizes is None else [y.shape[dim] for y in items if _has_dimension(dim, y)]
+    # Tensors of one list that differ in length show as a difference between the ranks.
+    uneven = lengths and not any(guard_or_false(n != lengths[0]) for n in lengths[1:])
+    extra = (dim, lengths[:1] * peers.size, sizes) if uneven else ()
+    call = _compared(peers, f"all_gather(dim={dim})", items, *extra)
     _require_lengths("sizes", sizes, peers)
     dims = [_dimension(dim, item) for item in items]
     items = [_shard(item) for item in items]
     parts, shapes = [], []
     for item, along in zip(items, dims, strict=True):
         length = item.shape[along]
-        if sizes is not None and sizes[peers.rank] != length:
+        if sizes is not None and breaks(sizes[peers.rank] == length):
             raise ValueError(
                 f"x has length {length} along dim {dim}, but sizes is {list(sizes)} and this is "
                 f"rank {peers.rank}; give every rank's own length"
@@ -67,7 +66,9 @@ def all_gather(
             parts += quantized.gathered_parts(item, Axis(along, sizes), peers.size)
         else:
             parts.append((item, Axis(along, sizes)))
-    results = run(Gather(peers, tuple(axis for _, axis in parts)), [part for part, _ in parts])
+    results = _run(
+        call, Gather(peers, tuple(axis for _, axis in parts)), [part for part, _ in parts]
+    )
     return _as_given(x, _rebuilt(items, shapes, results))
 
 
@@ -85,15 +86,14 @@ def reduce_scatter(
     """
     items, peers, sizes = _items(x), peers_of(group), _integers("sizes", sizes)
     _require_integer("dim", dim)
-    if agreement.is_checking():
-        own = [sizes[peers.rank]] * peers.size if sizes and len(sizes) == peers.size else None
-        _compare(peers, f"reduce_scatter(op={op!r}, dim={dim})", items, None, sizes, own)
+    own = [sizes[peers.rank]] * peers.size if sizes and len(sizes) == peers.size else None
+    call = _compared(peers, f"reduce_scatter(op={op!r}, dim={dim})", items, None, sizes, own)
     _require_lengths("sizes", sizes, peers)
     tensors = _reducible(items, op)
     axes = tuple(Axis(_dimension(dim, tensor), sizes) for tensor in tensors)
     for tensor, axis in zip(tensors, axes, strict=True):
         _require_split(tensor.shape[axis.dim], dim, "sizes", sizes, peers)
-    return _as_given(x, run(Reduce(peers, op, axes), tensors))
+    return _as_given(x, _run(call, Reduce(peers, op, axes), tensors))
 
 
 def all_to_all(
@@ -108,8 +108,7 @@ def all_to_all(
     """
     items, peers = _items(x), peers_of(group)
     received, sent = _integers("output_sizes", output_sizes), _integers("input_sizes", input_sizes)
-    if agreement.is_checking():
-        _compare(peers, "all_to_all()", items, None if sent is None else 0, sent, received)
+    call = _compared(peers, "all_to_all()", items, None if sent is None else 0, sent, received)
     if (received is None) != (sent is None):
         given = "input_sizes" if received is None else "output_sizes"
         raise ValueError(
@@ -117,7 +116,7 @@ def all_to_all(
         )
     _require_lengths("output_sizes", received, peers)
     _require_lengths("input_sizes", sent, peers)
-    if received is not None and sent is not None and received[peers.rank] != sent[peers.rank]:
+    if received and sent and breaks(received[peers.rank] == sent[peers.rank]):
         raise ValueError(
             f"rank {peers.rank} sends itself {sent[peers.rank]} rows but expects "
             f"{received[peers.rank]}; make that entry of input_sizes and output_sizes equal"
@@ -128,34 +127,31 @@ def all_to_all(
         if isinstance(item, QuantizedTensor):
             quantized.require_scales_by_row(item)
     shapes = [y.shape if received is None else resized(y.shape, 0, sum(received)) for y in items]
-    return _as_given(
-        x, _rebuilt(items, shapes, run(AllToAll(peers, received, sent), _parts(items)))
-    )
+    results = _run(call, AllToAll(peers, received, sent), _parts(items))
+    return _as_given(x, _rebuilt(items, shapes, results))
 
 
 def broadcast(x: Sent, src: int = 0, group: Group = None) -> Sent:
     """Rank `src`'s `x`, on every rank. The other ranks' `x` gives only its shape and dtype."""
     items, peers = _items(x), peers_of(group)
     _require_integer("src", src)
-    if agreement.is_checking():
-        _compare(peers, f"broadcast(src={src})", items)
+    call = _compared(peers, f"broadcast(src={src})", items)
     if not 0 <= src < peers.size:
         raise ValueError(f"src is {src}; pass a rank within the group, from 0 to {peers.size - 1}")
-    return _as_given(x, _moved(Broadcast(peers, src), items))
+    return _as_given(x, _moved(call, Broadcast(peers, src), items))
 
 
 def permute(x: Sent, destinations: Sequence[int], group: Group = None) -> Sent:
     """Send rank r's `x` to rank `destinations[r]`, and return the one that arrives."""
     items, peers = _items(x), peers_of(group)
     ranks = list(_integers("destinations", destinations) or ())
-    if agreement.is_checking():
-        _compare(peers, f"permute(destinations={ranks})", items)
+    call = _compared(peers, f"permute(destinations={ranks})", items)
     everyone = range(peers.size)
     if len(ranks) != peers.size or any(all(r != rank for r in ranks) for rank in everyone):
         raise ValueError(f"destinations is {ranks}; name each rank from 0 to {peers.size - 1} once")
     received = tuple(1 if rank == peers.rank else 0 for rank in ranks)
     sent = tuple(1 if rank == ranks[peers.rank] else 0 for rank in everyone)
-    return _as_given(x, _moved(AllToAll(peers, received, sent, whole=True), items))
+    return _as_given(x, _moved(call, AllToAll(peers, received, sent, whole=True), items))
 
 
 def wait(x: Sent) -> Sent:
@@ -211,8 +207,16 @@ def _rebuilt(
     return results
 
 
-def _moved(exchange: Exchange, items: Sequence[Item]) -> list[Item]:
-    return _rebuilt(items, [item.shape for item in items], run(exchange, _parts(items)))
+def _run(call: Call, exchange: Exchange, tensors: Sequence[Tensor]) -> list[Tensor]:
+    verdict = agreement.enter(exchange.peers, call)
+    results = run(exchange, tensors)
+    if verdict is not None:
+        hold_until(verdict, results)
+    return results
+
+
+def _moved(call: Call, exchange: Exchange, items: Sequence[Item]) -> list[Item]:
+    return _rebuilt(items, [item.shape for item in items], _run(call, exchange, _parts(items)))
 
 
 def _shard(item: Item) -> Item:
@@ -230,32 +234,30 @@ def _reducible(items: Sequence[Item], op: str) -> list[Tensor]:
     return tensors
 
 
-def _compare(
+def _compared(
     peers: Peers,
-    call: str,
+    name: str,
     items: Sequence[Item],
     uneven_dim: int | None = None,
     sent: Sequence[int] | None = None,
     expected: Sequence[int] | None = None,
-) -> None:
+) -> Call:
     """Comes before the checks that one rank might fail alone, and so leave the others waiting."""
-    shapes = [
-        resized(y.shape, uneven_dim % len(y.shape), -1)
-        if uneven_dim is not None and _has_dimension(uneven_dim, y)
-        else y.shape
-        for y in items
-    ]
-    labels = [_label(y) for y in items]
-    agreement.require_agreement(peers, call, labels, shapes, sent or (), expected or ())
-
-
-def _label(item: Item) -> str:
-    label = f"{item.device.type} {item.dtype}"
-    if isinstance(item, Tensor):
-        # A rank that needs no gradient would miss the collective in backward.
-        return label + (" requiring grad" if item.requires_grad and torch.is_grad_enabled() else "")
-    label += f" as {item.format} {item.role}"
-    return label + (" rowwise" if item.rowwise else "") + (" columnwise" if item.columnwise else "")
+    kinds: tuple[Kind, ...] = ()
+    shapes: tuple[Sequence[int], ...] = ()
+    for y in items:
+        if isinstance(y, Tensor):
+            kinds += ((y.dtype, y.is_cpu, agreement.gradient_words(y)),)
+        else:
+            copies = (" rowwise" if y.rowwise else "") + (" columnwise" if y.columnwise else "")
+            kinds += ((y.dtype, y.device.type == "cpu", f" as {y.format} {y.role}{copies}"),)
+        if uneven_dim is not None and _has_dimension(uneven_dim, y):
+            shapes += (resized(y.shape, uneven_dim, -1),)
+        else:
+            shapes += (y.shape,)
+    call = name, kinds, shapes, sent or (), expected or ()
+    agreement.compare(peers, call)
+    return call
 
 
 def _has_dimension(dim: int, item: Item) -> bool:
@@ -283,12 +285,13 @@ def _integers(name: str, values: Sequence[int] | None) -> tuple[int, ...] | None
             f"{name} is a {type(values).__name__}; pass a list with an int for each rank"
         )
     for value in values:
-        _require_integer(f"an entry of {name}", value)
+        if type(value) is not int:
+            _require_integer(f"an entry of {name}", value)
     return tuple(values)
 
 
 def _require_lengths(name: str, sizes: Sequence[int] | None, peers: Peers) -> None:
-    if sizes is not None and (len(sizes) != peers.size or any(size < 0 for size in sizes)):
+    if sizes is not None and (len(sizes) != peers.size or any(breaks(n >= 0) for n in sizes)):
         raise ValueError(
             f"{name} is {list(sizes)}; give a length of 0 or more for each of {peers.size} ranks"
         )
@@ -302,7 +305,7 @@ def _require_split(
             f"x has length {length} along dim {dim}, which {peers.size} ranks cannot share "
             f"equally; give {name}"
         )
-    if sizes is not None and sum(sizes) != length:
+    if sizes is not None and breaks(sum(sizes) == length):
         raise ValueError(
             f"x has length {length} along dim {dim}, but {name} is {list(sizes)}; "
             f"make them add up to {length}"

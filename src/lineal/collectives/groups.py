@@ -1,5 +1,7 @@
 """The ways to name a group of ranks, and what a collective needs to know of one."""
 
+import weakref
+from datetime import timedelta
 from typing import NamedTuple, cast
 
 import torch
@@ -20,6 +22,9 @@ class Peers(NamedTuple):
     size: int
 
 
+_peers: "weakref.WeakKeyDictionary[ProcessGroup, Peers]" = weakref.WeakKeyDictionary()
+
+
 def resolve_group(group: Group = None) -> ProcessGroup:
     """The ProcessGroup for a ProcessGroup, its name, a 1-D DeviceMesh or (mesh, dimension).
 
@@ -32,7 +37,7 @@ def resolve_group(group: Group = None) -> ProcessGroup:
     if isinstance(group, ProcessGroup):
         return group
     if isinstance(group, str):
-        return _named(group)
+        return named_group(group)
     if isinstance(group, DeviceMesh):
         if group.ndim != 1:
             raise ValueError(
@@ -50,13 +55,23 @@ def resolve_group(group: Group = None) -> ProcessGroup:
 
 
 def peers_of(group: Group) -> Peers:
+    if not torch.compiler.is_dynamo_compiling():
+        found = resolve_group(group)
+        return _peers.get(found) or _peers.setdefault(
+            found, Peers(found.group_name, found.rank(), found.size())
+        )
     name = group if isinstance(group, str) else resolve_group(group).group_name
     return Peers(name, *_rank_and_size(name))
 
 
 def backends_of(name: str) -> dict[str, str]:
     """The group's backend for each type of device."""
-    return dict(pair.split(":") for pair in dist.get_backend_config(_named(name)).split(","))
+    return dict(pair.split(":") for pair in dist.get_backend_config(named_group(name)).split(","))
+
+
+def timeout_of(group: ProcessGroup) -> timedelta:
+    """How late a peer may be for a collective."""
+    return group._get_backend(group._device_types[0]).options._timeout
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -75,11 +90,11 @@ def travels_by_host(name: str, device_type: str) -> bool:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _rank_and_size(name: str) -> tuple[int, int]:
-    group = _named(name)
+    group = named_group(name)
     return group.rank(), group.size()
 
 
-def _named(name: str) -> ProcessGroup:
+def named_group(name: str) -> ProcessGroup:
     try:
         return _resolve_process_group(GroupName(name))
     except RuntimeError:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 from torch.distributed._functional_collectives import _are_we_tracing
+from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
 
 from lineal.collectives.groups import Peers, travels_by_host
 
@@ -42,7 +43,8 @@ def unpack(message: Tensor, columns: Sequence[Column]) -> list[Tensor]:
         if len(columns) > 1:
             flat = flat.clone(memory_format=torch.contiguous_format)
         if dtype != message.dtype:
-            flat = reinterpreted(flat, dtype) if flat.numel() else flat.new_empty(0, dtype=dtype)
+            is_empty = guard_or_false(flat.numel() == 0)
+            flat = flat.new_empty(0, dtype=dtype) if is_empty else reinterpreted(flat, dtype)
         matrices.append(flat.view(message.shape[0], width))
         start += length
     return matrices
@@ -87,13 +89,25 @@ def concatenate(tensors: Sequence[Tensor], dim: int) -> Tensor:
 
 
 def padded(x: Tensor, dim: int, length: int) -> Tensor:
-    if x.shape[dim] == length:
+    if guard_or_false(x.shape[dim] == length):
         return x
     return concatenate([x, x.new_zeros(resized(x.shape, dim, length - x.shape[dim]))], dim)
 
 
 def resized(shape: Sequence[int], dim: int, length: int) -> tuple[int, ...]:
-    return (*shape[:dim], length, *shape[dim + 1 :])
+    lengths = list(shape)
+    lengths[dim] = length
+    return tuple(lengths)
+
+
+def breaks(rule: bool) -> bool:
+    """If only data can tell, as for lengths from `tolist`, the compiled graph asserts the rule."""
+    if not torch.compiler.is_dynamo_compiling() and isinstance(rule, bool):
+        return not rule
+    if not guard_or_true(rule):
+        return True
+    torch._check(rule)
+    return False
 
 
 def is_float8(dtype: torch.dtype) -> bool:

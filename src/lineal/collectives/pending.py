@@ -7,7 +7,7 @@ also has work to do on arrival: to unpack, divide, reorder or copy to the GPU.
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -38,6 +38,12 @@ def deliver(
     ]
 
 
+def hold_until(verdict: Callable[[], None], results: Sequence[Tensor]) -> None:
+    """Call `verdict`, which may raise, before any of these gives its values."""
+    for result in results:
+        cast(PendingTensor, result)._transfer.verdict = verdict
+
+
 def wait_for(x: Tensor) -> Tensor:
     """A plain tensor with the memory and the gradient of `x`."""
     if torch.compiler.is_dynamo_compiling() or not isinstance(x, AsyncCollectiveTensor):
@@ -52,6 +58,7 @@ class _Transfer:
         self.device = device
         self.is_inference = torch.is_inference_mode_enabled()
         self.completed = False
+        self.verdict: Callable[[], None] | None = None
         self._awaited: tuple[Tensor, Finish] | None = (buffer, finish)
         self._results: list[Tensor] = []
         # torch keeps every buffer alive until it has been waited for.
@@ -66,6 +73,8 @@ class _Transfer:
             raise RuntimeError("this collective failed earlier, so its result has no values")
         (buffer, finish), self._awaited = self._awaited, None
         self._release.detach()
+        if self.verdict is not None:
+            self.verdict()
         with _inference(self.is_inference), torch.no_grad(), _disable_current_modes():
             arrived = torch.ops._c10d_functional.wait_tensor(buffer).to(self.device)
             self._results = [result.detach() for result in finish(arrived)]

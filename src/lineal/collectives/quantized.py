@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lineal.collectives.exchanges import Axis
+from lineal.collectives.messages import breaks
 from lineal.core.formats import WHOLE, scaling_of
 from lineal.core.operand import Operand, scale_of
 from lineal.ops.tensors import QuantizedTensor, rowwise_operand
@@ -114,7 +115,7 @@ def _require_whole_blocks(
 ) -> None:
     if block == WHOLE:
         cause = "has one scale for that whole length, and each rank has another"
-    elif any(run % block for run in runs):
+    elif any(breaks(run % block == 0) for run in runs):
         cause = f"has scales for blocks of {block}, which shards of {runs} would cut"
     else:
         return

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -111,19 +110,16 @@ class Exchange(NamedTuple):
 
     def gather(self, x: Tensor) -> Gathered:
         dim, ranks, sizes = self.dim, resolve_group(self.group), self.sizes
-        if agreement.is_checking():
-            uneven = () if sizes is None else (dim, dim + x.dim())
-            shape = [-1 if axis in uneven else length for axis, length in enumerate(x.shape)]
-            _compare(ranks, f"all_gather_linear({dim=}, {sizes=}, recipe={self.recipe})", x, shape)
+        uneven = () if sizes is None else (dim, dim + x.dim())
+        shape = tuple(-1 if axis in uneven else length for axis, length in enumerate(x.shape))
+        self._compare("all_gather_linear", x, shape)
         cut = shards.of_shard(x, dim, sizes, ranks.rank(), ranks.size())
         route = Gather(Schedule(transport_for(ranks, x.device, self.transport), cut.rows))
         return Gathered(route.link(x), route, cut)
 
     def scatter(self, x: Tensor, weight: Weight, op: str) -> Tensor:
         dim, ranks, sizes = self.dim, resolve_group(self.group), self.sizes
-        if agreement.is_checking():
-            call = f"linear_reduce_scatter({dim=}, {op=}, {sizes=}, recipe={self.recipe})"
-            _compare(ranks, call, x, [*x.shape[:-1], weight.form.shape[0]])
+        self._compare(f"linear_reduce_scatter by {op}", x, (*x.shape[:-1], weight.form.shape[0]))
         cut = shards.of_whole(x, dim, sizes, ranks.size())
         schedule = Schedule(transport_for(ranks, x.device, self.transport), cut.rows)
         route = Scatter(schedule, ranks.size() if op == "avg" else 1)
@@ -131,13 +127,13 @@ class Exchange(NamedTuple):
         y = chain.run(matrix, [weight], None, None, (route,))
         return y.view(cut.shape(y.shape[1], ranks.rank()))
 
-
-def _compare(group: Group, call: str, x: Tensor, shape: Sequence[int]) -> None:
-    """Symmetric memory would not notice a difference. A gradient is an exchange too."""
-    label = f"{chain.autocast_dtype(x) or x.dtype}" + " requiring grad" * (
-        x.requires_grad and torch.is_grad_enabled()
-    )
-    agreement.require_agreement(peers_of(group), call, [label], [shape])
+    def _compare(self, name: str, x: Tensor, shape: tuple[int, ...]) -> None:
+        """Symmetric memory would not notice a difference."""
+        name += f"(dim={self.dim}, sizes={self.sizes}, recipe={self.recipe})"
+        kind = chain.autocast_dtype(x) or x.dtype, x.is_cpu, agreement.gradient_words(x)
+        peers, call = peers_of(self.group), (name, (kind,), (shape,), (), ())
+        agreement.compare(peers, call)
+        agreement.enter(peers, call, waits=True)
 
 
 def _checked_weight(x: Tensor, weight: AnyWeight, bias: Tensor | None, recipe: Recipe) -> Weight:

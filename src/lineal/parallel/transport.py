@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from lineal import collectives
+from lineal.collectives.groups import timeout_of
 
 
 class Arrivals(NamedTuple):
@@ -19,7 +20,8 @@ class Arrivals(NamedTuple):
     wait: Callable[[int], None]
     """Makes later work of the current stream wait for the chunk of this rank."""
     signals: Tensor | None
-    """One for each rank, set once its chunk is in place."""
+    """One for each rank, set once its chunk is in place. A kernel that waits for them must come
+    after the `wait` for its own rank, since until then the transport needs a multiprocessor."""
 
 
 class Deliveries(NamedTuple):
@@ -53,8 +55,7 @@ class Transport(ABC):
 
     @property
     def timeout(self) -> float:
-        """Seconds. A peer may be as late as the group allows it to be in any collective."""
-        return self.group._get_backend(self.device).options._timeout.total_seconds()
+        return timeout_of(self.group).total_seconds()
 
     @property
     def overlaps(self) -> bool:
