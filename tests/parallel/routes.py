@@ -46,6 +46,10 @@ def _rendezvous(size, group, device):
     return handle.buffers[group.rank()], handle
 
 
+def _announce(signals, index):
+    signals[index] = 1
+
+
 @contextlib.contextmanager
 def taking(route, me):
     """Gives the `transport` argument for this route."""
@@ -53,6 +57,7 @@ def taking(route, me):
         if route != "distributed" and me.device.type == "cpu":
             stack.enter_context(mock.patch.object(choice, "symmetric_obstacle", lambda _: None))
             stack.enter_context(mock.patch.object(symmetric, "rendezvous", _rendezvous))
+            stack.enter_context(mock.patch.object(symmetric, "announce", _announce))
             feeds = mock.Mock(return_value=route == "signalled")
             stack.enter_context(mock.patch.object(kernels, "overlaps_signals", feeds, create=True))
         yield "distributed" if route == "distributed" else "symmetric"

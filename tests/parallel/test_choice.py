@@ -1,23 +1,30 @@
 import gc
+import os
 import weakref
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import ranks
 import torch
 import torch.distributed as dist
 
-from lineal.parallel import all_gather_linear
+from lineal.parallel import all_gather_linear, choice
 from lineal.parallel.choice import Ballot, decide, transport_for
 from lineal.parallel.symmetric import Symmetric
 from lineal.parallel.transport import Distributed
 
-FIRST = Ballot("auto", "node", "a", frozenset("ab"))
-SECOND = FIRST._replace(card="b")
+FIRST = Ballot("auto", "node", 100, "a", 0, "ab")
+SECOND = FIRST._replace(process=101, card="b", number=1)
 OBSTACLES = {
     "rank 1 are not on an NVIDIA GPU": SECOND._replace(card=None),
     "several hosts": SECOND._replace(host="other"),
-    "share a GPU": FIRST,
-    "rank 1 has no peer access": SECOND._replace(reaches=frozenset("b")),
+    "several containers": SECOND._replace(process=100),
+    "share a GPU": SECOND._replace(card="a"),
+    "or its number": SECOND._replace(number=0),
+    "rank 1 does not reach .* NVLink": SECOND._replace(linked="b"),
+    "NVSHMEM backend": SECOND._replace(backend="NVSHMEM"),
+    "NCCL_P2P_DISABLE": SECOND._replace(forbids_peers=True),
 }
 
 
@@ -38,9 +45,37 @@ def test_one_ranks_obstacle_decides_for_all(reason):
 
 
 def test_ranks_on_one_card_use_symmetric_memory_only_on_request():
-    sharing = FIRST._replace(may_share_card=True)
-    assert decide([sharing, sharing]) is Distributed
-    assert decide(asking("symmetric", sharing, sharing)) is Symmetric
+    sharing = [FIRST._replace(may_share_card=True, process=process) for process in (1, 2)]
+    assert decide(sharing) is Distributed
+    assert decide(asking("symmetric", *sharing)) is Symmetric
+
+
+@pytest.mark.parametrize(
+    ("links", "environment", "expected"),
+    [
+        (18, {}, Symmetric),
+        (0, {}, Distributed),
+        (18, {"NCCL_P2P_DISABLE": "1"}, Distributed),
+        (18, {"NCCL_P2P_DISABLE": "0"}, Symmetric),
+        (18, {"NCCL_P2P_LEVEL": "LOC"}, Distributed),
+        (18, {"TMPDIR": "/no/such/folder"}, Distributed),
+    ],
+)
+def test_a_ballot_tells_what_the_host_allows(links, environment, expected, monkeypatch):
+    """Two cards with peer access, and no NVLink on a PCIe host."""
+    found = SimpleNamespace(matrix=[[0, links], [links, 0]])
+    torch_parts = SimpleNamespace(
+        _detect_dma_connectivity=lambda *_: found,
+        _SymmetricMemory=SimpleNamespace(get_backend=lambda _: "CUDA"),
+    )
+    monkeypatch.setattr(choice, "_distributed_c10d", torch_parts)
+    monkeypatch.setattr(torch.cuda, "can_device_access_peer", lambda *_: True)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda n: SimpleNamespace(uuid=n))
+    ballots = []
+    for rank in range(2):
+        with mock.patch.dict(os.environ, environment), mock.patch("os.getpid", return_value=rank):
+            ballots.append(choice._ballot(torch.device("cuda", rank), "auto"))
+    assert decide(ballots) is expected
 
 
 def disagreeing(me):

@@ -51,6 +51,7 @@ class Schedule(NamedTuple):
         with transport.gather(chunks) as (wait, signals):
             if is_one_kernel and signals is not None:
                 pivot, timeout = transport.rank, transport.timeout
+                wait(pivot)
                 signalled.multiply(whole, weight, out, signals, pivot, timeout, accumulate)
             else:
                 parts = out.split(self.rows)

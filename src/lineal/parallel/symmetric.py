@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._distributed_c10d import _SymmetricMemory
 from torch.distributed import ProcessGroup
 
 from lineal.core.operand import padded_length
@@ -21,10 +22,19 @@ SMALLEST_WORKSPACE = 1 << 20
 
 def rendezvous(size: int, group: ProcessGroup, device: torch.device) -> tuple[Tensor, Any]:
     """`size` bytes on every rank, and the handle with their `get_buffer` and `barrier`."""
-    from torch.distributed import _symmetric_memory
+    # torch's pool might reuse a block on one rank, while its peers wait to share a new one.
+    memory = _SymmetricMemory.empty_strided_p2p((size,), (1,), torch.uint8, device)
+    # torch 2.11 may still be zeroing the barrier's flags when a peer sets one.
+    torch.cuda.synchronize(device)
+    return memory, _SymmetricMemory.rendezvous(memory, group.group_name)
 
-    memory = _symmetric_memory.empty(size, dtype=torch.uint8, device=device)
-    return memory, _symmetric_memory.rendezvous(memory, group)
+
+def announce(signals: Tensor, index: int) -> None:
+    """Set a signal with no kernel: a waiting matmul and NCCL may hold every multiprocessor."""
+    if torch.cuda.is_current_stream_capturing():
+        _SymmetricMemory.memset32(signals.view(torch.uint32), index, 1)
+    else:
+        _SymmetricMemory.stream_write_value32(signals.view(torch.uint32), index, 1)
 
 
 class Symmetric(Transport):
@@ -36,7 +46,7 @@ class Symmetric(Transport):
     def __init__(self, group: ProcessGroup, device: torch.device) -> None:
         super().__init__(group, device)
         self._streams: Any = torch.get_device_module(device)
-        # The priority lets barriers and signals pass the blocks that a matmul has yet to start.
+        # The priority lets barriers pass the blocks that a matmul has yet to start.
         self._side = self._streams.Stream(
             **({"device": device} if device.type == "cuda" else {}), priority=-1
         )
@@ -48,7 +58,7 @@ class Symmetric(Transport):
     def gather(self, chunks: Sequence[Tensor]) -> Iterator[Arrivals]:
         self._reserve(max(chunk.numel() for chunk in chunks))
         signals = torch.zeros(self.size, dtype=torch.int32, device=self.device)
-        signals[self.rank].fill_(1)
+        announce(signals, self.rank)
         current, events = self._streams.current_stream(self.device), {}
         # All of this is enqueued before any matmul waits for it: loading a kernel or allocating
         # memory can block the host for as long as a waiting kernel runs.
@@ -56,10 +66,11 @@ class Symmetric(Transport):
             own = chunks[self.rank].view(-1)
             self._workspaces[self.rank][: len(own)].copy_(own)
             self._barrier()
+            events[self.rank] = self._side.record_event()
             for source in self.peers:
                 chunk = chunks[source].view(-1)
                 chunk.copy_(self._workspaces[source][: len(chunk)])
-                signals[source].fill_(1)
+                announce(signals, source)
                 events[source] = self._side.record_event()
             self._barrier()
         try:

@@ -1,11 +1,15 @@
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
+import ranks
 import torch
+from parallel.routes import taking
 
 from lineal.core import reference
-from lineal.tools.cli.check_command import check
+from lineal.tools.cli.check_command import check, check_ranks
 from lineal.tools.cli.main import main
+from lineal.tools.selftest import exchanges
 from lineal.tools.selftest.catalogue import PROBES
 
 CPU = torch.device("cpu")
@@ -61,6 +65,34 @@ def test_a_kernel_that_raises_is_reported_and_the_rest_still_run(capsys):
     ]
 
 
+def exchanges_pass(me):
+    with (
+        taking("signalled", me),
+        mock.patch.object(exchanges, "symmetric_obstacle", lambda _: None),
+    ):
+        assert exchanges.run_probes(me.device) == [True] * 5
+    real = exchanges.all_gather_linear
+    first = []
+
+    def stale_on_one_rank(*given, **named):
+        first.append(real(*given, **named))
+        return first[0 if me.rank == 1 else -1]
+
+    with mock.patch.object(exchanges, "all_gather_linear", stale_on_one_rank):
+        assert exchanges.run_probes(me.device) == [True, False, False]
+
+
+@ranks.at_sizes(2)
+def test_right_exchanges_pass_and_a_stale_result_on_one_rank_fails_on_all(size):
+    ranks.run(exchanges_pass, size)
+
+
+def test_ranks_that_do_not_finish_in_time_are_a_failure(monkeypatch, capsys):
+    monkeypatch.setattr("lineal.tools.cli.check_command._RANKS_SECONDS", 0.01)
+    assert check_ranks(2, CPU) == 1
+    assert "FAILED  the next check: the 2 ranks had not finished" in capsys.readouterr().out
+
+
 def test_without_a_gpu_it_says_so(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert main(["check"]) == 1
@@ -68,8 +100,10 @@ def test_without_a_gpu_it_says_so(monkeypatch, capsys):
 
 
 @pytest.mark.gpu
-def test_the_command_names_the_gpu_and_passes(monkeypatch, capsys):
+def test_the_command_names_the_gpu_and_passes(monkeypatch, capfd):
     # The kernels' own tests run all the probes, spread over the workers.
     monkeypatch.setattr("lineal.tools.cli.check_command.PROBES", PROBES[:1])
-    assert main(["check"]) == 0
-    assert torch.cuda.get_device_name() in capsys.readouterr().out
+    assert main(["check", "--ranks", "2"]) == 0
+    out = capfd.readouterr().out
+    assert torch.cuda.get_device_name() in out
+    assert "ok      the last in a CUDA graph" in out or torch.cuda.device_count() > 1

@@ -1,33 +1,30 @@
 """The suite `parallel`: both exchanges on all the GPUs of this host, beside torch's fused ops."""
 
+import functools
 import importlib
-import json
-import tempfile
 import time
 from collections.abc import Sequence
-from datetime import timedelta
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
-from torch._C._distributed_c10d import FileStore
-from torch.multiprocessing.spawn import spawn
 
 from lineal.collectives.groups import resolve_group
 from lineal.ops.tensors import quantize
 from lineal.parallel import all_gather_linear, linear_reduce_scatter
 from lineal.tools.bench.async_matmul import SIZES, Sizes
-from lineal.tools.bench.checks import SEGMENT, Check, WrongResult, segment_check
+from lineal.tools.bench.checks import SEGMENT, Check, segment_check
 from lineal.tools.bench.contest import Bench, Case, Contender
+from lineal.tools.bench.processes import on_all_ranks, on_ranks
 from lineal.tools.bench.tables import Table, ratio_cell, speedup, time_cell
 from lineal.tools.bench.timing import Call, Sampler
 
 SERIAL, FUSED, FUSED_FP8 = "torch, in sequence", "torch, fused", "torch, fused fp8"
 REPEATS = 10
 """Calls in a sample. It is fixed, because every rank has to make equally many."""
-_TIME_LIMIT = timedelta(minutes=3)
+_TIME_LIMIT = 1200
+"""Seconds."""
 _NATIVE = torch.ops._c10d_functional
 
 
@@ -41,13 +38,8 @@ def measure(bench: Bench, sizes: Sizes = SIZES, ranks: int | None = None) -> lis
             "processes. With one GPU, `lineal bench async` gives a model"
         )
     bench.progress(f"starting {ranks} processes")
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        spawn(_serve, (ranks, bench.device.type, sizes, folder), ranks)
-        outcome = json.loads((folder / "outcome.json").read_text(encoding="utf-8"))
-    if isinstance(outcome, str):
-        raise WrongResult(outcome)
-    return outcome
+    work = functools.partial(measure_on_rank, sizes=sizes)
+    return on_ranks(work, ranks, bench.device.type, _TIME_LIMIT)
 
 
 def tables(cases: Sequence[Case]) -> list[Table]:
@@ -82,24 +74,6 @@ def measure_on_rank(device: torch.device, sizes: Sizes) -> list[Case]:
         _gather(bench, bench.normal(rows, sizes.width), bench.normal(2 * hidden, sizes.width)),
         _scatter(bench, bench.normal(rows * ranks, hidden), bench.normal(sizes.width, hidden)),
     ]
-
-
-def _serve(rank: int, ranks: int, device_type: str, sizes: Sizes, folder: Path) -> None:
-    on_gpu = device_type == "cuda"
-    device = torch.device("cuda", rank) if on_gpu else torch.device(device_type)
-    if on_gpu:
-        torch.cuda.set_device(device)
-    store = FileStore(str(folder / "store"), ranks)
-    backend = "nccl" if on_gpu else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=_TIME_LIMIT)
-    outcome: list[Case] | str
-    try:
-        outcome = measure_on_rank(device, sizes)
-    except WrongResult as error:
-        outcome = str(error)
-    if rank == 0:
-        (folder / "outcome.json").write_text(json.dumps(outcome), encoding="utf-8")
-    dist.destroy_process_group()
 
 
 def _gather(bench: Bench, x: Tensor, weight: Tensor) -> Case:
@@ -164,29 +138,13 @@ def _fused_group() -> str:
 
 
 def _contest(bench: Bench, title: str, shape: tuple[int, ...], calls: dict[str, Call]) -> Case:
-    check = _on_all_ranks(segment_check({"the output": calls[SERIAL]()[0]}))
+    check = on_all_ranks(segment_check({"the output": calls[SERIAL]()[0]}))
     contenders = [
         Contender(name, lambda call=call: [call], check, name.startswith("lineal"))  # type: ignore[misc]
         for name, call in calls.items()
     ]
     sizes = ", ".join(map(str, shape))
     return bench.contest(f"{title} on {dist.get_world_size()} ranks, M, N, K = {sizes}", contenders)
-
-
-def _on_all_ranks(check: Check) -> Check:
-    """One rank's wrong result fails all, so that they go on with the same contenders."""
-
-    def shared(results: Sequence[Tensor]) -> None:
-        complaint, complaints = "", [""] * dist.get_world_size()
-        try:
-            check(results)
-        except WrongResult as error:
-            complaint = f"on rank {dist.get_rank()}, {error}"
-        dist.all_gather_object(complaints, complaint)
-        if any(complaints):
-            raise WrongResult(next(filter(None, complaints)))
-
-    return shared
 
 
 def _slowest_rank(call: Call, device: torch.device) -> float:
