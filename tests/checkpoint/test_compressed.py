@@ -136,6 +136,15 @@ def test_they_open_what_the_command_and_save_write_for_each_family(kind, tmp_pat
         assert_same_model(model, open_theirs(tmp_path / folder, type(model), torch.float32))
 
 
+@pytest.mark.parametrize("format", ["fp8-block", "mxfp8"])
+def test_saving_says_that_they_refuse_columns_that_end_within_a_block(format, tmp_path):
+    with pytest.warns(UserWarning) as caught:
+        lineal.save(frozen(tiny(intermediate_size=200), format), tmp_path)
+    assert any(str(warning.message).startswith("transformers") for warning in caught)
+    with pytest.raises((ValueError, RuntimeError), match="200"):
+        open_theirs(tmp_path)
+
+
 @pytest.mark.filterwarnings("ignore:only lineal.load")
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
 def test_they_refuse_the_conv1d_and_sparse_layers_that_they_would_misread(kind, tmp_path):

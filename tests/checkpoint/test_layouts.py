@@ -1,6 +1,7 @@
-"""The layouts "fp8" and "fbgemm_fp8", and the layers that keep a checkpoint's input rule."""
+"""The layouts beside compressed-tensors, and the layers that keep a checkpoint's input rule."""
 
 import copy
+import json
 import pickle
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ from checkpoint_support import (
     LAYER,
     SCALE,
     WEIGHT,
+    editing_tensors,
     frozen_names,
     logits,
     tiny,
@@ -93,6 +95,82 @@ def test_what_transformers_quantizes_blockwise_has_the_values_it_dequantizes(
     loaded = lineal.load(tmp_path, dtype=torch.float32)
     assert frozen_names(loaded) == [LAYER]
     assert_same_bits(loaded.get_submodule(LAYER).weight.clone(), expected)
+
+
+def autofp8_parts(n, k):
+    return {"weight_scale": scales(), "input_scale": torch.tensor(INPUT_SCALE)}
+
+
+def mx_parts(name):
+    return lambda n, k: {name: torch.randint(112, 118, (n, k // 32), dtype=torch.uint8)}
+
+
+def modelopt(algorithm, **more):
+    return {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": ["lm_head"], **more}
+
+
+@pytest.mark.parametrize(
+    ("settings", "parts", "format", "is_static"),
+    [
+        (modelopt("FP8"), autofp8_parts, "fp8-tensor", True),
+        ({"quantization": {"quant_algo": "FP8"}}, autofp8_parts, "fp8-tensor", True),
+        (
+            modelopt("FP8_PER_CHANNEL_PER_TOKEN"),
+            lambda n, k: {"weight_scale": scales(n)},
+            "fp8",
+            False,
+        ),
+        (modelopt("MXFP8"), mx_parts("weight_scale"), "mxfp8", False),
+        ({"quant_method": "fp8", "activation_scheme": "static"}, autofp8_parts, "fp8-tensor", True),
+        ({"quant_method": "fp8"}, lambda n, k: {"weight_scale": scales()}, "fp8-tensor", False),
+        ({"quant_method": "fp8"}, block_parts, "fp8-block", False),
+        ({"quant_method": "mxfp8"}, mx_parts("weight_scale_inv"), "mxfp8", False),
+        (BLOCKWISE | {"weight_block_size": [1, 32]}, mx_parts("weight_scale_inv"), "mxfp8", False),
+    ],
+)
+def test_a_published_layout_gives_its_values(settings, parts, format, is_static, tmp_path):
+    has_own_file = "quant_method" not in settings
+    stored = write_foreign(tmp_path, tiny(), None if has_own_file else settings, parts)
+    if has_own_file:
+        (tmp_path / "hf_quant_config.json").write_text(json.dumps(settings))
+    model = lineal.load(tmp_path, dtype=torch.float32)
+
+    layer, scale = model.get_submodule(LAYER), stored.get(SCALE, stored.get(f"{SCALE}_inv"))
+    scale = 2.0 ** (scale.double() - 127) if format == "mxfp8" else scale.double()
+    scale = scale.reshape(len(scale) if scale.dim() else 1, -1)
+    scale = spread(scale, (256 // scale.shape[0], 128 // scale.shape[1]), (256, 128))
+    assert len(frozen_names(model)) == 7 and layer.recipe == Recipe(format)
+    assert_same_bits(layer.weight.clone(), (stored[WEIGHT].double() * scale).float())
+    assert getattr(layer, "input_scale", None) == (INPUT_SCALE if is_static else None)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (modelopt("NVFP4"), "unknown quant_algo 'NVFP4'"),
+        (modelopt("FP8"), "input_scale is missing"),
+        (BLOCKWISE | {"weight_block_size": [64, 64]}, r"weight_block_size is \[64, 64\]"),
+        (BLOCKWISE, r"F32 of shape \(\)"),
+    ],
+)
+def test_a_layout_that_does_not_fit_is_named(settings, message, tmp_path):
+    write_foreign(tmp_path, tiny(), settings, lambda n, k: {"weight_scale": scales()})
+    with pytest.raises(ValueError, match=message):
+        lineal.load(tmp_path)
+
+
+def test_modelopts_cache_scales_are_saved_where_compressed_tensors_finds_them(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    settings = modelopt("FP8", kv_cache_scheme={"dynamic": False, "num_bits": 8, "type": "float"})
+    write_foreign(tmp_path / "theirs", tiny(), settings, autofp8_parts)
+    with editing_tensors(tmp_path / "theirs") as tensors:
+        for part, scale in (("k", 0.25), ("v", 0.5)):
+            tensors[f"model.layers.0.self_attn.{part}_proj.{part}_scale"] = torch.tensor(scale)
+    lineal.save(lineal.load(tmp_path / "theirs"), tmp_path / "ours")
+
+    model = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "ours")
+    attention = model.model.layers[0].self_attn
+    assert (attention.k_scale.tolist(), attention.v_scale.tolist()) == ([0.25], [0.5])
 
 
 def test_fbgemms_bound_caps_the_amax_of_each_input_row(tmp_path, device):

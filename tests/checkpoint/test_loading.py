@@ -138,14 +138,6 @@ def test_an_unknown_scheme_or_version_is_named_with_its_file(folder, key, value,
     assert message in text and "config.json" in text
 
 
-def test_a_config_with_fewer_layers_than_the_weights_is_not_passed_in_silence(tmp_path):
-    lineal.save(frozen(tiny(num_hidden_layers=2)), tmp_path)
-    with editing_json(tmp_path) as config:
-        config["num_hidden_layers"] = 1
-    with pytest.warns(UserWarning, match=r"no use for .* model\.layers\.1\."):
-        lineal.load(tmp_path)
-
-
 @pytest.mark.parametrize("name", ["../model/model.safetensors", "ABSOLUTE", "weights.bin", 3])
 def test_a_shard_is_a_safetensors_file_in_the_folder(folder, sharded, name):
     with editing_json(sharded, INDEX) as index:

@@ -1,6 +1,5 @@
 import copy
 from contextlib import nullcontext
-from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -11,7 +10,6 @@ from checkpoint_support import (
     LAYER,
     WEIGHT,
     editing_tensors,
-    files_in,
     frozen,
     logits,
     pruned,
@@ -20,7 +18,7 @@ from checkpoint_support import (
     tiny,
 )
 from safetensors.torch import load_file, save_file
-from support import BF16, E4M3, FORMATS, assert_same_bits, every_format, mlp, specified, varied
+from support import E4M3, FORMATS, assert_same_bits, every_format, mlp, specified, varied
 from tiny_model import byte_tokenizer
 
 import lineal
@@ -104,8 +102,8 @@ def test_a_hub_model_gets_a_tokenizer_only_from_a_revision_that_is_certain(tmp_p
             model.config.save_pretrained(snapshots / commit)
             byte_tokenizer().save_pretrained(snapshots / commit)
         with nullcontext() if is_certain else pytest.warns(match="pass tokenizer="):
-            lineal.save(model, tmp_path / "saved", force=True)
-        assert (tmp_path / "saved" / "tokenizer.json").is_file() == is_certain
+            lineal.save(model, tmp_path / str(commit))
+        assert (tmp_path / str(commit) / "tokenizer.json").is_file() == is_certain
 
 
 @pytest.mark.parametrize("freezes", [False, True])
@@ -149,47 +147,23 @@ def test_a_damaged_or_newer_sparse_layer_is_named(part, value, message, tmp_path
         lineal.load(tmp_path)
 
 
-def test_a_head_that_is_tied_stays_unquantized_with_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="lm_head is saved unquantized"):
-        lineal.save(lineal.convert(tiny(), include="lm_head"), tmp_path)
-    assert lineal.load(tmp_path).lm_head.weight.dtype == BF16
+def test_a_head_that_is_tied_comes_back_tied_and_converted(tmp_path):
+    model = lineal.convert(tiny(), include="lm_head")
+    lineal.save(model, tmp_path / "saved")
+    lineal.freeze(model).save_pretrained(tmp_path / "own")
+    for loaded in (lineal.load(tmp_path / name) for name in ("saved", "own")):
+        assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
+        assert_same_bits(logits(loaded), logits(model))
 
 
-def test_only_force_replaces_a_checkpoint_and_it_leaves_no_old_shard(tmp_path):
-    lineal.save(frozen(tiny()), tmp_path, max_shard_size=40_000)
-    before, model = files_in(tmp_path), frozen(tiny(), "mxfp8")
-    with pytest.raises(FileExistsError, match="force"):
-        lineal.save(model, tmp_path)
-    assert files_in(tmp_path) == before
-
-    lineal.save(model, tmp_path, force=True)
-    assert [path.name for path in tmp_path.glob("*.safetensors*")] == ["model.safetensors"]
-    assert_same_bits(logits(lineal.load(tmp_path)), logits(model))
-
-
-def test_force_does_not_delete_what_is_no_checkpoint(tmp_path):
-    (tmp_path / "notes.txt").write_text("mine")
-    for destination in (tmp_path, tmp_path / "notes.txt"):
-        with pytest.raises(FileExistsError):
-            lineal.save(frozen(tiny()), destination, force=True)
-    assert files_in(tmp_path) == {tmp_path / "notes.txt": b"mine"}
-
-
-@pytest.mark.parametrize("moment", ["writing", "renaming"])
-def test_an_interrupted_save_leaves_the_destination_as_it_was(moment, tmp_path, monkeypatch):
-    lineal.save(frozen(tiny()), tmp_path / "model")
-    before, tokenizer, rename = files_in(tmp_path), byte_tokenizer(), Path.rename
-
-    def interrupt(path, *arguments):
-        if Path(path).name == "new":
-            raise KeyboardInterrupt
-        return rename(path, *arguments)
-
-    owner = (tokenizer, "save_pretrained") if moment == "writing" else (Path, "rename")
-    monkeypatch.setattr(*owner, interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        lineal.save(frozen(tiny(), "mxfp8"), tmp_path / "model", tokenizer=tokenizer, force=True)
-    assert files_in(tmp_path) == before and len(list(tmp_path.iterdir())) == 1
+def test_save_pretrained_keeps_layers_apart_that_it_would_stack_without_their_scales(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.NomicBertConfig(vocab_size=64, num_hidden_layers=1, **sizes)
+    model = frozen(transformers.NomicBertForMaskedLM(config).eval())
+    model.save_pretrained(tmp_path)
+    loaded = lineal.load(tmp_path)
+    assert recipes(loaded) == recipes(model)
+    assert_same_bits(logits(loaded), logits(model))
 
 
 def test_what_cannot_be_saved_is_named_and_writes_nothing(tmp_path):

@@ -1,38 +1,58 @@
 """The transformers class of a folder, and which of its tensors each stored key fills."""
 
 import copy
+import json
 import re
-import warnings
-from collections.abc import Callable, Iterator
+import tempfile
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub.errors import StrictDataclassError
-from safetensors import SafetensorError
 from torch import Tensor
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from lineal.checkpoint.matching import Match, Target, missing_error
-from lineal.checkpoint.source import Source, Weights
+from lineal.checkpoint import extras
+from lineal.checkpoint.matching import Match, Target, missing_error, require_plain
+from lineal.checkpoint.source import CONFIG, GENERATION, Source, Weights, copy_json, read_json
 from lineal.core.versions import CheckpointError
 from lineal.nn.sparsity import HEADER
 
-_BAD_FILE_ERRORS = (OSError, ValueError, KeyError, TypeError, SafetensorError, StrictDataclassError)
-
 
 @contextmanager
-def loading(part: str, name: str) -> Iterator[None]:
+def loading(part: str, name: object, settings: Mapping[str, Any] = {}) -> Iterator[None]:
     """One kind of error for the many that transformers raises about a bad file."""
     try:
         yield
-    except _BAD_FILE_ERRORS as error:
+    except (MemoryError, torch.OutOfMemoryError, ModuleNotFoundError):
+        raise
+    except Exception as error:
         cause = str(error).strip().partition("\n\n")[0]
+        if not isinstance(error, ValueError | OSError):
+            cause = f"{type(error).__name__}: {cause}{_suspects(error, settings)}"
         raise ValueError(f"cannot load the {part} of {name}: {cause}") from error
+
+
+def _suspects(error: Exception, settings: Mapping[str, Any]) -> str:
+    """transformers checks few settings, but the line that failed names those that it used."""
+    parts = [settings, *(part for part in settings.values() if isinstance(part, dict))]
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        used = set(re.findall(r"(?:self|config)\.(\w+)", frame.line or ""))
+        used |= {"torch_dtype"} if "dtype" in used else set()
+        if found := {key: part[key] for part in parts for key in part if key in used}:
+            return f"; check {json.dumps(found)[1:-1]}"
+    return ""
 
 
 class _Deferred:
@@ -45,46 +65,58 @@ class _Deferred:
         return self._read()[index]
 
 
+def configuration(source: Source, trust_remote_code: bool) -> PreTrainedConfig:
+    """That of the unquantized model."""
+    settings = source.settings
+    has_code = "auto_map" in settings
+    with loading("configuration", source.config_file, settings):
+        is_known = settings.get("model_type") in transformers.CONFIG_MAPPING
+        if has_code and not is_known and not trust_remote_code:
+            raise ValueError(
+                "it needs its own code; read that, then pass trust_remote_code=True to "
+                "lineal.load, or --trust-remote-code to `lineal quantize`"
+            )
+        with tempfile.TemporaryDirectory() as clean:
+            copy_json(source.config_file, Path(clean, CONFIG))
+            config: PreTrainedConfig = transformers.AutoConfig.from_pretrained(
+                source.folder if has_code and trust_remote_code else clean,
+                trust_remote_code=trust_remote_code,
+            )
+    config.name_or_path = str(source.folder)
+    drop_quantization(config)
+    return config
+
+
 def skeleton(source: Source, trust_remote_code: bool) -> PreTrainedModel:
     """The unquantized model on the meta device, where it takes no memory."""
-    settings, folder, name = source.settings, str(source.folder), source.class_name()
-    own_code = {
-        auto_class: reference
-        for auto_class, reference in (settings.get("auto_map") or {}).items()
-        if str(reference).endswith(f".{name}")
-    }
-    is_known = settings.get("model_type") in transformers.CONFIG_MAPPING
-    if "auto_map" in settings and not is_known and not trust_remote_code:
-        raise CheckpointError(
-            f"{source.name} needs the code that comes with it; read that, then pass "
-            "trust_remote_code=True (--trust-remote-code)"
-        )
-    with loading("configuration", str(source.config_file)):
-        config = transformers.AutoConfig.from_pretrained(
-            folder, trust_remote_code=trust_remote_code
-        )
+    name, config = source.class_name(), configuration(source, trust_remote_code)
+    with loading("configuration", source.config_file, source.settings):
+        own_code = {
+            auto_class: reference
+            for auto_class, reference in (source.settings.get("auto_map") or {}).items()
+            if str(reference).endswith(f".{name}")
+        }
         if trust_remote_code and own_code:
             auto_class = next(iter(own_code))
-            model_class: Any = get_class_from_dynamic_module(own_code[auto_class], folder)
+            model_class: Any = get_class_from_dynamic_module(own_code[auto_class], source.folder)
             model_class.register_for_auto_class(auto_class)
         else:
             model_class = getattr(transformers, name, None)
         if not (isinstance(model_class, type) and issubclass(model_class, PreTrainedModel)):
             raise ValueError(f'transformers has no model {name!r}; correct "architectures"')
-        drop_quantization(config)
         with torch.device("meta"):
-            return model_class(copy.deepcopy(config))
+            return model_class(config)
 
 
-def targets(model: PreTrainedModel, weights: Weights) -> dict[str, Target]:
+def targets(model: PreTrainedModel, keys: Iterable[str], rules: Any = None) -> dict[str, Target]:
     """Where transformers puts each stored key. Keys that the model has no use for are left out."""
-    rules = get_model_conversion_mapping(model)
+    rules = get_model_conversion_mapping(model) if rules is None else copy.deepcopy(rules)
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     own, prefix = dict(model.state_dict()), model.base_model_prefix
     own |= {k.replace(HEADER, "weight"): v for k, v in own.items() if k.endswith(f".{HEADER}")}
     found = {}
-    for stored in weights.model_keys():
+    for stored in sorted(keys, key=dot_natural_key):  # Some rules depend on the order.
         key, pattern = rename_source_key(stored, renamings, converters, prefix, own)
         if key not in own and stored in own:
             key, pattern = stored, None
@@ -93,14 +125,29 @@ def targets(model: PreTrainedModel, weights: Weights) -> dict[str, Target]:
     return found
 
 
-def matrix_aliases(model: PreTrainedModel, weights: Weights) -> list[tuple[str, str]]:
-    """For each stored weight matrix, its module's name in the files and in the model."""
-    found = targets(model, weights)
-    others = {key for key, header in weights.headers.items() if len(header.shape) != 2}
+def plain_targets(model: PreTrainedModel, weights: Weights) -> dict[str, Target]:
+    """The same for a folder that must hold the unquantized weights of just this model."""
+    if weights.sparse_layers():
+        raise CheckpointError(f"{weights.folder} holds sparse layers; open it with lineal.load")
+    found = targets(model, weights.headers)
+    require_plain(model, weights, found)
+    left = unfilled(model, {target.key for target in found.values()})
+    # Of the parts of a tensor that is split on loading, only the first is among the targets.
+    split = {target.key.rsplit(".", 2)[0] for target in found.values() if target.rearranged}
+    if missing := {key for key in left if key.rsplit(".", 2)[0] not in split}:
+        raise missing_error(weights, missing)
+    extras.require_spare(model, weights.source.name, weights.headers.keys() - found.keys(), found)
+    return found
+
+
+def matrix_aliases(model: PreTrainedModel, stored: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """For each weight matrix among these tensors or headers, its module's name in the files and
+    in the model."""
+    found = targets(model, stored)
     return [
         (key.rpartition(".")[0], (found[key].key if key in found else key).rpartition(".")[0])
-        for key in weights.model_keys()
-        if key.endswith(".weight") and key not in others
+        for key, tensor in stored.items()
+        if key.endswith(".weight") and len(tensor.shape) == 2
     ]
 
 
@@ -135,7 +182,8 @@ def built(like: PreTrainedModel, weights: Weights, found: Match, dtype: torch.dt
         state[layer.weight] = torch.full((), torch.nan, dtype=dtype, device="cpu").expand(shape)
     config = copy.deepcopy(like.config)
     drop_quantization(config)
-    with loading("weights", source.name):
+    generation = generation_config(like, source)
+    with loading("weights", source.name, source.settings):
         loaded: Any = type(like).from_pretrained(
             None,
             config=config,
@@ -143,7 +191,7 @@ def built(like: PreTrainedModel, weights: Weights, found: Match, dtype: torch.dt
             dtype=dtype,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
-            generation_config=_generation_config(like, source),
+            generation_config=generation,
         )
     model, outcome = loaded
     if outcome["missing_keys"]:
@@ -153,12 +201,6 @@ def built(like: PreTrainedModel, weights: Weights, found: Match, dtype: torch.dt
         raise CheckpointError(
             f"the safetensors of {source.folder} give {key} the shape {tuple(shape)}, but the "
             f"model of config.json needs {tuple(needed)}; pass a whole checkpoint"
-        )
-    if unused := outcome["unexpected_keys"]:
-        warnings.warn(
-            f"the model of {source.config_file} has no use for {len(unused)} stored tensors, such "
-            f"as {min(unused)}",
-            stacklevel=3,
         )
     model.name_or_path = model.config.name_or_path = source.name
     model.config._commit_hash = source.commit
@@ -171,9 +213,12 @@ def drop_quantization(config: Any) -> None:
             delattr(part, "quantization_config")
 
 
-def _generation_config(model: PreTrainedModel, source: Source) -> GenerationConfig | None:
+def generation_config(model: PreTrainedModel, source: Source) -> GenerationConfig | None:
+    file = source.folder / GENERATION
     if not model.can_generate():
         return None
-    if (source.folder / "generation_config.json").is_file():
-        return GenerationConfig.from_pretrained(source.folder)
-    return model.generation_config
+    if not file.is_file():
+        return model.generation_config
+    settings = read_json(file)
+    with loading("settings", file, settings):
+        return GenerationConfig.from_dict(settings)

@@ -4,8 +4,8 @@ What that format cannot say stands under the key "lineal", which other readers p
 """
 
 import re
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, replace
 from typing import Any
 
 from lineal.checkpoint.scheme import Layout, Scheme, checked_limit, scheme_with
@@ -58,20 +58,36 @@ def read(settings: dict[str, Any]) -> Layout:
         return None if target is None else by_target[target]
 
     has_masters = bool(notes.get("masters"))
-    return Layout(scheme_for, ("weight_scale",), "input_scale", not has_masters, has_masters)
+    return Layout(
+        scheme_for,
+        ("weight_scale",),
+        is_exhaustive=not has_masters,
+        has_masters=has_masters,
+        tied={name: Recipe(**recipe) for name, recipe in notes.get("tied", {}).items()},
+        kv_cache=settings.get("kv_cache_scheme"),
+    )
 
 
 def write(
-    schemes: dict[str, Scheme], others: Iterable[str], is_private: bool, has_masters: bool
+    schemes: dict[str, Scheme],
+    ignored: list[str],
+    is_private: bool,
+    has_masters: bool,
+    tied: Mapping[str, Recipe],
+    kv_cache: dict[str, Any] | None,
 ) -> dict[str, Any]:
-    """The settings for layers of these names and schemes, beside unquantized `others`."""
+    """The settings for layers of these names and schemes."""
     members: dict[Scheme, list[str]] = {}
     for name, scheme in schemes.items():
         members.setdefault(scheme, []).append(name)
     groups, notes = {}, {}
     for index, (scheme, names) in enumerate(members.items()):
         by_class = len(members) == 1 and not is_private
-        group = _write_group(scheme) | {"targets": ["Linear"] if by_class else sorted(names)}
+        # A server's head is no Linear.
+        heads = [name for name in names if name.endswith(("lm_head", "embed_out"))]
+        group = _write_group(scheme) | {
+            "targets": ["Linear", *heads] if by_class else sorted(names)
+        }
         groups[f"group_{index}"] = group | ({"format": PRIVATE_FORMAT} if is_private else {})
         notes[f"group_{index}"] = {
             "format": scheme.recipe.format,
@@ -80,15 +96,15 @@ def write(
             "quantize_weight_grad": scheme.recipe.quantize_weight_grad,
         }
     formats = {group["format"] for group in groups.values()}
-    taken = set(map(_any_expert, schemes))
+    own = {"version": FORMAT_VERSION, "groups": notes, "masters": has_masters}
     return {
         "quant_method": METHOD,
         "quantization_status": "compressed",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "config_groups": groups,
-        "ignore": sorted({n if _any_expert(n) in taken else _any_expert(n) for n in others}),
-        "kv_cache_scheme": None,
-        "lineal": {"version": FORMAT_VERSION, "groups": notes, "masters": has_masters},
+        "ignore": ignored,
+        "kv_cache_scheme": kv_cache,
+        "lineal": own | ({"tied": {n: asdict(r) for n, r in tied.items()}} if tied else {}),
     }
 
 
@@ -187,9 +203,3 @@ def _write_group(scheme: Scheme) -> dict[str, Any]:
         "output_activations": None,
         "format": "mxfp8-quantized" if weight_scaling(recipe).power_of_two else plain,
     }
-
-
-def _any_expert(name: str) -> str:
-    """One pattern for the experts of a layer, of which there may be hundreds."""
-    parts = re.split(r"(?<=\.experts\.)\d+(?=\.)", name)
-    return name if len(parts) == 1 else "re:" + r"\d+".join(map(re.escape, parts)) + "$"

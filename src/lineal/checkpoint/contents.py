@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lineal import ops
-from lineal.checkpoint import compressed
+from lineal.checkpoint import compressed, extras, servers
 from lineal.checkpoint.matching import dtype_in
 from lineal.checkpoint.scheme import scheme_with
 from lineal.checkpoint.stored import is_finite, scale_to_store
@@ -108,7 +108,7 @@ def stored_state(
             parts[HEADER] = torch.tensor([FORMAT_VERSION, *pattern.shape], device="cpu")
             parts[MASK] = mask_of(pattern).cpu()
         state |= {f"{key.rpartition('.')[0]}.{p}": t for key in keys for p, t in parts.items()}
-    return state
+    return state | extras.kept_cache(model).scales
 
 
 def _cast(model: nn.Module, key: str, tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
@@ -139,8 +139,16 @@ def settings_for(
             schemes[stored] = schemes[own]
         else:
             others.add(stored)
-    is_private = is_private or private_reason(layers) is not None
-    return compressed.write(schemes, others, is_private, has_masters)
+    left = {name: layer for name, layer in named_layers(model).items() if name not in layers}
+    tied = selection.tied_elsewhere(model, set(left.values()))
+    return compressed.write(
+        schemes,
+        servers.ignored(model, schemes, others),
+        is_private or private_reason(layers) is not None,
+        has_masters,
+        {name: layer.recipe for name, layer in left.items() if layer in tied},
+        extras.kept_cache(model).scheme,
+    )
 
 
 def private_reason(layers: Layers) -> str | None:

@@ -14,13 +14,14 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.file_download import repo_folder_name
 from torch import Tensor
 from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.integrations.accelerate import load_offloaded_parameter
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from lineal.checkpoint import architecture, compressed, contents
+from lineal.checkpoint import architecture, compressed, contents, servers
 from lineal.checkpoint.contents import Layers
-from lineal.checkpoint.source import CONFIG, Source, read_json, write_json
+from lineal.checkpoint.source import CONFIG, Header, Source, read_json, write_json
 from lineal.nn.functional import is_sharded
 from lineal.nn.linear import held_by, is_frozen, weight_name
 
@@ -51,17 +52,21 @@ def write_model(
         for part in (config, *(config.get(name) or {} for name in model.config.sub_configs)):
             part["dtype"] = str(dtype).removeprefix("torch.")
     with Source(str(folder)).weights() as weights:
-        write_settings(folder, config, twin, layers, architecture.matrix_aliases(twin, weights))
+        write_settings(folder, config, twin, layers, weights.headers)
     if with_companions:
         _copy_companions(model, folder)
 
 
 def write_settings(
-    folder: Path, config: dict[str, Any], model: Any, layers: Layers, aliases: list[tuple[str, str]]
+    folder: Path, config: dict[str, Any], model: Any, layers: Layers, stored: dict[str, Header]
 ) -> None:
+    aliases = architecture.matrix_aliases(model, stored)
     write_json(folder / CONFIG, config | {_KEY: contents.settings_for(model, layers, aliases)})
     if reason := contents.private_reason(layers):
         warnings.warn(f"only lineal.load opens this checkpoint: {reason}", stacklevel=4)
+    else:
+        for fault in servers.faults(model, layers):
+            warnings.warn(fault, stacklevel=4)
 
 
 class SavingQuantizer(HfQuantizer):
@@ -90,7 +95,8 @@ class SavingQuantizer(HfQuantizer):
         config = vars(model.config)
         before = {_KEY: config.pop(_KEY)} if _KEY in config else {}
         if layers:
-            config[_KEY] = contents.settings_for(model, layers, has_masters=bool(masters))
+            aliases = _aliases_to_come(model, state, layers)
+            config[_KEY] = contents.settings_for(model, layers, aliases, has_masters=bool(masters))
         weakref.finalize(state, lambda: (config.pop(_KEY, None), config.update(before)))
         return state, {}
 
@@ -102,6 +108,14 @@ def keep_savable(model: Any) -> None:
     if getattr(model, "hf_quantizer", None) is None:
         settings: Any = compressed.METHOD
         model.__dict__["hf_quantizer"] = SavingQuantizer(QuantizationConfigMixin(settings))
+
+
+def _aliases_to_come(model: Any, state: dict[str, Tensor], layers: Layers) -> list[tuple[str, str]]:
+    """`save_pretrained` goes on to give the tensors their original names and forms."""
+    if architecture.rearranges(model, [f"{name}.weight" for name in layers]):
+        model._weight_conversions = []  # Scales could not follow.
+    hollow = {key: torch.empty(x.shape, device="meta") for key, x in state.items() if x.dim() < 3}
+    return architecture.matrix_aliases(model, revert_weight_conversion(model, hollow))
 
 
 def _is_served(layer: Any) -> bool:

@@ -4,13 +4,27 @@ from pathlib import Path
 from typing import Any
 
 from lineal.checkpoint import compressed
-from lineal.checkpoint.scheme import Layout, checked_limit, scheme_with
+from lineal.checkpoint.scheme import Layout, Scheme, checked_limit, scheme_with
 from lineal.core.formats import require_choice
 from lineal.core.recipe import Recipe
 from lineal.core.versions import CheckpointError
 from lineal.nn.weight import InputRule
 
 _FBGEMM_DEFAULT_LIMIT = 1200.0
+_STATIC = InputRule("tensor", True)
+_BLOCKS = {(128, 128): "fp8-block", (1, 32): "mxfp8", (): "fp8-tensor"}
+_MODELOPT = {
+    "FP8": Scheme(Recipe("fp8-tensor"), _STATIC),
+    "FP8_PER_CHANNEL_PER_TOKEN": Scheme(Recipe("fp8")),
+    "MXFP8": Scheme(Recipe("mxfp8")),
+}
+_FP8_CACHE = {
+    "type": "float",
+    "num_bits": 8,
+    "strategy": "tensor",
+    "symmetric": True,
+    "dynamic": False,
+}
 
 
 def read_layout(settings: Any, file: Path) -> Layout:
@@ -29,15 +43,35 @@ def read_layout(settings: Any, file: Path) -> Layout:
 
 def _fine_grained(settings: dict[str, Any]) -> Layout:
     """Its list of skipped modules has no fixed syntax, so the stored dtypes decide."""
-    block = settings.get("weight_block_size", [128, 128])
-    if block not in (None, [128, 128]):
-        raise ValueError(f"weight_block_size is {block}, but lineal takes [128, 128] or null")
+    usual = [1, 32] if settings["quant_method"] == "mxfp8" else [128, 128]
+    block = tuple(settings.get("weight_block_size", usual) or ())
+    if block not in _BLOCKS:
+        raise ValueError(
+            f"weight_block_size is {list(block)}, but lineal takes [128, 128], [1, 32] or null"
+        )
     require_choice("fmt", settings.get("fmt", "e4m3"), ("e4m3",))
     activations = settings.get("activation_scheme", "dynamic").lower()
     require_choice("activation_scheme", activations, ("dynamic", "static"))
-    recipe = Recipe("fp8-block" if block else "fp8-tensor")
-    scheme = scheme_with(recipe, InputRule("tensor", True) if activations == "static" else None)
-    return Layout(lambda *_: scheme, ("weight_scale_inv", "scale"), "activation_scale")
+    rule = _STATIC if activations == "static" else None
+    scheme = scheme_with(Recipe(_BLOCKS[block]), rule)
+    return Layout(
+        lambda *_: scheme,
+        ("weight_scale_inv", "weight_scale", "scale"),
+        ("activation_scale", "input_scale"),
+        # Without a block size, transformers means its usual one, and AutoFP8 none.
+        by_tensor=None if "weight_block_size" in settings else Scheme(Recipe("fp8-tensor"), rule),
+        kv_cache=_FP8_CACHE if settings.get("kv_cache_scheme") else None,
+    )
+
+
+def _modelopt(settings: dict[str, Any]) -> Layout:
+    settings = settings.get("quantization", settings)
+    algorithm = str(settings.get("quant_algo")).upper()
+    require_choice("quant_algo", algorithm, tuple(_MODELOPT))
+    cache = settings.get("kv_cache_scheme") or settings.get("kv_cache_quant_algo")
+    is_fp8 = cache.get("num_bits") == 8 if isinstance(cache, dict) else cache == "FP8"
+    scheme = _MODELOPT[algorithm]
+    return Layout(lambda *_: scheme, ("weight_scale",), kv_cache=_FP8_CACHE if is_fp8 else None)
 
 
 def _fbgemm(settings: dict[str, Any]) -> Layout:
@@ -47,4 +81,10 @@ def _fbgemm(settings: dict[str, Any]) -> Layout:
     return Layout(lambda *_: scheme, ("weight_scale",))
 
 
-_READERS = {compressed.METHOD: compressed.read, "fp8": _fine_grained, "fbgemm_fp8": _fbgemm}
+_READERS = {
+    compressed.METHOD: compressed.read,
+    "fp8": _fine_grained,
+    "mxfp8": _fine_grained,
+    "fbgemm_fp8": _fbgemm,
+    "modelopt": _modelopt,
+}

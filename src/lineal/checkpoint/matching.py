@@ -101,7 +101,7 @@ def require_plain(model: nn.Module, weights: Weights, targets: dict[str, Target]
     own = model.state_dict()
     for key, target in targets.items():
         dtype = weights.headers[key].dtype
-        if _holds_values(own[target.key]) and dtype not in (*FLOATS, "F64"):
+        if holds_values(own[target.key]) and dtype not in (*FLOATS, "F64"):
             raise CheckpointError(
                 f"{weights.where(key)} is {dtype}, in a layout that lineal does not know; it "
                 "reads bfloat16, float16, float32, and F8_E4M3 matrices that are named weight"
@@ -131,14 +131,14 @@ def some_of(keys: Collection[str]) -> str:
 
 def dtype_in(model: nn.Module, key: str, tensor: Tensor, dtype: torch.dtype | None) -> torch.dtype:
     """What `tensor` has in a model of `dtype`. transformers and diffusers name exceptions."""
-    if dtype is None or not _holds_values(tensor):
+    if dtype is None or not holds_values(tensor):
         return tensor.dtype
     lists = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
     kept = (name for names in lists for name in getattr(model, names, None) or ())
     return torch.float32 if any(fnmatchcase(f".{key}.", f"*.{n}.*") for n in kept) else dtype
 
 
-def _holds_values(tensor: Tensor) -> bool:
+def holds_values(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.itemsize > 1
 
 

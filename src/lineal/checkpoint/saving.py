@@ -2,7 +2,6 @@
 
 import os
 import re
-import warnings
 from collections import deque
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -44,7 +43,7 @@ def save(
     Args:
         dtype: of the stored model. Codes still come from the weights as they are.
         tokenizer: a tokenizer or processor; by default, the one that came with the model.
-        force: replace the checkpoint that is in `folder`.
+        force: replace the model that is in `folder`. Its other files stay.
         max_shard_size: in bytes, or as text such as "2GB".
     """
     require_package("safetensors", "lineal.save")
@@ -123,12 +122,8 @@ def _chosen_layers(model: nn.Module) -> tuple[Layers, set[str]]:
             require_changeable(name, layer, "save")
     tied = selection.tied_elsewhere(model, set(trainable.values()))
     masters = {name for name, layer in trainable.items() if layer in tied}
-    while masters and is_pretrained(model):  # compressed-tensors has no form for these.
-        name = masters.pop()
-        warnings.warn(
-            f"{name} is saved unquantized: its weight is tied to {tied[layers.pop(name)]}",
-            stacklevel=3,
-        )
+    if is_pretrained(model):  # compressed-tensors has no form for these.
+        layers, masters = {n: m for n, m in layers.items() if n not in masters}, set()
     if not layers:
         raise ValueError("the model has no quantized layer; call lineal.convert(model) first")
     return layers, masters

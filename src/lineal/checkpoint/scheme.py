@@ -1,8 +1,8 @@
 """What a checkpoint's settings say about one layer, in any layout."""
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from lineal.core.formats import FORMATS
 from lineal.core.recipe import Recipe
@@ -21,11 +21,17 @@ class Layout(NamedTuple):
     scheme_for: Callable[[set[str], type], Scheme | None]
     """From the names and the class of a layer; None for a layer that is not quantized."""
     weight_scales: tuple[str, ...]
-    input_scale: str = "input_scale"
+    input_scales: tuple[str, ...] = ("input_scale",)
     is_exhaustive: bool = False
     """Every linear layer that has a scheme is stored quantized."""
     has_masters: bool = False
     """One may be stored as its unquantized weight, and is then quantized when it is loaded."""
+    tied: Mapping[str, Recipe] = {}
+    """Layers that others take as unquantized, since they share their weight with an embedding."""
+    by_tensor: Scheme | None = None
+    """For a weight that has a single scale, where the settings leave that open."""
+    kv_cache: dict[str, Any] | None = None
+    """The `kv_cache_scheme`, as compressed-tensors has it."""
 
 
 def scheme_with(recipe: Recipe, inputs: InputRule | None) -> Scheme:

@@ -24,25 +24,35 @@ MANIFEST = "lineal.json"
 codes as [1, N, K], so that no plain loader takes them for a weight."""
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+GENERATION = "generation_config.json"
+MODELOPT = "hf_quant_config.json"
 FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
-_COMPANIONS = (
+TOKENIZER = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "tokenizer.model",
+    "tekken.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+)
+_COMPANIONS = (
+    *TOKENIZER,
     "vocab*.json",
     "vocab*.txt",
-    "merges.txt",
     "*.model",
     "*.spm",
     "*.tiktoken",
-    "tekken.json",
     "normalizer.json",
     "chat_template.*",
     "additional_chat_templates/*.jinja",
     "*processor_config.json",
-    "generation_config.json",
+    GENERATION,
     "LICENSE*",
     "NOTICE*",
 )
@@ -56,15 +66,21 @@ def rooted(model: nn.Module) -> nn.Module:
     return nn.ModuleDict({"layer": model}) if is_layer else model
 
 
+def set_aside(folder: Path) -> Path:
+    """Where a checkpoint waits while it is replaced, if the file system cannot swap folders."""
+    folder = folder.resolve()
+    return folder.parent / f".{folder.name}.replaced"
+
+
 class Source:
     """Opening one fetches the small files alone, so a bad config costs no large download."""
 
     def __init__(self, name: str, revision: str | None = None, with_code: bool = False) -> None:
         self.name, self._revision = name, revision
         self._companions = [*_COMPANIONS, *[_CODE] * with_code]
-        self._is_local = Path(name).exists()
-        small = [CONFIG, MANIFEST, INDEX, *self._companions]
-        self.folder = Path(name) if self._is_local else self._fetch(small)
+        here = next(filter(Path.exists, (Path(name), set_aside(Path(name)))), None)
+        self._is_local = here is not None
+        self.folder = here or self._fetch([CONFIG, MANIFEST, MODELOPT, INDEX, *self._companions])
         # Later fetches stay on this commit, even if the branch moves.
         self.commit = self._revision = None if self._is_local else self.folder.name
         self.is_module = (self.folder / MANIFEST).is_file()
@@ -81,12 +97,21 @@ class Source:
             require_known_version(settings.get("version", 0), str(self.config_file))
         return settings
 
-    @property
-    def quantization(self) -> Any:
-        """Models of several parts may keep theirs in the text model's settings."""
+    def quantization(self) -> tuple[Any, Path]:
+        """The settings, if any, and their file. Models of several parts may keep them with the
+        text model's, and ModelOpt in a file of its own."""
         text = self.settings.get("text_config")
         nested = text.get("quantization_config") if isinstance(text, dict) else None
-        return self.settings.get("quantization_config") or nested
+        found, file = self.settings.get("quantization_config") or nested, self.folder / MODELOPT
+        if not found and file.is_file():
+            return {"quant_method": "modelopt"} | read_json(file), file
+        return found, self.config_file
+
+    def require_unquantized(self) -> None:
+        if self.quantization()[0]:
+            raise CheckpointError(
+                f"{self.name} is already quantized; pass the model that it was made from"
+            )
 
     def class_name(self) -> str:
         names = self.settings.get("architectures")
@@ -122,14 +147,14 @@ class Source:
                 target = destination / path.relative_to(self.folder)
                 if path.is_file() and not target.exists():
                     target.parent.mkdir(exist_ok=True)
-                    shutil.copyfile(path, target)
+                    (copy_json if path.suffix == ".json" else shutil.copyfile)(path, target)
 
     @contextmanager
     def weights(self) -> Iterator["Weights"]:
         index = self.folder / INDEX
         # Beside an index, transformers too prefers the single file.
         is_sharded = index.is_file() and not (self.folder / SINGLE_FILE).is_file()
-        listed = _weight_map(index) if is_sharded else {}
+        listed = weight_map(index) if is_sharded else {}
         names = sorted(set(listed.values())) or [SINGLE_FILE]
         if not self._is_local:
             self._fetch([glob.escape(name) for name in names])
@@ -217,11 +242,24 @@ class Weights:
         return f"{key} in {self.headers[key].file}"
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def _json_in(path: Path) -> tuple[Any, str]:
+    data = path.read_bytes()
     try:
-        settings = json.loads(path.read_bytes())
+        text = data.decode(json.detect_encoding(data))
+        return json.loads(text), text
     except ValueError as error:
-        raise CheckpointError(f"{path} is not JSON ({error}); get the file again") from error
+        raise CheckpointError(
+            f"{path} is not JSON ({error}); correct it, or get the file again"
+        ) from error
+
+
+def copy_json(path: Path, target: Path) -> None:
+    """As UTF-8 without a byte-order mark, which is all that transformers reads."""
+    target.write_bytes(_json_in(path)[1].encode())
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    settings, _ = _json_in(path)
     if not isinstance(settings, dict):
         raise CheckpointError(f"{path} holds a {type(settings).__name__}, not a JSON object")
     return settings
@@ -233,15 +271,11 @@ def write_json(path: Path, settings: dict[str, Any]) -> None:
 
 def write_shards(folder: Path, shards: Iterable[tuple[str, dict[str, Tensor]]]) -> None:
     """Write files of these names, and their index. Each is let go before the next is made."""
-    from safetensors import SafetensorError
     from safetensors.torch import save_file
 
     files, size = dict[str, str](), 0
     for name, tensors in shards:
-        try:
-            save_file(tensors, folder / name, {"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(f"cannot write {name} ({error}); is the disk full?") from error
+        save_file(tensors, folder / name, {"format": "pt"})
         files |= dict.fromkeys(tensors, name)
         size += sum(tensor.nbytes for tensor in tensors.values())
         tensors.clear()
@@ -249,7 +283,7 @@ def write_shards(folder: Path, shards: Iterable[tuple[str, dict[str, Tensor]]]) 
         write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": files})
 
 
-def _weight_map(index: Path) -> dict[str, str]:
+def weight_map(index: Path) -> dict[str, str]:
     listed = read_json(index).get("weight_map")
     if not isinstance(listed, dict) or not listed:
         raise CheckpointError(f"{index} has no weight_map; get the file again")

@@ -1,18 +1,26 @@
 """Write a folder beside its destination, and move it there only when it is whole."""
 
+import ctypes
 import os
+import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from lineal.checkpoint.source import CONFIG, MANIFEST
+from lineal.checkpoint import source
+from lineal.checkpoint.source import CONFIG, INDEX, MANIFEST, set_aside
 
 _OWN_SUBFOLDERS = ("additional_chat_templates", ".cache")
+_SETTINGS = (CONFIG, MANIFEST, INDEX, source.MODELOPT, source.GENERATION)
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 def require_writable(destination: Path, force: bool) -> None:
-    """`force` deletes the folder, so it applies to nothing but a checkpoint."""
+    """`force` applies to nothing but the folder of one checkpoint."""
+    if not destination.exists() and set_aside(destination).exists():
+        set_aside(destination).rename(destination)
     if not destination.exists():
         return
     if not destination.is_dir():
@@ -26,35 +34,102 @@ def require_writable(destination: Path, force: bool) -> None:
         return
     if not force:
         raise FileExistsError(
-            f"{destination} is not empty; name another folder, or replace it with --force "
+            f"{destination} is not empty; name another folder, or replace its model with --force "
             "(force=True in Python)"
         )
-    has_settings = any((destination / name).is_file() for name in (CONFIG, MANIFEST))
-    is_model = has_settings and any(destination.glob("*.safetensors"))
-    if not is_model or any(p.is_dir() and p.name not in _OWN_SUBFOLDERS for p in entries):
+    shards = _shards(destination)
+    is_model = shards and any((destination / name).is_file() for name in (CONFIG, MANIFEST))
+    # Servers read every safetensors file that they find, so none may stay beside the new ones.
+    others = [
+        path.name
+        for path in entries
+        if (path.is_dir() or path.suffix == ".safetensors" or not is_model)
+        and path.name not in (*shards, *_OWN_SUBFOLDERS)
+    ]
+    if others or not is_model:
         raise FileExistsError(
-            f"{destination} holds other things than one checkpoint, so it is not replaced even "
-            "by force; remove it yourself, or name another folder"
+            f"{destination} holds other things than one checkpoint, such as "
+            f"{min(others, default=entries[0].name)}, so even force does not replace it; move "
+            "them, or name another folder"
         )
 
 
 @contextmanager
 def staged(folder: str | os.PathLike[str], force: bool) -> Iterator[Path]:
     """An empty folder that becomes `folder` if the block succeeds, and vanishes otherwise."""
+    from safetensors import SafetensorError
+
     destination = Path(folder).resolve()
     require_writable(destination, force)
     destination.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".lineal-", dir=destination.parent) as scratch:
-        new, old = Path(scratch, "new"), Path(scratch, "old")
+        new = Path(scratch, "new")
         new.mkdir()
-        yield new
-        # Hours may have passed.
-        require_writable(destination, force)
         try:
-            if destination.exists():
-                destination.rename(old)
+            yield new
+        except Exception as error:
+            if type(error) not in (SafetensorError, Exception):  # The latter is from tokenizers.
+                raise
+            raise OSError(f"cannot write {destination} ({error}); is the disk full?") from error
+        for shard in new.glob("*.safetensors"):  # safetensors lets none but the owner read them.
+            shard.chmod(new.stat().st_mode & 0o666)
+        _sync(*new.rglob("*"))
+        require_writable(destination, force)  # Hours may have passed.
+        if destination.exists():
+            _link_other_files(destination, new)
+        _sync(new)
+        _replace(destination, new)
+        _sync(destination.parent)
+
+
+def _shards(folder: Path) -> set[str]:
+    names = {p.name for p in folder.glob("model-*-of-*.safetensors")} | {source.SINGLE_FILE}
+    with suppress(OSError, ValueError):
+        names |= set(source.weight_map(folder / INDEX).values())
+    return {name for name in names if (folder / name).is_file()}
+
+
+def _link_other_files(old: Path, new: Path) -> None:
+    """All but the old model stays. So does its tokenizer, unless it would mix with a new one."""
+    written = {path.name for path in new.iterdir()}
+    stale = {*written, *_SETTINGS, *_shards(old)}
+    if written.intersection(source.TOKENIZER):
+        stale |= {*source.TOKENIZER, "additional_chat_templates"}
+    shutil.copytree(
+        old,
+        new,
+        symlinks=True,
+        ignore=lambda folder, _: stale if Path(folder) == old else (),
+        copy_function=os.link,
+        dirs_exist_ok=True,
+    )
+
+
+def _replace(destination: Path, new: Path) -> None:
+    aside = set_aside(destination)
+    if not destination.exists():
+        new.rename(destination)
+    elif not _exchange(new, destination):
+        shutil.rmtree(aside, ignore_errors=True)
+        try:
+            destination.rename(aside)
             new.rename(destination)
-        except BaseException:
-            if old.exists() and not destination.exists():
-                old.rename(destination)
-            raise
+        finally:
+            if aside.exists():
+                aside.rename(new if destination.exists() else destination)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two folders in one step, which Linux can on local file systems."""
+    swap = sys.platform == "linux" and getattr(ctypes.CDLL(None), "renameat2", None)
+    paths = _AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second)
+    return bool(swap and swap(*paths, _RENAME_EXCHANGE) == 0)
+
+
+def _sync(*paths: Path) -> None:
+    for path in paths if os.name == "posix" else ():
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -51,6 +51,8 @@ def dense_layer(weights: Weights, name: str, scheme: Scheme, layout: Layout) -> 
             "layer as ignored"
         )
     scale = _required(weights, key, [f"{name}.{scale}" for scale in layout.weight_scales])
+    if layout.by_tensor is not None and weights.headers[scale].shape in ((), (1,)):
+        scheme = layout.by_tensor
     _check_scale(weights, scale, weight_scaling(scheme.recipe), header.shape)
     spare = tuple(f"{name}.{part}" for part in _ZERO_POINTS if f"{name}.{part}" in weights.headers)
     for zero_point in spare:
@@ -112,9 +114,9 @@ def _finite(weights: Weights, key: str, operand: Operand) -> Operand:
 def _with_input_scale(weights: Weights, layer: StoredLayer, layout: Layout) -> StoredLayer:
     if layer.scheme.inputs is None or not layer.scheme.inputs.static:
         return layer
-    key = layer.weight.removesuffix("weight") + layout.input_scale
-    scale = weights.read(_required(weights, layer.keys[0], [key]))
-    scale = checked_input_scale(weights.where(key), scale)
+    prefix = layer.weight.removesuffix("weight")
+    key = _required(weights, layer.keys[0], [prefix + part for part in layout.input_scales])
+    scale = checked_input_scale(weights.where(key), weights.read(key))
     return layer._replace(keys=(*layer.keys, key), input_scale=scale)
 
 
@@ -123,8 +125,8 @@ def _required(weights: Weights, weight: str, candidates: list[str]) -> str:
         if key in weights.headers:
             return key
     raise CheckpointError(
-        f"{candidates[0]} is missing, and {weights.where(weight)} cannot be used without it; "
-        "get the whole checkpoint"
+        f"{' or '.join(candidates)} is missing, and {weights.where(weight)} cannot be used "
+        "without it; get the whole checkpoint"
     )
 
 

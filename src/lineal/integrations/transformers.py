@@ -1,5 +1,6 @@
 """`from_pretrained(..., quantization_config=LinealConfig(...))`, which freezes as it loads."""
 
+import sys
 from dataclasses import asdict
 from fnmatch import fnmatchcase
 from typing import Any
@@ -9,13 +10,14 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps
 from transformers.integrations.accelerate import get_device
+from transformers.modeling_utils import load_state_dict
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from lineal.checkpoint import architecture
+from lineal.checkpoint import architecture, extras
 from lineal.checkpoint.contents import named_layers
 from lineal.checkpoint.export import SavingQuantizer
-from lineal.checkpoint.matching import some_of
+from lineal.checkpoint.matching import holds_values, some_of
 from lineal.core.formats import require_float_dtype
 from lineal.core.recipe import Recipe, as_recipe
 from lineal.model.conversion import convert
@@ -73,6 +75,7 @@ class LinealQuantizer(SavingQuantizer):
                 "write the model with lineal.save, and open it with lineal.load"
             )
         self._device_map = kwargs.get("device_map")
+        self._weights_only = kwargs.get("weights_only", True)
 
     def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
         require_float_dtype("dtype", dtype)
@@ -92,6 +95,18 @@ class LinealQuantizer(SavingQuantizer):
         self._shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
         self._faults: list[str] = []
         self._taken: set[str] = set()
+        # transformers casts what it reads before a quantizer sees it, and drops what has no place.
+        stored = dict(sys._getframe(2).f_locals.get("state_dict") or {})
+        for file in kwargs.get("checkpoint_files") or ():
+            with architecture.loading("weights", file):
+                stored |= load_state_dict(file, "meta", self._weights_only)
+        self._unchecked = [(model, stored)]
+
+    def update_weight_conversions(self, weight_conversions: Any, *args: Any, **kwargs: Any) -> Any:
+        """Only here does a quantizer learn where the stored tensors go."""
+        while self._unchecked:
+            _require_plain(*self._unchecked.pop(), weight_conversions)
+        return weight_conversions
 
     def param_element_size(self, model: PreTrainedModel, param_name: str, param: Tensor) -> float:
         return 1 if param_name in self._layers else param.element_size()
@@ -139,6 +154,18 @@ class LinealQuantizer(SavingQuantizer):
         # The model keeps this object, which must not keep its layers alive.
         self._layers = {}
         return model
+
+
+def _require_plain(model: PreTrainedModel, stored: dict[str, Tensor], rules: Any) -> None:
+    name, own = str(model.name_or_path), model.state_dict()
+    targets = architecture.targets(model, stored, rules)
+    for key, target in targets.items():
+        if holds_values(own[target.key]) and not holds_values(stored[key]):
+            raise ValueError(
+                f"{name} is already quantized, as {key} is {stored[key].dtype}; open it with "
+                "lineal.load, or pass the model that it was made from"
+            )
+    extras.require_spare(model, name, stored.keys() - targets.keys(), targets)
 
 
 class _Take(ConversionOps):

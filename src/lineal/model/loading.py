@@ -1,14 +1,12 @@
 """`load`: fill a model from a folder, the caller's own or one that transformers builds."""
 
 import os
-import re
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lineal.checkpoint import is_pretrained, require_package
+from lineal.checkpoint import extras, is_pretrained, require_package
 from lineal.checkpoint.layouts import read_layout
 from lineal.checkpoint.matching import Match, Target, dtype_in, match, missing_error, some_of
 from lineal.checkpoint.scheme import Layout
@@ -38,8 +36,8 @@ def load(
 ) -> Any:
     """Open an FP8 checkpoint as a frozen model, in eval mode.
 
-    It reads what `save` writes and the layouts "compressed-tensors", "fp8" and "fbgemm_fp8", and
-    keeps their bytes.
+    It reads what `save` writes and the layouts "compressed-tensors", "fp8", "mxfp8", "fbgemm_fp8"
+    and "modelopt", and keeps their bytes.
 
     Args:
         name: a folder, or a model's name on the Hugging Face hub.
@@ -58,7 +56,7 @@ def load(
         require_float_dtype("dtype", dtype)
     model: Any = None if into is None else _checked_module(into)
     source = Source(os.fspath(name), revision, trust_remote_code)
-    layout = read_layout(source.quantization, source.config_file)
+    layout = read_layout(*source.quantization())
     is_theirs = into is None or (is_pretrained(into) and not source.is_module)
     if into is None:
         source.class_name()
@@ -69,24 +67,21 @@ def load(
         model = architecture.skeleton(source, trust_remote_code) if into is None else into
     with torch.inference_mode(False), source.weights() as weights:
         if is_theirs:
-            targets = architecture.targets(model, weights)
+            targets = architecture.targets(model, weights.model_keys())
         else:
             keys = model.state_dict().keys()
             targets = {key: Target(key) for key in weights.model_keys() if key in keys}
         main_dtype = dtype or weights.dtype
         require_float_dtype("dtype", main_dtype)
         found = match(model, weights, targets, layout, main_dtype)
-        if source.quantization.get("kv_cache_scheme"):
-            warnings.warn(
-                f"{source.name} has a kv_cache_scheme, but the cache stays unquantized and its "
-                "scales are dropped",
-                stacklevel=2,
-            )
+        unused = found.reads.keys() - targets.keys()
+        cache = extras.read_cache(weights, unused, layout)
         if into is None:
+            extras.require_spare(model, source.name, unused, targets)
             model, values = architecture.built(model, weights, found, main_dtype), {}
             held = _read_layers(model, weights, found, device, None)
         else:
-            _require_used(model, source, found.reads.keys() - targets.keys())
+            _require_used(model, source, unused)
             if any(target.rearranged for target in targets.values()):
                 values = architecture.built(model, weights, found, main_dtype).state_dict()
                 for layer in found.layers:
@@ -98,6 +93,7 @@ def load(
             held = _read_layers(model, weights, found, device, dtype)
             _set_values(model, values, dtype)
         _set_layers(model, found, held, layout)
+        extras.keep_cache(model, cache)
         del held, values  # They would keep the weights that moving and freezing replace.
         nn.Module.to(model, device=device)
         hook_bypassed_layers(model)
@@ -138,9 +134,7 @@ def _checked_module(into: nn.Module) -> nn.Module:
 
 
 def _require_used(model: nn.Module, source: Source, unused: set[str]) -> None:
-    spare = [*(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())]
-    spare += [r"\.[kv]_scale$"] * bool(source.quantization.get("kv_cache_scheme"))
-    if extra := [key for key in unused if not any(re.search(p, key) for p in spare)]:
+    if extra := extras.unknown(model, unused):
         raise CheckpointError(
             f"into has no place for {some_of(extra)} of {source.folder}; pass a module of the "
             "same shape as the stored one"
@@ -215,6 +209,7 @@ def _set_layers(model: nn.Module, found: Match, held: dict[str, _Held], layout: 
     for linear, names in selection.linears(model).items():
         name = next((name for name in reversed(names) if name in held), None)
         scheme = layout.scheme_for(set(names), type(linear)) if layout.has_masters else None
+        recipe = scheme.recipe if scheme else layout.tied.get(names[0])
         if name is not None:
             source, (weight, pattern) = found.layers[name], held[name]
             layer = make_quantized(linear, source.scheme.recipe)
@@ -223,8 +218,8 @@ def _set_layers(model: nn.Module, found: Match, held: dict[str, _Held], layout: 
             else:
                 sparsity.make_sparse(layer, weight, pattern)
             freezing.calibrate(layer, source.scheme.inputs, source.input_scale)
-        elif scheme is not None and linear not in obstacles:
-            make_quantized(linear, scheme.recipe)
+        elif recipe is not None and linear not in obstacles:
+            make_quantized(linear, recipe)
         else:
             linear.__dict__[selection.NOTE] = "it was not loaded as FP8"
             if isinstance(linear, QuantizedLayer):

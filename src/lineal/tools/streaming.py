@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from lineal import ops
 from lineal.checkpoint import architecture, contents
 from lineal.checkpoint.export import write_settings
-from lineal.checkpoint.matching import Target, missing_error, require_plain
+from lineal.checkpoint.matching import Target
 from lineal.checkpoint.source import Source, Weights, write_shards
 from lineal.checkpoint.staging import require_writable, staged
 from lineal.checkpoint.stored import is_finite, scale_to_store
@@ -43,37 +43,22 @@ def quantize_folder(
         raise ValueError(f"{folder} is the source itself; name another folder")
     require_writable(Path(folder), force)
     source = Source(name, revision, trust_remote_code)
-    if source.quantization:
-        raise CheckpointError(f"{name} is already quantized; pass the model that it was made from")
+    source.require_unquantized()
     model = architecture.skeleton(source, trust_remote_code)
+    architecture.generation_config(model, source)  # The copy must load too.
     layers = contents.named_layers(convert(model, recipe, skip=skip, include=include))
     if not layers:
         raise ValueError("no linear layer is left to quantize; skip fewer of them")
     with source.weights() as weights, staged(folder, force) as stage:
-        targets = architecture.targets(model, weights)
-        _require_whole(model, weights, targets)
+        targets = architecture.plain_targets(model, weights)
         chosen = _chosen_keys(model, layers, targets)
+        source.copy_companions(stage)
         with tqdm(
             total=len(weights.headers), desc="quantizing", unit="tensor", disable=None
         ) as bar:
             write_shards(stage, ((p.name, _shard(weights, p, chosen, bar)) for p in weights.paths))
-        aliases = architecture.matrix_aliases(model, weights)
-        write_settings(stage, source.settings, model, layers, aliases)
-        source.copy_companions(stage)
+        write_settings(stage, source.settings, model, layers, weights.headers)
     return model
-
-
-def _require_whole(model: PreTrainedModel, weights: Weights, targets: dict[str, Target]) -> None:
-    if weights.sparse_layers():
-        raise CheckpointError(
-            f"{weights.folder} holds sparse layers; load them, and use lineal.save"
-        )
-    require_plain(model, weights, targets)
-    unfilled = architecture.unfilled(model, {target.key for target in targets.values()})
-    # Of the parts of a tensor that is split on loading, only the first is among the targets.
-    split = {target.key.rsplit(".", 2)[0] for target in targets.values() if target.rearranged}
-    if missing := {key for key in unfilled if key.rsplit(".", 2)[0] not in split}:
-        raise missing_error(weights, missing)
 
 
 def _chosen_keys(

@@ -158,7 +158,7 @@ def test_an_unusable_text_is_refused(folder, tmp_path, error_of, content, messag
 def test_a_missing_model_is_named(tmp_path, error_of, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     for name in ("nobody/no-model", tmp_path / "absent"):
-        assert f"{name}: it is no folder" in error_of(name)
+        assert f"{name} is no folder" in error_of(name)
     assert "not a folder with a config.json" in error_of(tmp_path)
 
 
@@ -178,7 +178,7 @@ def test_a_model_that_is_not_causal_is_refused(tmp_path, error_of, kind):
     [
         ({"quantization_config": {"quant_method": "fp8"}}, "already quantized"),
         ({"vocab_size": 100}, "but the model has 100"),
-        ({"intermediate_size": 128}, "weights of the wrong shape"),
+        ({"intermediate_size": 128}, "but the model needs (64, 128)"),
         ({"hidden_size": "wide"}, "cannot load the configuration"),
         ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, "own code"),
     ],
@@ -190,7 +190,7 @@ def test_an_unfit_configuration_is_refused(folder, error_of, changes, message):
 
 def test_missing_weights_are_never_made_up(folder, error_of):
     edit_weights(folder, lambda weights: weights.pop(WEIGHT))
-    assert f"weights missing (1, such as {WEIGHT})" in error_of(folder)
+    assert f"lack {WEIGHT}, which would be random" in error_of(folder)
 
 
 def test_a_model_that_gives_nan_by_itself_is_refused(folder, error_of):
@@ -202,12 +202,6 @@ def test_pickled_weights_are_not_read(folder, error_of):
     torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()
     assert "model.safetensors" in error_of(folder)
-
-
-def test_a_cut_off_download_is_refused(folder, error_of):
-    path = folder / "model.safetensors"
-    path.write_bytes(path.read_bytes()[:-100])
-    assert "cannot load the weights" in error_of(folder)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])

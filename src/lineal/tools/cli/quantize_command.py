@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
             option, action="append", default=[], metavar="GLOB", help=f"{purpose}; may be repeated"
         )
-    parser.add_argument("--force", action="store_true", help="replace the checkpoint in DST")
+    parser.add_argument("--force", action="store_true", help="replace the model in DST")
     parser.add_argument("--revision", help="a branch, tag or commit of SRC on the hub")
     parser.add_argument(
         "--trust-remote-code", action="store_true", help="run the model code that comes with SRC"

@@ -1,16 +1,18 @@
 """Load a causal language model without running its code or unpickling anything."""
 
+import copy
 import sys
-from pathlib import Path
-from typing import Any
+from functools import partial
 
 import torch
 import transformers
-from huggingface_hub.errors import HFValidationError
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from lineal.checkpoint import architecture
 from lineal.checkpoint.architecture import loading
+from lineal.checkpoint.matching import Match
+from lineal.checkpoint.source import Source
 
 
 def quieten_transformers() -> None:
@@ -20,32 +22,22 @@ def quieten_transformers() -> None:
         transformers.logging.disable_progress_bar()
 
 
-def load_config(name: str) -> PreTrainedConfig:
-    """The configuration of a hub model or folder, if it is one that can be evaluated."""
-    path = Path(name)
-    if path.exists() and not (path / "config.json").is_file():
-        raise ValueError(f"{name} is not a folder with a config.json; pass the model's folder")
-    with loading("configuration", name):
-        settings = _config_settings(name)
-        if "auto_map" in settings and settings.get("model_type") not in transformers.CONFIG_MAPPING:
-            raise ValueError("it needs the repository's own code, which lineal never runs")
-        config: PreTrainedConfig = transformers.AutoConfig.from_pretrained(
-            name, trust_remote_code=False
-        )
+def load_config(source: Source) -> PreTrainedConfig:
+    """The configuration, if the model is one that can be evaluated."""
+    source.require_unquantized()
+    config = architecture.configuration(source, trust_remote_code=False)
     if not _is_causal(config):
         raise ValueError(
-            f"{name} is a {config.model_type!r} model, not a causal language model; "
+            f"{source.name} is a {config.model_type!r} model, not a causal language model; "
             "pass a decoder, such as a Llama or GPT-2"
         )
-    if getattr(config, "quantization_config", None):
-        raise ValueError(f"{name} is already quantized; pass the model that it was made from")
     return config
 
 
-def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
+def load_tokenizer(name: str, config: PreTrainedConfig) -> PreTrainedTokenizerBase:
     with loading("tokenizer", name):
         tokenizer: PreTrainedTokenizerBase = transformers.AutoTokenizer.from_pretrained(
-            name, trust_remote_code=False
+            name, config=config, trust_remote_code=False
         )
     # Without its files, transformers builds a tokenizer that knows no word.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
@@ -53,39 +45,18 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def load_model(name: str, config: PreTrainedConfig, device: torch.device) -> nn.Module:
+def load_model(source: Source, config: PreTrainedConfig, device: torch.device) -> nn.Module:
     """The model in eval mode: in 16 bits on a GPU, and in float32, which is faster, on the CPU."""
     half = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
-    with loading("weights", name):
-        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            name,
-            dtype=half if device.type == "cuda" else torch.float32,
-            trust_remote_code=False,
-            use_safetensors=True,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
+    dtype = half if device.type == "cuda" else torch.float32
+    with loading("configuration", source.config_file, source.settings), torch.device("meta"):
+        like = transformers.AutoModelForCausalLM.from_config(
+            copy.deepcopy(config), trust_remote_code=False
         )
-    model, outcome = loaded
-    misshapen = [key for key, *_ in outcome["mismatched_keys"]]
-    for keys, fault in ((outcome["missing_keys"], "missing"), (misshapen, "of the wrong shape")):
-        if keys:
-            raise ValueError(
-                f"{name} has weights {fault} ({len(keys)}, such as {min(keys)}), which would be "
-                "random; pass a whole checkpoint that fits its config.json"
-            )
+    with source.weights() as weights:
+        reads = {k: partial(weights.read, k) for k in architecture.plain_targets(like, weights)}
+        model = architecture.built(like, weights, Match({}, {**reads}), dtype)
     return model.to(device).eval()
-
-
-def _config_settings(name: str) -> dict[str, Any]:
-    try:
-        return PreTrainedConfig.get_config_dict(name)[0]
-    except (OSError, HFValidationError) as error:
-        if Path(name).exists():
-            raise
-        raise OSError(
-            "it is no folder, and no model that the Hugging Face hub gave; check the name, "
-            "the connection and, for a gated model, `hf auth login`"
-        ) from error
 
 
 def _is_causal(config: PreTrainedConfig) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from lineal.checkpoint.source import Source
 from lineal.tools.evaluation import loading
 from lineal.tools.evaluation.text import DEFAULT_TEXT, FEWEST_TOKENS, read_text, token_windows
 from lineal.tools.evaluation.trial import Trial, try_recipe, weight_bytes
@@ -51,12 +52,13 @@ def evaluate(
     if speed_tokens < 2:
         raise ValueError(f"--speed-tokens is {speed_tokens}; pass 2 or more")
     text = read_text(text_file)
-    config = loading.load_config(name)
+    source = Source(name)
+    config = loading.load_config(source)
     length = _window_length(config, sequence_length)
-    windows = token_windows(text, loading.load_tokenizer(name), tokens, length)
+    windows = token_windows(text, loading.load_tokenizer(name, config), tokens, length)
     stream = torch.cat(windows)
     _require_in_vocabulary(stream, config, name)
-    model = loading.load_model(name, config, device)
+    model = loading.load_model(source, config, device)
 
     windows = [window.to(device) for window in windows]
     batch = _speed_batch(stream, speed_tokens, min(length, speed_tokens)).to(device)

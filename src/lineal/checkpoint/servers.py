@@ -1,0 +1,86 @@
+"""What vLLM and SGLang need of a compressed-tensors folder, as their source has it.
+
+They build layers of their own from the settings, and then copy the stored tensors into them.
+"""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from torch import nn
+
+from lineal.core.recipe import activation_scaling, weight_scaling
+from lineal.nn import selection
+
+_FUSED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("query", "key", "value"),
+    ("wq", "wk", "wv"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+)
+"""Neighbours that a server stacks into one layer, in this order."""
+_EXPERTS = ".experts."
+_SERVERS = "vLLM and SGLang"
+
+
+def ignored(model: nn.Module, quantized: Collection[str], others: set[str]) -> list[str]:
+    """Servers take experts for `Linear`, and look them up under names of their own."""
+    taken = {_experts_of(name) for name in quantized} - {None}
+    names = {name for name in others if _experts_of(name) in (None, *taken)}
+    blocks = {re.escape(f"{_experts_of(name)}{_EXPERTS}") for name in others - names}
+    has_experts = any("Experts" in type(module).__name__ for module in model.modules())
+    if not taken and (blocks or has_experts):
+        blocks = {".*" + re.escape(_EXPERTS)}
+    return sorted(names | {f"re:{block}.*" for block in blocks})
+
+
+def faults(model: nn.Module, layers: Mapping[str, Any]) -> list[str]:
+    """Who cannot use a folder with these quantized layers, why, and the cure: one of each kind."""
+    firsts: dict[tuple[str, str], str] = {}
+    for readers, reason, cure in _faults(model, layers):
+        firsts.setdefault((readers, cure), f"{readers} cannot use this folder: {reason}; {cure}")
+    return list(firsts.values())
+
+
+def _faults(model: nn.Module, layers: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
+    names = dict.fromkeys(name for names in selection.linears(model).values() for name in names)
+    reasons, firsts = selection.sensitive(model), dict[object, str]()
+    for name in names:
+        parent, _, part = name.rpartition(".")
+        parts = next((parts for parts in _FUSED if part in parts), (part,))
+        first = firsts.setdefault(_experts_of(name) or (parent, parts), name)
+        layer = layers.get(name)
+        if _as_served(layer) != _as_served(layers.get(first)):
+            reason = f"they make one layer of {first} and {name}"
+            yield _SERVERS, reason, "skip both or neither, and give them one recipe"
+        if layer is None:
+            continue
+        if "router" in reasons.get(layer, ""):
+            yield _SERVERS, f"{name} is a router", "leave it unquantized"
+        rows, columns = layer.out_features, layer.in_features
+        scaling, cure = weight_scaling(layer.recipe), 'use the recipe "fp8"'
+        is_followed = any(f"{parent}.{later}" in names for later in parts[parts.index(part) + 1 :])
+        if is_followed and rows % (scaling.rows or 1):
+            reason = f"they stack {name}, whose {rows} rows are no multiple of {scaling.rows}"
+            yield _SERVERS, reason, cure
+        is_mx = scaling.power_of_two
+        width = scaling.columns if is_mx else activation_scaling(layer.recipe).columns
+        if columns % (width or 1):
+            reason = f"the {columns} columns of {name} are no multiple of {width}"
+            yield "transformers" + f", {_SERVERS}" * is_mx, reason, f"skip it, or {cure}"
+
+
+def _as_served(layer: Any) -> object:
+    if layer is None:
+        return None
+    scaling, is_static = weight_scaling(layer.recipe), "input_scale" in layer._buffers
+    return scaling.rows, scaling.columns, layer.recipe.weight_only, is_static
+
+
+def _experts_of(name: str) -> str | None:
+    block, found, _ = name.partition(_EXPERTS)
+    return block if found else None
