@@ -257,7 +257,7 @@ def _shaped(matrices: Sequence[Tensor], shapes: Sequence[tuple[int, ...]]) -> li
 
 def _leading(row: Tensor, shape: tuple[int, ...]) -> Tensor:
     """The shard at the start of a row that may be padded."""
-    return row.view(-1)[: math.prod(shape)].view(shape)
+    return row.view(-1).narrow(0, 0, math.prod(shape)).view(shape)
 
 
 def _shard_shape(x: Tensor, axis: Axis, peers: Peers) -> tuple[int, ...]:
