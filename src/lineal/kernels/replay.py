@@ -3,6 +3,7 @@
 Only the work is remembered, never a value. The key holds all that the work can depend on.
 """
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
@@ -81,7 +82,7 @@ def run(function: Callable[[Static, Any], Tensors], static: Static, tensors: lis
     key = tuple(traits)
     tape = _tapes.get(key)
     if type(tape) is not Tape or thread.recorder is not None:
-        return _prepare(key, lambda: function(static, tensors), buffers)
+        return _prepare(key, functools.partial(function, static, tensors), buffers)
     steps, spare, results = tape
     stream = gpu.stream_of(device)
     buffers += spare

@@ -81,9 +81,11 @@ def run(
         columnwise = trains and forms[0].recipe.quantize_weight_grad
         copies = shared.take(x, input_scaling(readers), columnwise, len(readers))
         tensors[1:_FIRST_WEIGHT] = copies or [None] * 4
-    chain = Chain(forms, activation, autocast_dtype(x), wanted, routes)
+    # A replay only looks this up, and a `Chain` takes half a microsecond to make.
+    chain = forms, activation, autocast_dtype(x), wanted, routes
     if trained:
-        return (_Function.apply if replay.is_watched() else _apply)(chain, tensors, *trained)
+        apply = _Function.apply if replay.is_watched() else _apply
+        return apply(Chain(*chain), tensors, *trained)
     # An exchange waits for other ranks, which no tape can hold.
     return (_forward(chain, tensors) if routes else replay.run(_forward, chain, tensors))[0]  # type: ignore[return-value]
 
@@ -161,8 +163,9 @@ def unchecked_apply(function: type) -> Callable[..., Tensor]:
 _apply = unchecked_apply(_Function)
 
 
-def _forward(chain: Chain, tensors: list[Any]) -> Tensors:
+def _forward(fields: tuple[Any, ...], tensors: list[Any]) -> Tensors:
     """The result. Then what backward needs: x, gate, up, the stages' tensors, and the weights'."""
+    chain = Chain(*fields)
     x, rows, row_scale, columns, column_scale = tensors[:_FIRST_WEIGHT]
     require_float_tensor("x", x)
     if x.dim() == 0:

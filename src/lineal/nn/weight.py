@@ -130,7 +130,7 @@ def weight_of(
 ) -> Weight:
     """For a matrix, or with a pattern for its kept blocks; frozen or not."""
     if isinstance(tensor, StoredWeight) and (tensor._transposed == transposed or pattern):
-        if tensor.requires_grad and torch.is_grad_enabled():
+        if torch.is_grad_enabled() and tensor.requires_grad:
             raise RuntimeError(
                 "a frozen weight requires a gradient, but cannot be trained; call "
                 "lineal.unfreeze on only the modules to train (for peft's modules_to_save, before "
