@@ -120,6 +120,7 @@ def modelopt(algorithm, **more):
             "fp8",
             False,
         ),
+        ({"quant_algo": "FP8"}, autofp8_parts, "fp8-tensor", True),
         (modelopt("MXFP8"), mx_parts("weight_scale"), "mxfp8", False),
         ({"quant_method": "fp8", "activation_scheme": "static"}, autofp8_parts, "fp8-tensor", True),
         ({"quant_method": "fp8"}, lambda n, k: {"weight_scale": scales()}, "fp8-tensor", False),
@@ -129,7 +130,7 @@ def modelopt(algorithm, **more):
     ],
 )
 def test_a_published_layout_gives_its_values(settings, parts, format, is_static, tmp_path):
-    has_own_file = "quant_method" not in settings
+    has_own_file = "quantization" in settings
     stored = write_foreign(tmp_path, tiny(), None if has_own_file else settings, parts)
     if has_own_file:
         (tmp_path / "hf_quant_config.json").write_text(json.dumps(settings))

@@ -35,11 +35,11 @@ def loading(part: str, name: object, settings: Mapping[str, Any] = {}) -> Iterat
     """One kind of error for the many that transformers raises about a bad file."""
     try:
         yield
-    except (MemoryError, torch.OutOfMemoryError, ModuleNotFoundError):
+    except (MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
         cause = str(error).strip().partition("\n\n")[0]
-        if not isinstance(error, ValueError | OSError):
+        if not isinstance(error, ValueError | OSError | ImportError):
             cause = f"{type(error).__name__}: {cause}{_suspects(error, settings)}"
         raise ValueError(f"cannot load the {part} of {name}: {cause}") from error
 
@@ -51,7 +51,7 @@ def _suspects(error: Exception, settings: Mapping[str, Any]) -> str:
         used = set(re.findall(r"(?:self|config)\.(\w+)", frame.line or ""))
         used |= {"torch_dtype"} if "dtype" in used else set()
         if found := {key: part[key] for part in parts for key in part if key in used}:
-            return f"; check {json.dumps(found)[1:-1]}"
+            return f"; check {json.dumps(found, ensure_ascii=False)[1:-1]}"
     return ""
 
 
@@ -143,11 +143,12 @@ def plain_targets(model: PreTrainedModel, weights: Weights) -> dict[str, Target]
 def matrix_aliases(model: PreTrainedModel, stored: Mapping[str, Any]) -> list[tuple[str, str]]:
     """For each weight matrix among these tensors or headers, its module's name in the files and
     in the model."""
-    found = targets(model, stored)
+    keys = [key for key, x in stored.items() if key.endswith(".weight") and len(x.shape) == 2]
+    keys += [key.replace(HEADER, "weight") for key in stored if key.endswith(f".{HEADER}")]
+    found = targets(model, {*stored, *keys})
     return [
         (key.rpartition(".")[0], (found[key].key if key in found else key).rpartition(".")[0])
-        for key, tensor in stored.items()
-        if key.endswith(".weight") and len(tensor.shape) == 2
+        for key in keys
     ]
 
 

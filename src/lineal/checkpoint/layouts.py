@@ -34,8 +34,9 @@ def read_layout(settings: Any, file: Path) -> Layout:
             "and write a frozen one with lineal.save"
         )
     try:
-        require_choice("quant_method", settings.get("quant_method"), tuple(_READERS))
-        return _READERS[settings["quant_method"]](settings)
+        method = settings.get("quant_method", "modelopt" if "quant_algo" in settings else None)
+        require_choice("quant_method", method, tuple(_READERS))
+        return _READERS[method](settings)
     except (ValueError, TypeError, AttributeError, KeyError) as error:
         cause = error if isinstance(error, ValueError) else f"it is malformed ({error!r})"
         raise CheckpointError(f"cannot use the quantization_config of {file}: {cause}") from error

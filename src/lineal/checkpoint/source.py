@@ -124,21 +124,21 @@ class Source:
 
     def _fetch(self, patterns: list[str]) -> Path:
         require_package("huggingface_hub", f"{self.name} is no folder, and fetching it")
-        import huggingface_hub
         from huggingface_hub.errors import HFValidationError
 
         try:
-            return Path(
-                huggingface_hub.snapshot_download(
-                    self.name, revision=self._revision, allow_patterns=patterns
-                )
-            )
+            return self._download(patterns)
         except (OSError, HFValidationError) as error:
             raise OSError(
                 f"{self.name} is no folder, and fetching it from the Hugging Face hub failed "
                 f"({type(error).__name__}); check the name, the connection and, for a gated "
                 "model, `hf auth login`"
             ) from error
+
+    def _download(self, patterns: list[str]) -> Path:
+        from huggingface_hub import snapshot_download
+
+        return Path(snapshot_download(self.name, revision=self._revision, allow_patterns=patterns))
 
     def copy_companions(self, destination: Path) -> None:
         """Copy the tokenizer, the licence and the like, where `destination` has none."""

@@ -67,6 +67,7 @@ class LinealConfig(QuantizationConfigMixin):
 @register_quantizer(_METHOD)
 class LinealQuantizer(SavingQuantizer):
     quantization_config: LinealConfig
+    _unchecked: tuple[PreTrainedModel, dict[str, Tensor]] | None = None
 
     def validate_environment(self, *args: Any, **kwargs: Any) -> None:
         if self.pre_quantized:
@@ -100,12 +101,13 @@ class LinealQuantizer(SavingQuantizer):
         for file in kwargs.get("checkpoint_files") or ():
             with architecture.loading("weights", file):
                 stored |= load_state_dict(file, "meta", self._weights_only)
-        self._unchecked = [(model, stored)]
+        self._unchecked = model, stored
 
     def update_weight_conversions(self, weight_conversions: Any, *args: Any, **kwargs: Any) -> Any:
         """Only here does a quantizer learn where the stored tensors go."""
-        while self._unchecked:
-            _require_plain(*self._unchecked.pop(), weight_conversions)
+        if self._unchecked is not None:
+            _require_plain(*self._unchecked, weight_conversions)
+            self._unchecked = None
         return weight_conversions
 
     def param_element_size(self, model: PreTrainedModel, param_name: str, param: Tensor) -> float:

@@ -2,17 +2,34 @@
 
 import copy
 import sys
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from lineal.checkpoint import architecture
 from lineal.checkpoint.architecture import loading
 from lineal.checkpoint.matching import Match
-from lineal.checkpoint.source import Source
+from lineal.checkpoint.source import CONFIG, INDEX, MODELOPT, Source
+
+
+class ModelFiles(Source):
+    """The settings and weights alone. It asks for them by name: some mirrors list no files."""
+
+    def _download(self, patterns: list[str]) -> Path:
+        fetch = partial(hf_hub_download, self.name, revision=self._revision)
+        folder = Path(fetch(CONFIG)).parent
+        for name in patterns:
+            if name in (INDEX, MODELOPT) or name.endswith(".safetensors"):
+                with suppress(EntryNotFoundError):
+                    fetch(name)
+        return folder
 
 
 def quieten_transformers() -> None:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from lineal.checkpoint.source import Source
 from lineal.tools.evaluation import loading
 from lineal.tools.evaluation.text import DEFAULT_TEXT, FEWEST_TOKENS, read_text, token_windows
 from lineal.tools.evaluation.trial import Trial, try_recipe, weight_bytes
@@ -52,7 +51,7 @@ def evaluate(
     if speed_tokens < 2:
         raise ValueError(f"--speed-tokens is {speed_tokens}; pass 2 or more")
     text = read_text(text_file)
-    source = Source(name)
+    source = loading.ModelFiles(name)
     config = loading.load_config(source)
     length = _window_length(config, sequence_length)
     windows = token_windows(text, loading.load_tokenizer(name, config), tokens, length)
