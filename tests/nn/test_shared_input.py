@@ -102,6 +102,19 @@ def test_a_raw_write_in_the_parent_s_forward_divides_the_group(device):
     assert (notes(fused)["q"], notes(fused)["k"]) == (None, "input quantized once for k, v")
 
 
+def test_a_raw_write_in_a_branch_that_the_trace_missed_is_seen(device):
+    class Sometimes(Attention):
+        def forward(self, x, negate=False):
+            q = self.q(x)
+            if negate:
+                x.data.neg_()
+            return q + self.k(x) + self.v(x)
+
+    model = nn.Sequential(Sometimes(), nn.RMSNorm(WIDTH))
+    (fused, plain), x = twins(model, device), inputs(device)
+    assert_same_bits(fused[0](x.clone(), True), plain[0](x.clone(), True))
+
+
 @pytest.mark.parametrize("name", ["norm1", "attention", "attention.k"])
 def test_a_hook_s_raw_write_is_seen(name, device):
     def negate(module, arguments, output=None):

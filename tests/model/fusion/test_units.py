@@ -1,6 +1,7 @@
 """Only a module that computes the very function is fused, whatever its name and spelling."""
 
 import enum
+import os
 import random
 import types
 
@@ -94,6 +95,86 @@ def test_an_extra_argument_or_a_changed_configuration_takes_effect(device):
     assert_same_bits(fused(x), plain(x))
 
 
+NEGATE = False
+SETTINGS = types.SimpleNamespace(negate=False)
+
+
+def is_negated():
+    return NEGATE
+
+
+class ByGlobal(Mlp):
+    negate = False
+
+    def forward(self, x):
+        return negated_if(NEGATE, self, x)
+
+
+class ByParent(ByGlobal):
+    def forward(self, x):
+        return super().forward(x)
+
+
+def changeable(way, patch):
+    """An MLP, and a call that makes its forward negate."""
+    flag, options, name = False, {}, "LINEAL_TEST_NEGATE"
+
+    def set_flag():
+        nonlocal flag
+        flag = True
+
+    def asking(condition):
+        return with_forward(Mlp, lambda m, x: negated_if(condition(m), m, x))
+
+    def setting(target, key, value=True):
+        setter = patch.setitem if isinstance(target, dict) else patch.setattr
+        return lambda: setter(target, key, value)
+
+    set_global, held = setting(globals(), "NEGATE"), Mlp()
+    del held.act
+    held.act = lambda x: -F.silu(x) if NEGATE else F.silu(x)
+    return {
+        "global": lambda: (ByGlobal(), set_global),
+        "parent's global": lambda: (ByParent(), set_global),
+        "helper's global": lambda: (asking(lambda _: is_negated()), set_global),
+        "activation's global": lambda: (held, set_global),
+        "helper": lambda: (
+            asking(lambda _: is_negated()),
+            setting(globals(), "is_negated", lambda: 1),
+        ),
+        "closure": lambda: (asking(lambda _: flag), set_flag),
+        "object": lambda: (asking(lambda _: SETTINGS.negate), setting(SETTINGS, "negate")),
+        "class": lambda: (asking(lambda _: ByGlobal.negate), setting(ByGlobal, "negate")),
+        "dict": lambda: (asking(lambda _: options.get("on")), setting(options, "on")),
+        "default": lambda: (asking(lambda _, o=options: bool(o)), setting(options, "on")),
+        "environment": lambda: (asking(lambda _: os.getenv(name)), lambda: patch.setenv(name, "1")),
+    }[way]()
+
+
+WATCHED = ["global", "parent's global", "helper's global", "activation's global", "helper"]
+WATCHED += ["closure", "object", "class"]
+
+
+@pytest.mark.parametrize("way", [*WATCHED, "dict", "default", "environment"])
+def test_state_outside_the_module_is_followed_or_else_it_is_not_fused(way, monkeypatch, device):
+    module, change = changeable(way, monkeypatch)
+    (fused, plain), x = fused_beside_a_norm(module, device), inputs(device)
+    before = plain[0](x)
+    assert ("down of a fused" if way in WATCHED else "cannot be watched") in notes(fused)["0.down"]
+    change()
+    assert not torch.equal(plain[0](x), before)
+    assert_same_bits(fused[0](x), plain[0](x))
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_compiled_mlp_follows_a_global(monkeypatch, device):
+    (fused, plain), x = twins(ByGlobal(), device, frozen=True), inputs(device)
+    compiled = torch.compile(fused, backend="eager", fullgraph=True)
+    for value in (False, True):
+        monkeypatch.setitem(globals(), "NEGATE", value)
+        assert_alike(compiled(x), plain(x))
+
+
 def detached_gate(m, x):
     with torch.no_grad():
         gate = m.gate(x)
@@ -149,6 +230,8 @@ OTHER_MLPS = {
     "by grad mode": lambda m, x: negated_if(torch.is_grad_enabled() != m.training, m, x),
     "by torch's chance": lambda m, x: negated_if(m.training and torch.rand(()) < 1e-6, m, x),
     "by Python's chance": lambda m, x: negated_if(m.training and random.random() < 1e-6, m, x),
+    "by torch's state": lambda m, x: negated_if(torch.get_num_threads() < 0, m, x),
+    "by two modes": lambda m, x: negated_if(m.training != m.act.training, m, x),
     "a child with its own call": lambda m, x: m.negating(Mlp.forward(m, x)),
 }
 

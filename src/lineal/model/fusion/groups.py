@@ -132,6 +132,8 @@ def find_groups(module: nn.Module) -> tuple[Group, ...]:
     if sum(map(holds_linear, children)) < 2 and not (has_norm and any(map(holds_linear, near))):
         return ()
     trace = Trace(module, lambda each: holds_linear(each) or looks_like_norm(each))
+    if trace.raw_accesses > sum(name == "data" for _, name in trace.arguments_of("attribute")):
+        return ()
     return tuple(
         _group(group.readers, group.norm)
         for group in _runs(module, trace)

@@ -4,11 +4,8 @@ The forward gets a stand-in for `self`, so the module is never changed and no ho
 on a value or a shape ends the trace, since one run could not speak for the other branch.
 """
 
-import dis
 import enum
-import functools
 import inspect
-import random
 import types
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -17,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lineal.model.fusion.outside import Read, Unwatchable, is_constant, note_reads, raw_accesses
 from lineal.model.fusion.spelling import canonical
 
 Path = tuple[str, ...]
@@ -25,8 +23,6 @@ Path = tuple[str, ...]
 PLAIN_FORWARD = "_lineal_plain_forward"
 """The attribute in which a fused class keeps the forward that it replaced."""
 
-_CONSTANTS = (type(None), bool, int, float, str, torch.dtype)
-_MODE_QUERIES = ("is_grad_enabled", "is_autocast_enabled", "is_inference_mode_enabled")
 _PASS_ON = {("transformers", "forward_with_checkpointing"), ("kernels", "new_forward")}
 """Wrappers, by package and name, that only hand a call on but cannot take a stand-in."""
 
@@ -66,6 +62,10 @@ class Trace:
         self.steps: list[Step] = []
         self.facts: dict[Path, object] = {}
         """The trace holds only while the attribute at each path has this value."""
+        self.reads: dict[Any, Read] = {}
+        """The same for globals and closures."""
+        self.asked_mode: set[Path] = set()
+        self.raw_accesses = 0
         self.entered: set[Path] = set()
         self.failure: str | None = None
         self.result: object = None
@@ -77,7 +77,7 @@ class Trace:
             self._run(module, dtype)
 
     def _run(self, module: nn.Module, dtype: torch.dtype) -> None:
-        forward, generators = self.entering(plain_forward(module)), _random_state()
+        forward = self.entering(plain_forward(module), module)
         try:
             names = _inputs_of(forward)
             self.inputs = {name: self.record("input", (name,), dtype=dtype) for name in names}
@@ -86,17 +86,22 @@ class Trace:
             self.fail(error)
         if self.unused:
             self.doubt(f"may depend on which object {'.'.join(min(self.unused))} is")
-        if _random_state() != generators:
-            self.doubt("draws random numbers")
+        if len(self.asked_mode) > 1:
+            self.doubt("reads the training flags of several objects, which may differ")
 
-    def entering(self, function: Any) -> Any:
-        """Return `function`, having noted any question in it that a trace would answer wrongly."""
+    def entering(self, function: Any, target: object) -> Any:
+        """Return this method of `target`, having noted what it reads from outside."""
         while _origin(function) in _PASS_ON and hasattr(function, "__wrapped__"):
             function = function.__wrapped__
-        question = _question_in(getattr(inspect.unwrap(function), "__code__", None))
-        if question is not None:
-            self.doubt(f"depends on {question}()")
+        self.using(function, "its own code", target)
+        self.raw_accesses += raw_accesses(function)
         return function
+
+    def using(self, function: object, name: str, target: object) -> None:
+        try:
+            note_reads(function, name, type(target), self.reads)
+        except Unwatchable as error:
+            self.doubt(f"depends on {error}, which cannot be watched")
 
     def doubt(self, reason: str) -> None:
         """Note that a real call may take other steps than this run."""
@@ -172,12 +177,6 @@ def _inputs_of(forward: Callable[..., Any]) -> list[str]:
     return [p.name for p in named if p is named[0] or p.default is p.empty]
 
 
-def is_constant(value: object) -> bool:
-    if isinstance(value, tuple):
-        return all(is_constant(item) for item in value)
-    return type(value) in _CONSTANTS
-
-
 def _origin(function: object) -> tuple[str, str] | None:
     """Where a function was written, which `functools.wraps` does not disguise."""
     if not isinstance(function, types.FunctionType):
@@ -191,19 +190,6 @@ def _mode() -> tuple[bool, int]:
     return torch.is_grad_enabled(), depth
 
 
-def _random_state() -> tuple[object, bytes]:
-    return random.getstate(), bytes(torch.get_rng_state().tolist())
-
-
-@functools.cache
-def _question_in(code: types.CodeType | None) -> str | None:
-    """`type` sees the stand-ins, and the modes of a trace are not those of a later call."""
-    for step in dis.get_instructions(code) if code is not None else ():
-        if (step.opname, step.argval) == ("LOAD_GLOBAL", "type") or step.argval in _MODE_QUERIES:
-            return str(step.argval)
-    return None
-
-
 def _frozen(value: Any) -> Any:
     """`value` in a form that can be hashed and compared."""
     if type(value) is Symbol:
@@ -212,7 +198,7 @@ def _frozen(value: Any) -> Any:
         return _frozen(list(value.items()))
     if isinstance(value, tuple | list):
         return tuple(_frozen(item) for item in value)
-    return value if type(value) in _CONSTANTS else object()
+    return value if is_constant(value) else object()
 
 
 class Symbol(Tensor):
@@ -276,13 +262,16 @@ class _StandIn:
         trace, target, path = _state(self)
         trace.unused.discard(path)
         if name == "__class__":
+            trace.facts |= {(*path, name): type(target)} if path else {}
             return type(target)  # For `super()` and `isinstance`.
         if name == "training":
+            if type(target) is not nn.Dropout:  # It is fused only if it drops nothing.
+                trace.asked_mode.add(path)
             return trace.training
         path = (*path, name)
         declared = inspect.getattr_static(type(target), name, None)
         if isinstance(declared, property):
-            return trace.entering(declared.fget)(self)
+            return trace.entering(declared.fget, target)(self)
         if not hasattr(target, name):
             trace.facts[path] = None
         value = getattr(target, name)
@@ -292,10 +281,11 @@ class _StandIn:
             if value.__self__ is not target:
                 return trace.record("unknown", (path,))
             trace.facts[path] = value.__func__
-            return types.MethodType(trace.entering(value.__func__), self)
+            return types.MethodType(trace.entering(value.__func__, target), self)
         is_function = callable(value) and not isinstance(value, nn.Module)
         if is_constant(value) or is_function or isinstance(value, enum.Enum):
             trace.facts[path] = value
+            trace.using(value, ".".join(path), target)
             return value
         if hasattr(value, "__dict__") and not hasattr(value, "__len__"):
             trace.unused.add(path)
@@ -325,7 +315,7 @@ class _StandIn:
         trace.entered.add(path)
         trace.facts[(*path, "forward")] = type(module).forward
         try:
-            return trace.entering(plain_forward(module))(self, *args, **kwargs)
+            return trace.entering(plain_forward(module), module)(self, *args, **kwargs)
         except Exception as error:
             return trace.fail(error)
 

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from lineal import ops
 from lineal.core import reference
 from lineal.core.formats import FLOAT_DTYPES
-from lineal.model.fusion.tracing import Path, Trace, is_constant
+from lineal.model.fusion.outside import Read, follow, is_constant
+from lineal.model.fusion.tracing import Path, Trace
 from lineal.nn.hooks import is_hooked
 from lineal.nn.linear import conv1d_base
 from lineal.nn.mlp import GatedMlp
@@ -31,6 +32,7 @@ class Verified(NamedTuple):
     facts: tuple[tuple[Path, object], ...]
     entered: tuple[Path, ...]
     """The children, such as the activation, that the unit computes without calling them."""
+    outside: tuple[Read, ...]
 
     def change(self, module: nn.Module) -> str | None:
         """What has happened to the module since the proof, if anything."""
@@ -38,17 +40,16 @@ class Verified(NamedTuple):
             found = follow(module, path)
             if found is not value and not _is_same(found, value):
                 return f"{'.'.join(path)} has changed; call lineal.fuse again"
+        if self.outside and torch.compiler.is_compiling():
+            return "the compiler watches the globals of its own forward"
+        for name, root, path, value in self.outside:
+            found = follow(root(), path)
+            if found is not value and not _is_same(found, value):
+                return f"{name} has changed; call lineal.fuse again"
         for path in self.entered:
             if is_hooked(follow(module, path)):
                 return f"{'.'.join(path)} has a hook"
         return None
-
-
-def follow(module: nn.Module, path: Path) -> Any:
-    found: Any = module
-    for name in path:
-        found = getattr(found, name, None)
-    return found
 
 
 def _is_same(found: Any, value: object) -> bool:
@@ -76,6 +77,7 @@ def verify(module: nn.Module) -> Verified | str | None:
     # The forward may ask for the dtype and the mode, so each is traced, and all must agree.
     unit: Any = None
     facts: dict[Path, object] = {}
+    reads: dict[Any, Read] = {}
     entered: set[Path] = set()
     for dtype, training in itertools.product(FLOAT_DTYPES, (True, False)):
         trace = Trace(module, _has_state, dtype, training)
@@ -92,9 +94,12 @@ def verify(module: nn.Module) -> Verified | str | None:
         if unit is None:
             return f"its forward is not exactly that of a known {kind}"
         facts |= trace.facts
+        reads |= trace.reads
         entered |= trace.entered
     (argument,) = trace.inputs
-    return Verified(unit, argument, tuple(facts.items()), tuple(sorted(entered)))
+    return Verified(
+        unit, argument, tuple(facts.items()), tuple(sorted(entered)), (*reads.values(),)
+    )
 
 
 def _has_state(module: nn.Module) -> bool:

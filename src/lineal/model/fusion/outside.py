@@ -1,0 +1,127 @@
+"""What a function reads besides its arguments: globals, closures, and the functions that they name.
+
+A trace cannot see these reads, so they are found in the bytecode, in every branch.
+"""
+
+import builtins
+import dis
+import enum
+import functools
+import inspect
+import itertools
+import types
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+_CONSTANTS = (type(None), bool, int, float, str, torch.dtype)
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
+_PURE = (isinstance, getattr, hasattr, len, min, max, abs, all, any, sum, callable)
+"""Not `id` or the class `type`, which would see a trace's stand-ins."""
+
+
+class Unwatchable(Exception):
+    """Its message names what may change without a sign."""
+
+
+class Read(NamedTuple):
+    """A trace holds only while `root()`, followed along `attributes`, gives `value`."""
+
+    name: str
+    root: Callable[[], object]
+    attributes: tuple[str, ...]
+    value: object
+
+
+def is_constant(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(is_constant(item) for item in value)
+    return type(value) in _CONSTANTS
+
+
+def follow(found: Any, attributes: tuple[str, ...]) -> Any:
+    for name in attributes:
+        found = getattr(found, name, None)
+    return found
+
+
+def note_reads(value: Any, name: str, owner: type, reads: dict[Any, Read]) -> None:
+    """Add to `reads` all that the use of `value` rests on, in a method of the class `owner`."""
+    if is_constant(value) or isinstance(value, enum.Enum) or _is_pure(value):
+        return
+    if isinstance(value, partial):
+        parts = value.func, *value.args, *value.keywords.values()
+    elif isinstance(value, types.FunctionType):
+        parts = *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
+        for read in _reads_in(value, owner):
+            if (key := (value, read.name)) not in reads:
+                reads[key] = read
+                note_reads(read.value, read.name, owner, reads)
+    else:
+        raise Unwatchable(name)
+    for part in parts:
+        note_reads(part, f"an argument of {name}", owner, reads)
+
+
+def _reads_in(function: types.FunctionType, owner: type) -> Iterator[Read]:
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    steps = _instructions(function.__code__)
+    for at, (operation, name) in enumerate(steps):
+        is_outer = "GLOBAL" in operation or ("DEREF" in operation and name in cells)
+        if operation == "IMPORT_NAME" or (is_outer and not operation.startswith("LOAD")):
+            raise Unwatchable(name)
+        if operation in _ATTRIBUTES and name == "__class__":
+            raise Unwatchable(name)
+        if not is_outer or name == "__class__":
+            continue
+        root: Callable[[], Any]
+        rest = steps[at + 1 :]
+        if name == "super" and "__class__" in cells:
+            root = partial(super, cells["__class__"].cell_contents, owner)
+            rest = tuple(step for step in rest if step[0] in _ATTRIBUTES)[:1]
+        elif "DEREF" in operation:
+            root = partial(getattr, cells[name], "cell_contents")
+        else:
+            root = partial(function.__globals__.get, name, getattr(builtins, name, None))
+        path = tuple(key for _, key in itertools.takewhile(lambda s: s[0] in _ATTRIBUTES, rest))
+        value = follow(root(), path)
+        is_compared = isinstance(value, type) and {"isinstance", "super"} & {s[1] for s in steps}
+        # Nobody rebinds `torch` or `len`, so most modules have nothing to check on a call.
+        is_library = root() is getattr(builtins, name, 0) or isinstance(root(), types.ModuleType)
+        if value is type or not (is_compared or (is_library and _is_pure(value))):
+            yield Read(".".join((name, *path)), root, path, value)
+
+
+def raw_accesses(function: object) -> int:
+    """How often its code reads `.data`, through which a write leaves no mark."""
+    code = getattr(inspect.unwrap(function), "__code__", None)  # type: ignore[arg-type]
+    return sum(step == ("LOAD_ATTR", "data") for step in _instructions(code)) if code else 0
+
+
+@functools.cache
+def _instructions(code: types.CodeType) -> tuple[tuple[str, Any], ...]:
+    """Those of nested functions follow. Each has the name that it uses, if any."""
+    own = [
+        (step.opname, step.argval if isinstance(step.argval, str) else None)
+        for step in dis.get_instructions(code)
+        if step.opname != "EXTENDED_ARG"
+    ]
+    nested = (_instructions(x) for x in code.co_consts if isinstance(x, types.CodeType))
+    return (*own, *itertools.chain.from_iterable(nested))
+
+
+def _is_pure(value: object) -> bool:
+    """Whether it holds no state, or else is an operator, which a trace notes when it is called."""
+    package = str(getattr(value, "__module__", "")).partition(".")[0]
+    if isinstance(value, type):
+        return package in ("builtins", "torch") and value is not type
+    return isinstance(value, torch.dtype) or package == "math" or id(value) in _pure_functions()
+
+
+@functools.cache
+def _pure_functions() -> dict[int, object]:
+    return {
+        id(function): function for function in (*_PURE, *torch.overrides.get_testing_overrides())
+    }
