@@ -89,7 +89,7 @@ def test_from_pretrained_makes_a_new_head_only_if_asked_and_leaves_it_trainable(
     load = transformers.LlamaForSequenceClassification.from_pretrained
     with pytest.raises(ValueError, match=r"lacks score\.weight.*initialize="):
         load(tmp_path, quantization_config=LinealConfig())
-    model = load(tmp_path, quantization_config=LinealConfig(initialize="score"))
+    model = load(tmp_path, quantization_config=LinealConfig(include="score", initialize="score"))
     assert len(frozen_names(model)) == 7 and model.score.weight.requires_grad
     assert lineal.explain(model)[-1].note == "not frozen: the checkpoint has no weight for it"
 

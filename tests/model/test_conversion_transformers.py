@@ -18,6 +18,7 @@ from support import (
 
 import lineal
 from lineal import Recipe
+from lineal.sparse import Pruner
 
 SIZES = {
     "vocab_size": 64,
@@ -133,6 +134,39 @@ def test_routers_and_fused_experts_are_left_alone_and_explain_says_so(kind, tiny
     assert routers and all("router" in left[name] for name in routers)
     others = set(left) - {*routers, "lm_head"}
     assert others and all("fused experts" in left[name] for name in others)
+
+
+def test_skip_takes_every_name_that_explain_lists(tiny):
+    model = tiny("mixtral")
+    names = [row.name for row in lineal.explain(model) if "q_proj" not in row.name]
+    names += ["*.mlp.gate", "*.experts"]
+    Pruner(model, torch.optim.SGD(model.parameters()), 0.5, end=1, skip=names)
+    lineal.convert(lineal.sparse.sparsify(model, skip=names), skip=names)
+    assert sum(row.recipe is not None for row in lineal.explain(model)) == 1
+    with pytest.raises(ValueError, match="matches no linear layer"):
+        lineal.convert(model, skip="*.mlp.gates")
+
+
+@pytest.mark.parametrize(
+    ("name", "left"),
+    [
+        ("BertForPreTraining", {"dense", "decoder", "seq_relationship"}),
+        ("DistilBertForSequenceClassification", {"pre_classifier", "classifier"}),
+        ("T5ForQuestionAnswering", {"wo", "qa_outputs"}),
+        ("T5ForSequenceClassification", {"wo", "dense", "out_proj"}),
+        ("BertModel", set()),
+    ],
+)
+def test_heads_and_what_a_model_keeps_in_fp32_are_left_alone(name, left, transformers):
+    kind = getattr(transformers, name)
+    model = kind(kind.config_class(**SIZES, d_ff=64, hidden_dim=64, num_decoder_layers=1))
+    pruner = Pruner(model, torch.optim.SGD(model.parameters()), 0.5, end=1)
+    pruned = pruner.state_dict()["masks"].keys()
+    for weight in model.parameters():
+        weight.data[:64] = 0
+    rows = lineal.explain(lineal.freeze(lineal.convert(lineal.sparse.sparsify(model))))
+    assert {row.name.rpartition(".")[2] for row in rows if row.recipe is None} == left
+    assert {row.name for row in rows if row.frozen and row.blocks} == pruned
 
 
 def test_a_converted_model_saves_a_checkpoint_that_plain_transformers_loads(tiny, tmp_path):

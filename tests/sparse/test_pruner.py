@@ -1,5 +1,6 @@
 import copy
 import io
+from unittest import mock
 
 import pytest
 import ranks
@@ -24,13 +25,15 @@ def build(device, kind=torch.optim.AdamW, recipe=None, **options):
     return model, optimizer, Pruner(model, optimizer, 0.75, BLOCK, **settings)
 
 
-def train(model, optimizer, pruner, steps):
+def train(model, optimizer, pruner, steps, clip=None):
     """Each step's batch depends on its number alone."""
     device = next(model.parameters()).device
     for step in steps:
         x = torch.randn(96, 128, generator=torch.Generator().manual_seed(step)).to(device)
         optimizer.zero_grad()
         (model(x) - x[:, :120]).square().mean().backward()
+        if clip:
+            nn.utils.clip_grad_norm_(model.parameters(), clip)
         optimizer.step()
         pruner.step()
 
@@ -81,6 +84,40 @@ def test_packed_layers_go_on_training_as_the_masked_ones_would(device):
         assert blocks.shape == optimizer.state[blocks]["exp_avg"].shape == (8, BLOCK, BLOCK)
         weight = model[index].weight.to_dense()
         torch.testing.assert_close(weight, masked[0][index].weight, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("regrow", [0.0, 0.5])
+def test_a_clipped_step_is_the_same_before_and_after_finish(regrow, device):
+    runs, steps = [build(device, torch.optim.SGD, regrow=regrow) for _ in range(2)], []
+    for run in runs:
+        train(*run, range(END), clip=0.01)
+    runs[1][2].finish()
+    for run in runs:
+        train(*run, [END], clip=0.01)
+        steps.append(run[0][2].bias.grad)
+    torch.testing.assert_close(*steps, atol=0, rtol=1e-3)
+
+
+def test_regrowth_reads_the_sum_of_the_microbatches_that_clipping_does_not_see(device):
+    layer = nn.Linear(64, 16, bias=False, device=device)
+    layer.weight.data = spread(torch.arange(1.0, 5, device=device)[None], (16, 16), (16, 64))
+    optimizer = torch.optim.SGD(layer.parameters(), 0.0)
+    pruner = Pruner(layer, optimizer, 0.5, 16, end=100, every=1, regrow=0.9)
+    for _ in range(40):
+        pruner.step()
+    for sizes in ([9.0, 2, 0, 0], [-9.0, 2, 0, 0]):
+        layer(torch.tensor(sizes, device=device).repeat_interleave(16)).sum().backward()
+    assert not layer.weight.grad.any()
+    optimizer.step()
+    pruner.step()
+    assert masks(pruner)[""].tolist() == [[0, 1, 0, 1]]
+
+
+def test_an_unfinished_pruner_lets_another_optimizer_train_every_block(device):
+    run = model, _, _ = build(device)
+    train(*run, range(END))
+    train(model, torch.optim.SGD(model.parameters(), 0.1), mock.Mock(), range(2))
+    assert model[2].weight.all()
 
 
 def test_a_converted_model_is_pruned_and_frozen(device):
@@ -191,13 +228,28 @@ def test_an_optimizer_that_shards_its_state_is_refused(size):
     )
 
 
-def test_state_that_is_not_elementwise_starts_anew_with_a_warning(device):
-    run = model, _, pruner = build(device, torch.optim.Adafactor)
+def test_adafactors_state_is_packed_and_steps_much_as_before(device):
+    steps = []
+    for packs in (False, True):
+        run = model, _, pruner = build(device, torch.optim.Adafactor)
+        train(*run, range(END))
+        before = model[0].weight.detach().clone()
+        if packs:
+            pruner.finish()
+        train(*run, [END])
+        steps.append((model[0].weight.detach().to_dense() - before).flatten())
+    assert torch.cosine_similarity(*steps, dim=0) > 0.95
+
+
+def test_state_that_cannot_be_packed_stops_the_next_step_but_not_finish(device):
+    run = _, optimizer, pruner = build(device)
     train(*run, range(END))
-    with pytest.warns(UserWarning, match="starts anew"):
-        pruner.finish()
+    next(iter(optimizer.state.values()))["absmax"] = torch.ones(7)
+    pruner.finish()
+    with pytest.raises(RuntimeError, match=r"state\.clear"):
+        train(*run, [END])
+    optimizer.state.clear()
     train(*run, [END])
-    assert model[0].weight_blocks.isfinite().all()
 
 
 @pytest.mark.parametrize(

@@ -26,8 +26,8 @@ def convert(
 ) -> Model:
     """Make the linear layers of `model` compute by `recipe`, in place, and return it.
 
-    Parameters, hooks and the `state_dict` stay as they are. The output head, LoRA adapters and
-    mixture-of-experts routers are left alone; `lineal.explain` lists every layer.
+    Parameters, hooks and the `state_dict` stay as they are. Heads, adapters, mixture-of-experts
+    routers and what the model keeps in fp32 are left alone; `lineal.explain` lists every layer.
     A layer with a weight in torch's BSR layout becomes a sparse layer, as by `sparsify`.
 
     Args:
@@ -39,7 +39,7 @@ def convert(
     require_module(model)
     recipe = as_recipe(recipe)
     layers = selection.linears(model)
-    skipped = selection.matching(layers, skip, "skip")
+    skipped = selection.skipped(model, skip)
     included = selection.matching(layers, include, "include")
     only = selection.as_list(only)
     if only:

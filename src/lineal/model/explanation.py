@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import nn
 
 from lineal.core.blocks import describe
@@ -83,7 +82,8 @@ def explain(model: nn.Module, *, tokens: int = 4096) -> Explanation:
             reason = obstacles.get(module) or _notes(module) or "convert has not seen it"
             rows.append(Row(name, _shape(module), None, False, None, reason))
         else:
-            rows += _bare_weights(name, module)
+            for key, (weight, reason) in selection.bare_weights(name, module).items():
+                rows.append(Row(key, tuple(weight.shape), None, False, None, reason))
     fusions = describe_layers(model)
     notes = {name: fusions.get(module) for name, module in model.named_modules()}
     explanation = Explanation(replace(row, fusion=notes.get(row.name)) for row in rows)
@@ -128,21 +128,3 @@ def _converted(name: str, layer: Any, tokens: int) -> Row:
     frozen = is_frozen(layer)
     blocks = None if pattern is None else describe(pattern)
     return Row(name, whole, recipe, frozen, kernel, _notes(layer), blocks, exchange)
-
-
-def _bare_weights(name: str, module: nn.Module) -> list[Row]:
-    """Matmul weights that no linear layer holds, which a user might take for converted."""
-    kind = type(module).__name__
-    if isinstance(module, torch.nn.MultiheadAttention):
-        reason = "nn.MultiheadAttention multiplies by it directly"
-    elif "expert" in kind.lower() or "expert" in name.rpartition(".")[2]:
-        reason = "fused experts are not linear layers"
-    elif "router" in kind.lower():
-        reason = "a mixture-of-experts router"
-    else:
-        return []
-    return [
-        Row(f"{name}.{key}".lstrip("."), tuple(weight.shape), None, False, None, reason)
-        for key, weight in module.named_parameters(recurse=False)
-        if weight.dim() >= 2 and "bias" not in key
-    ]

@@ -16,11 +16,15 @@ def freeze(model: Model) -> Model:
 
     The outputs keep their bits. Gradients still reach inputs and biases, but not the weights.
     A weight that is tied to a module that stays unfrozen, such as an embedding, stays tied.
+    What peft trains stays trainable.
     """
+    converted, adapters = quantized_layers(model, "freeze"), selection.adapters(model)
+    for layer in adapters.keys() & converted.values():
+        layer.__dict__[NOTE] = f"not frozen: {adapters[layer]}"
     layers = {
         name: layer
-        for name, layer in quantized_layers(model, "freeze").items()
-        if not is_frozen(layer) and layer.recipe.format != "none"
+        for name, layer in converted.items()
+        if not is_frozen(layer) and layer.recipe.format != "none" and layer not in adapters
     }
     for name, layer in layers.items():
         freezing.require_changeable(name or "the layer", layer, "freeze")

@@ -1,11 +1,12 @@
 """Which modules of a model are linear layers, and which of them are left alone."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from fnmatch import fnmatchcase
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from lineal.nn.linear import QuantizedLayer, conv1d_base, held_by
@@ -19,7 +20,9 @@ SPARSE_NOTE = "_lineal_sparse_note"
 """The same for why `sparsify` left it dense."""
 
 _ROUTER_NAMES = ("gate", "router", "gating", "shared_expert_gate")
-_ADAPTER_NAMES = ("lora_A", "lora_B")
+_ADAPTER_NAMES = ("lora_A", "lora_B", "prompt_encoder")
+_HEAD_ENDINGS = ("head", "classifier", "predictor", "score", "qa_outputs", "fc")
+"""For a transformers model that names no child as its backbone."""
 
 
 def linears(model: nn.Module) -> dict[nn.Module, list[str]]:
@@ -43,13 +46,22 @@ def matching(layers: dict[nn.Module, list[str]], globs: Globs, argument: str) ->
             raise TypeError(f"{argument} holds a {type(pattern).__name__}; pass globs of names")
         hits = {layer for layer in layers if any(fnmatchcase(p, pattern) for p in paths[layer])}
         if not hits:
-            examples = ", ".join(repr(names[0]) for names in list(layers.values())[:3])
+            examples = ", ".join([repr(names[0]) for names in layers.values() if names][:3])
             raise ValueError(
                 f"{argument} pattern {pattern!r} matches no linear layer; patterns match whole "
                 f"names, such as {examples or 'none in this model'}, so try a leading '*'"
             )
         matched |= hits
     return matched
+
+
+def skipped(model: nn.Module, globs: Globs) -> set[nn.Module]:
+    """The layers that `skip` matches. It may also name the bare weights that `explain` lists."""
+    layers = linears(model)
+    bare = {m: list(bare_weights(name, m)) for name, m in model.named_modules()}
+    return matching(layers | {m: bare[m] for m in bare if m not in layers}, globs, "skip") & {
+        *layers
+    }
 
 
 def named(layers: dict[nn.Module, list[str]], globs: list[str]) -> set[nn.Module]:
@@ -84,12 +96,40 @@ def sensitive(model: nn.Module) -> dict[nn.Module, str]:
         for name, child in children.items():
             if name == "router" or (has_experts and name in _ROUTER_NAMES):
                 found |= dict.fromkeys(child.modules(), "a mixture-of-experts router")
-            if name in _ADAPTER_NAMES:
-                found |= dict.fromkeys(child.modules(), "a LoRA adapter")
-        head = _output_head(module)
-        if head is not None:
+        for part in _kept_in_fp32(module):
+            found |= dict.fromkeys(part.modules(), "the model asks to keep it in fp32")
+        for head in _heads(module):
             found |= dict.fromkeys(head.modules(), "the output head")
-    return found
+    return found | adapters(model)
+
+
+def adapters(model: nn.Module) -> dict[nn.Module, str]:
+    """The modules that peft adds in order to train them, its copies of `modules_to_save` too."""
+    return {
+        part: "a part of an adapter"
+        for module in model.modules()
+        for name, child in module.named_children()
+        if name in (*_ADAPTER_NAMES, *getattr(type(module), "adapter_layer_names", ()))
+        for part in child.modules()
+    }
+
+
+def bare_weights(name: str, module: nn.Module) -> dict[str, tuple[Tensor, str]]:
+    """This module's matmul weights that a user might take for linear layers, with what they are."""
+    kind = type(module).__name__.lower()
+    if isinstance(module, nn.MultiheadAttention):
+        reason = "nn.MultiheadAttention multiplies by it directly"
+    elif "expert" in kind or "expert" in name.rpartition(".")[2]:
+        reason = "fused experts are not linear layers"
+    elif "router" in kind:
+        reason = "a mixture-of-experts router"
+    else:
+        return {}
+    return {
+        f"{name}.{key}".lstrip("."): (weight, reason)
+        for key, weight in module.named_parameters(recurse=False)
+        if weight.dim() >= 2 and "bias" not in key
+    }
 
 
 def holders(model: nn.Module) -> dict[int, dict[str, nn.Module]]:
@@ -112,12 +152,29 @@ def tied_elsewhere(model: nn.Module, layers: Collection[nn.Module]) -> dict[nn.M
     }
 
 
-def _output_head(module: nn.Module) -> nn.Module | None:
-    try:
-        head = getattr(module, "get_output_embeddings", lambda: None)()
-    except (NotImplementedError, AttributeError):
-        return None
-    return head if isinstance(head, nn.Module) else None
+def _heads(module: nn.Module) -> Iterator[nn.Module]:
+    """A task's head is what a transformers model holds beside its backbone."""
+    with suppress(NotImplementedError, AttributeError):
+        if isinstance(head := module.get_output_embeddings(), nn.Module):  # type: ignore[operator]
+            yield head
+    if _is_from_transformers(module):
+        has_backbone = _is_from_transformers(module._modules.get(str(module.base_model_prefix)))
+        for name, child in module.named_children():
+            is_added = has_backbone or name.endswith(_HEAD_ENDINGS)
+            if is_added and not any(map(_is_from_transformers, child.modules())):
+                yield child
+
+
+def _kept_in_fp32(module: nn.Module) -> Iterator[nn.Module]:
+    """transformers matches any part of a weight's name, and diffusers whole parts."""
+    form = "*{}*" if _is_from_transformers(module) else "*.{}.*"
+    for attribute in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"):
+        for glob in map(form.format, as_list(getattr(module, attribute, None) or ())):
+            yield from (m for n, m in module.named_modules() if fnmatchcase(f".{n}.weight", glob))
+
+
+def _is_from_transformers(module: nn.Module | None) -> bool:
+    return hasattr(type(module), "base_model_prefix")
 
 
 def _obstacle(layer: nn.Module) -> str | None:

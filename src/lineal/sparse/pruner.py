@@ -1,19 +1,22 @@
 """`Pruner`: gradual block pruning during training."""
 
-import warnings
+import weakref
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from functools import cache, partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from lineal.core.blocks import Block, block_grid, checked_block, pattern_on, to_blocks
 from lineal.core.versions import described
 from lineal.nn import selection
-from lineal.nn.linear import require_module
+from lineal.nn.linear import conv1d_base, require_module
 from lineal.nn.sparsity import pattern_of
 from lineal.sparse.sparsification import matrix_of, pack_layers, require_packable, unpackable
 
@@ -53,13 +56,16 @@ class _Schedule:
 class _Target:
     """One weight that is being pruned. It stays dense, with zeros in its pruned blocks."""
 
+    hook: RemovableHandle
+
     def __init__(self, layers: list[nn.Module], block: tuple[int, int]) -> None:
         self.layers, self.block = layers, block
         self.weight = layers[0].get_parameter("weight")
         self.shape = matrix_of(layers[0]).shape
         self.kept = torch.ones_like(self.scores(self.weight), dtype=torch.bool)
-        self.pruned_elements: Tensor | None = None
-        self.gradient_scores: Tensor | None = None
+        self.pruned_elements = torch.zeros_like(self.weight, dtype=torch.bool)
+        self.hidden: Tensor | None = None
+        """In a step that ends with regrowth, the sum of the gradients before they were zeroed."""
 
     def scores(self, like_weight: Tensor) -> Tensor:
         blocks = block_grid(matrix_of(self.layers[0], like_weight), self.block)
@@ -69,24 +75,46 @@ class _Target:
         """The largest kept blocks, with the weakest traded for pruned ones of large gradient."""
         total = self.kept.numel()
         count, alive = min(max(total - round(sparsity * total), 1), total), int(self.kept.sum())
-        if self.gradient_scores is None:
+        gradients = None if self.hidden is None else self.scores(self.hidden)
+        # A loss scaler's overflow says nothing about any block.
+        if gradients is None or not 0 < gradients.max() < torch.inf:
             return _largest(self.scores(self.weight), self.kept, count)
         traded = min(round(regrow * count), total - alive)
-        regrown = _largest(self.gradient_scores, ~self.kept, traded)
+        regrown = _largest(gradients, ~self.kept, traded)
         return regrown | _largest(self.scores(self.weight), self.kept, count - traded)
 
     def set_mask(self, kept: Tensor) -> None:
         self.kept = kept.to(self.weight.device)
         rows = (~self.kept).repeat_interleave(self.block[0], 0)[: self.shape[0]]
         pruned = rows.repeat_interleave(self.block[1], 1)[:, : self.shape[1]]
-        self.pruned_elements = matrix_of(self.layers[0], pruned).contiguous()
+        # In place, since a CUDA graph of the backward pass may read it.
+        matrix_of(self.layers[0], self.pruned_elements).copy_(pruned)
 
-    def zero_pruned(self, like_weight: Tensor | None) -> None:
-        if self.pruned_elements is not None and like_weight is not None:
-            like_weight.detach().masked_fill_(self.pruned_elements, 0)
+    def zero_pruned(self, like_weight: Tensor) -> None:
+        self.pruned_elements = self.pruned_elements.to(like_weight.device)
+        like_weight.detach().masked_fill_(self.pruned_elements, 0)
+
+    def hide_gradient(self, weight: Tensor) -> None:
+        """As soon as it arrives, so that clipping sees the norm that the packed layer will have."""
+        if weight.grad is not None and weight.shape == self.pruned_elements.shape:
+            if self.hidden is not None:
+                self.hidden += weight.grad.detach()
+            self.zero_pruned(weight.grad)
 
     def is_elementwise(self, state: object) -> bool:
         return isinstance(state, Tensor) and state.shape == self.weight.shape
+
+    def packed(self, state: Tensor) -> Tensor | None:
+        """State for each element, or as Adafactor's for each row or column, in the kept blocks."""
+        sides: dict[Any, tuple[int, int]] = {self.weight.shape: self.block}
+        if not conv1d_base(type(self.layers[0])):
+            rows, columns = self.shape
+            sides = {(rows, 1): (self.block[0], 1), (1, columns): (1, self.block[1])} | sides
+        if state.shape not in sides:
+            return None
+        pattern = pattern_on(state.device, self.kept, self.shape, self.block)
+        blocks = to_blocks(matrix_of(self.layers[0], state.expand_as(self.weight)), pattern)
+        return blocks[:, : sides[state.shape][0], : sides[state.shape][1]].contiguous()
 
 
 class Pruner:
@@ -100,7 +128,7 @@ class Pruner:
         start, end: the steps between which the sparsity rises.
         every: the steps between two prunings. By default there are about 20.
         include: globs of the modules to prune. By default all linear layers that can be packed,
-            but for the output head and mixture-of-experts routers.
+            but for those that `convert` leaves alone, such as heads and routers.
         skip: globs of modules to leave as they are. `skip` wins over `include`.
         regrow: the share of kept blocks that a pruning trades for pruned ones of large
             gradient, which restart from zero. It falls to nothing at `end`.
@@ -138,6 +166,9 @@ class Pruner:
             optimizer.register_step_pre_hook(self._before_optimizer_step),
             optimizer.register_step_post_hook(self._after_optimizer_step),
         ]
+        for target in self._targets.values():
+            target.hook = target.weight.register_post_accumulate_grad_hook(target.hide_gradient)
+        _unfinished().add(self)
 
     @property
     def sparsity(self) -> float:
@@ -148,15 +179,10 @@ class Pruner:
     def step(self) -> None:
         """Count one optimizer step, and prune if it is time. All ranks must call it."""
         self._steps += 1
-        schedule = self._schedule
-        if not schedule.is_due(self._steps):
-            return
-        regrow = schedule.regrow * schedule.remaining(self._steps)
-        for target in self._targets.values():
-            kept = target.chosen(schedule.sparsity_at(self._steps), regrow).to(torch.uint8)
-            if dist.is_available() and dist.is_initialized():
-                dist.broadcast(kept, group=self._group, group_src=0)
-            self._prune(target, kept.bool())
+        if self._schedule.is_due(self._steps):
+            for target in self._targets.values():
+                self._prune(target, self._chosen(target))
+        self._prepare_regrowth()
 
     def finish(self) -> nn.Module:
         """Pack the layers and their optimizer state, and return the model. Training can go on."""
@@ -172,11 +198,13 @@ class Pruner:
                 require_packable(layer, name or "the layer", self._block)
         for name, target in self._targets.items():
             self._pack_optimizer_state(name, target)
-            target.pruned_elements = None
+            target.hook.remove()
+            del target.pruned_elements
         masks = {layer: t.kept for t in self._targets.values() for layer in t.layers}
         pack_layers(self._model, masks, self._block)
         for hook in self._hooks:
             hook.remove()
+        _unfinished().discard(self)
         self._finished = True
         return self._model
 
@@ -195,6 +223,7 @@ class Pruner:
         self._steps = state_dict["steps"]
         for name, target in self._targets.items():
             self._prune(target, masks[name].clone())
+        self._prepare_regrowth()
         if state_dict["finished"]:
             self.finish()
 
@@ -228,20 +257,30 @@ class Pruner:
 
     def _prune(self, target: _Target, kept: Tensor) -> None:
         target.set_mask(kept)
-        target.gradient_scores = None
         target.zero_pruned(target.weight)
         for state in self._optimizer.state.get(target.weight, {}).values():
             if target.is_elementwise(state):
                 target.zero_pruned(state)
 
-    def _before_optimizer_step(self, *_: object) -> None:
-        """Note the pruned blocks' gradients, then hide them, so that their state stays zero."""
+    def _chosen(self, target: _Target) -> Tensor:
+        schedule, has_ranks = self._schedule, dist.is_available() and dist.is_initialized()
+        if has_ranks and target.hidden is not None:
+            dist.all_reduce(target.hidden, group=self._group)
+        regrow = schedule.regrow * schedule.remaining(self._steps)
+        kept = target.chosen(schedule.sparsity_at(self._steps), regrow).to(torch.uint8)
+        if has_ranks:
+            dist.broadcast(kept, group=self._group, group_src=0)
+        return kept.bool()
+
+    def _prepare_regrowth(self) -> None:
         regrows = self._schedule.regrow > 0 and self._schedule.is_due(self._steps + 1)
         for target in self._targets.values():
-            gradient = target.weight.grad
-            if regrows and gradient is not None:
-                target.gradient_scores = target.scores(gradient)
-            target.zero_pruned(gradient)
+            target.hidden = torch.zeros_like(target.weight) if regrows else None
+
+    def _before_optimizer_step(self, *_: object) -> None:
+        """For gradients that did not come from backward, or were changed since."""
+        for target in self._targets.values():
+            target.hide_gradient(target.weight)
 
     def _after_optimizer_step(self, *_: object) -> None:
         """A zero gradient does not hold a block still under closures or matrix-wise updates."""
@@ -250,18 +289,40 @@ class Pruner:
 
     def _pack_optimizer_state(self, name: str, target: _Target) -> None:
         states = self._optimizer.state.get(target.weight, {})
-        arrays = {key: x for key, x in states.items() if isinstance(x, Tensor) and x.dim() > 0}
-        if not all(target.is_elementwise(array) for array in arrays.values()):
-            warnings.warn(
-                f"the optimizer's state for {name!r} is not elementwise, so it cannot be packed "
-                "and starts anew",
-                stacklevel=3,
-            )
-            del self._optimizer.state[target.weight]
+        arrays = [key for key, x in states.items() if isinstance(x, Tensor) and x.dim() > 0]
+        packed = {key: target.packed(states[key]) for key in arrays}
+        states.update({key: array for key, array in packed.items() if array is not None})
+        if any(array is None for array in packed.values()):
+            # Not yet an error, since a run that ends here must be able to save its model.
+            refusal = partial(_refuse_dense_state, name, target.weight, states)
+            self._optimizer.register_step_pre_hook(refusal)
+
+
+@cache
+def _unfinished() -> "weakref.WeakSet[Pruner]":
+    """A Pruner lets go of the gradients of a weight once another optimizer trains that."""
+    pruners: weakref.WeakSet[Pruner] = weakref.WeakSet()
+
+    def release(optimizer: Any, *_: Any) -> None:
+        if torch.compiler.is_compiling():
             return
-        for key, array in arrays.items():
-            pattern = pattern_on(array.device, target.kept, target.shape, self._block)
-            states[key] = to_blocks(matrix_of(target.layers[0], array), pattern)
+        owner = getattr(optimizer, "optimizer", optimizer)
+        for pruner in [each for each in pruners if each._optimizer not in (optimizer, owner)]:
+            held = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+            for target in pruner._targets.values():
+                if id(target.weight) in held:
+                    target.hook.remove()
+
+    register_optimizer_step_pre_hook(release)
+    return pruners
+
+
+def _refuse_dense_state(name: str, weight: Tensor, state: object, optimizer: Any, *_: Any) -> None:
+    if optimizer.state.get(weight) is state:
+        raise RuntimeError(
+            f"this optimizer's state for {name!r} is not for each element, so finish() could not "
+            "pack it; build a new optimizer, or call optimizer.state.clear() to start it anew"
+        )
 
 
 def _state_owner(optimizer: object) -> torch.optim.Optimizer:
@@ -289,7 +350,7 @@ def _targets(
         wanted = layers.keys() - selection.sensitive(model).keys()
     else:
         wanted = selection.matching(layers, include, "include")
-    wanted -= selection.matching(layers, skip, "skip")
+    wanted -= selection.skipped(model, skip)
     left = unpackable(model, [layer for layer in layers if layer in wanted])
     trained = {id(p) for group in optimizer.param_groups for p in group["params"]}
     sharing: dict[int, list[nn.Module]] = {}

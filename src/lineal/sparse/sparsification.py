@@ -36,6 +36,7 @@ def sparsify(model: Model, block: Block = 64, *, skip: selection.Globs = ()) -> 
     No value changes. A packed layer's Parameter stays the same object, but holds only the kept
     blocks, as `weight_blocks`. A layer with no zero block stays dense until it is loaded with a
     sparse `state_dict`, so a fresh model takes a sparse checkpoint after this call.
+    So do the layers that `convert` leaves alone, such as heads and adapters.
 
     Args:
         block: 16, 32, 64 or 128, or a pair of them for out_features and in_features.
@@ -45,13 +46,19 @@ def sparsify(model: Model, block: Block = 64, *, skip: selection.Globs = ()) -> 
     sides, layers = checked_block(block), selection.linears(model)
     if not layers:
         warnings.warn("sparsify found no linear layer in the model", stacklevel=2)
-    left = dict.fromkeys(selection.matching(layers, skip, "skip"), "it matches skip=")
+    left = dict.fromkeys(selection.skipped(model, skip), "it matches skip=")
     for layer in layers:
         weight: Any = layer._parameters.get("weight")
         if is_sharded(weight) and all(place.is_replicate() for place in weight.placements):
             left[layer] = "every rank holds it whole; sparsify before parallelize to pack it"
     left |= unpackable(model, [layer for layer in layers if layer not in left])
-    chosen = [layer for layer in layers if layer not in left and not _is_sparse(layer)]
+    # Zeros there are often a start, as in LoRA's B, and an absent block never trains.
+    spared = {
+        layer: f"{reason}; pass the layer itself to pack it"
+        for layer, reason in selection.sensitive(model).items()
+        if not is_packed(layer._parameters.get("weight"))
+    } | left
+    chosen = [layer for layer in layers if layer not in spared and not _is_sparse(layer)]
 
     masks, adopted, shares = {}, [], {}
     for layer in chosen:
@@ -77,7 +84,7 @@ def sparsify(model: Model, block: Block = 64, *, skip: selection.Globs = ()) -> 
     for layer in layers:
         if _is_sparse(layer):
             continue
-        reason = left.get(layer, f"it has no zero block of {sides[0]}x{sides[1]}")
+        reason = spared.get(layer, f"it has no zero block of {sides[0]}x{sides[1]}")
         layer.__dict__[SPARSE_NOTE] = f"not packed: {reason}"
         hooks = [getattr(hook, "hook", None) for hook in layer._load_state_dict_pre_hooks.values()]
         if layer not in left:
