@@ -1,7 +1,10 @@
 import copy
+import itertools
 
 import pytest
+import ranks
 import torch
+import transformers
 from checkpoint_support import LAYER, batch_for, frozen, frozen_names, logits, relative_error, tiny
 from fusion_support import Mlp, notes
 from support import (
@@ -16,8 +19,13 @@ from support import (
     varied,
     varied_layer,
 )
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 
 import lineal
+from lineal.integrations.transformers import LinealConfig
+from lineal.tools.cli.main import main
 
 peft = pytest.importorskip("peft")
 adapt = pytest.importorskip("lineal.integrations.peft").adapt
@@ -195,34 +203,119 @@ def test_a_merged_model_is_saved_and_keeps_what_the_adapter_learnt(kind, tmp_pat
     assert error < 0.15 and error < 0.25 * relative_error(logits(tiny(kind)), expected)
 
 
-def test_a_merge_that_cannot_work_says_why():
-    with pytest.raises(RuntimeError, match=r"lineal\.integrations\.peft\.adapt"):
-        lora_layer("cpu").merge_and_unload()
-    with pytest.warns(UserWarning, match="rounding to FP8 lost much"):
-        model = adapt(lora_layer("cpu", lora_alpha=1e-3))
+def exact(weight):
+    return weight.detach().dequantize(torch.float32).double()
+
+
+def with_small_update(base, share, targets=("0",)):
+    """The model, and for each frozen layer its values and an update of `share` of their norm."""
+    model, wanted = with_lora(base, list(targets), wide=True), {}
+    for layer in (m for m in model.modules() if isinstance(m, peft.tuners.lora.Linear)):
+        before, update = exact(layer.base_layer.weight), layer.get_delta_weight("default").detach()
+        factor = float(share * before.norm() / update.norm())
+        layer.scaling["default"] *= factor
+        wanted[layer.base_layer] = before, update.double() * factor
+    return model, wanted
+
+
+def assert_kept(after, before, update):
+    """What rounding adds is also less than what quantizing a weight costs, which is 2.7 %."""
+    assert 0.98 < ((after - before) * update).sum() / update.square().sum() < 1.02
+    assert relative_error(after, before + update) < 0.027
+
+
+def frozen_layer(format, device="cpu"):
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(100, 128, device=device, dtype=BF16)
+    torch.nn.init.normal_(layer.weight)
+    return frozen(torch.nn.Sequential(layer), format)
+
+
+@every_format
+@pytest.mark.parametrize("share", [0.007, 0.0005])
+def test_every_way_to_merge_keeps_a_small_update_and_draws_the_same(format, share, device):
+    results = []
+    for prepare, safe_merge in itertools.product((adapt, lambda m: m), (False, True)):
+        model, wanted = with_small_update(frozen_layer(format, device), share)
+        state = torch.manual_seed(len(results)).get_state()
+        layer = prepare(model).merge_and_unload(safe_merge=safe_merge)[0]
+        assert torch.equal(torch.get_rng_state(), state)
+        results.append(exact(layer.weight))
+        assert_kept(results[-1], *wanted[layer])
+        assert torch.equal(results[-1], results[0])
+
+
+def test_a_merge_changes_only_what_the_update_does():
+    model, wanted = with_small_update(frozen_layer("fp8"), 0.007)
+    layer = model.base_model.model[0]
+    layer.lora_B["default"].weight.data[64:] = 0
+    assert torch.equal(
+        exact(model.merge_and_unload()[0].weight)[64:], wanted[layer.base_layer][0][64:]
+    )
+
+
+def merge_shards(me, format):
+    base = frozen(
+        torch.nn.Sequential(*(torch.nn.Linear(128, 128, dtype=BF16) for _ in "012")), format
+    )
+    for weight in base.parameters():
+        torch.distributed.broadcast(weight.detach(), 0)
+    mesh, results = init_device_mesh("cpu", (me.size,)), []
+    for shard in ("tensor", "fsdp", "fsdp, adapted"):
+        model, wanted = with_small_update(copy.deepcopy(base), 0.007, "012")
+        torch.manual_seed(me.rank)
+        if shard == "tensor":
+            lineal.parallelize(model, mesh, {"0": "column", "1": "row"})
+        else:
+            fully_shard(adapt(model) if "adapted" in shard else model, mesh=mesh)
         model.merge_adapter()
-    with pytest.raises(RuntimeError, match="cannot be undone"):
-        model.unmerge_adapter()
-    with pytest.raises(ValueError, match="no LoRA layer"):
-        adapt(tiny())
+        if shard != "tensor":
+            model.unshard()
+        for layer, expected in wanted.items():
+            after = layer.weight.detach()
+            after = after.float().full_tensor() if isinstance(after, DTensor) else exact(after)
+            assert_kept(after.double(), *expected)
+            results.append(after)
+    return results
+
+
+@ranks.at_sizes(2)
+@pytest.mark.parametrize("format", ["fp8", "fp8-tensor", "fp8-block"])
+def test_a_sharded_merge_keeps_a_small_update_and_the_ranks_agree(format, size):
+    assert_same_results(*ranks.run(merge_shards, size, format))
+
+
+METHODS = {
+    "lora": peft.LoraConfig(target_modules=["0"], init_lora_weights=False),
+    "dora": peft.LoraConfig(target_modules=["0"], init_lora_weights=False, use_dora=True),
+    "ia3": peft.IA3Config(target_modules=["0"], feedforward_modules=[], init_ia3_weights=False),
+    "oft": peft.OFTConfig(target_modules=["0"], init_weights=False, oft_block_size=4),
+    "loha": peft.LoHaConfig(target_modules=["0"], init_weights=False),
+}
 
 
 @pytest.mark.parametrize("safe_merge", [False, True])
-@pytest.mark.parametrize("method", ["lora", "ia3", "oft"])
-def test_pefts_own_merge_is_refused_until_the_model_is_unfrozen(method, safe_merge):
-    config = {
-        "lora": peft.LoraConfig(target_modules=["0"], init_lora_weights=False),
-        "ia3": peft.IA3Config(target_modules=["0"], feedforward_modules=[], init_ia3_weights=False),
-        "oft": peft.OFTConfig(target_modules=["0"], init_weights=False),
-    }[method]
-    base = lineal.freeze(lineal.convert(torch.nn.Sequential(torch.nn.Linear(128, 128))))
-    layer, before = base[0], base[0].weight.clone()
-    model = peft.get_peft_model(base, config)
-    with pytest.raises(RuntimeError, match=r"lineal\.integrations\.peft\.adapt"):
-        model.merge_and_unload(safe_merge=safe_merge)
-    assert torch.equal(layer.weight, before)
-    lineal.unfreeze(model).merge_and_unload(safe_merge=safe_merge)
-    assert not torch.equal(layer.weight, before)
+@pytest.mark.parametrize("method", METHODS)
+def test_any_method_merges_into_a_frozen_weight_but_cannot_undo_that(method, safe_merge):
+    model = peft.get_peft_model(frozen_layer("fp8").float(), METHODS[method])
+    plain, layer = lineal.unfreeze(copy.deepcopy(model)), model.base_model.model[0]
+    before = exact(layer.base_layer.weight)
+    update = plain.merge_and_unload()[0].weight.detach().double() - before
+    model.merge_adapter(safe_merge=safe_merge)
+    after = exact(layer.base_layer.weight)
+    assert ((after - before) * update).sum() / update.square().sum() == pytest.approx(1, abs=0.02)
+    assert relative_error(after, before + update) < 0.04
+    with pytest.raises(RuntimeError, match="cannot be undone"):
+        model.unmerge_adapter()
+    assert layer.merged
+
+
+def test_adapt_needs_an_adapter_and_takes_more_later():
+    with pytest.raises(ValueError, match="no LoRA layer"):
+        adapt(tiny())
+    model = adapt(with_lora(frozen(tiny())))
+    model.add_adapter("second", peft.LoraConfig(target_modules="all-linear"))
+    assert sum(".second." in name for name, _ in model.named_parameters()) == 14
 
 
 @pytest.mark.parametrize("safe_merge", [False, True])
@@ -245,6 +338,8 @@ def test_a_sparse_layer_takes_an_adapter_but_no_merge():
         each(**batch_for(each)).loss.backward()
     for ours, theirs in zip(trained(model), trained(plain), strict=True):
         assert relative_error(ours.grad, theirs.grad) < 0.1
+    with pytest.raises(ValueError, match="block-sparse"):
+        plain.merge_and_unload()
     model, expected = copy.deepcopy(model), logits(model)
     for merge in (model.merge_and_unload, model.merge_adapter):
         with pytest.raises(ValueError, match="block-sparse"):
@@ -252,6 +347,34 @@ def test_a_sparse_layer_takes_an_adapter_but_no_merge():
         assert_same_bits(logits(model), expected)
 
 
-def test_convert_and_freeze_leave_adapters_trainable():
-    model = frozen(with_lora(tiny()))
-    assert len(frozen_names(model)) == 7 and len(trained(model)) == 14
+def test_what_peft_trains_is_neither_packed_nor_frozen():
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["up_proj"])
+    model = peft.get_peft_model(lineal.convert(tiny()), config)
+    before = [weight.shape for weight in trained(model)]
+    frozen(lineal.sparse.sparsify(model))
+    assert len(frozen_names(model)) == 7 and [w.shape for w in trained(model)] == before
+
+
+@pytest.mark.parametrize("route", ["freeze", "LinealConfig", "quantize"])
+@pytest.mark.parametrize(
+    ("task", "kind", "head"),
+    [
+        ("SEQ_CLS", "SequenceClassification", "score"),
+        ("TOKEN_CLS", "TokenClassification", "score"),
+        ("QUESTION_ANS", "QuestionAnswering", "qa_outputs"),
+    ],
+)
+def test_the_head_of_each_task_trains_on_a_frozen_model(task, kind, head, route, tmp_path):
+    base = getattr(transformers, f"LlamaFor{kind}")(tiny().config).to(BF16)
+    base.save_pretrained(tmp_path / "plain")
+    if route == "freeze":
+        frozen(base)
+    elif route == "LinealConfig":
+        base = type(base).from_pretrained(tmp_path / "plain", quantization_config=LinealConfig())
+    else:
+        assert main(["quantize", str(tmp_path / "plain"), str(tmp_path / "out")]) == 0
+        base = lineal.load(tmp_path / "out")
+    assert len(frozen_names(base)) == 7
+    model = with_lora(base, ["q_proj"], task_type=task)
+    model(batch_for(base)["input_ids"])[0].sum().backward()
+    assert base.get_submodule(head).modules_to_save["default"].weight.grad.any()

@@ -137,7 +137,7 @@ def sampled_matmul_nt(
 def recode(data: Tensor, scales: Tensor, scaling: Scaling) -> Operand:
     """The matrix `data * scales` under the largest scale of each block of `scaling`. A block
     whose scales are equal keeps its bytes."""
-    scale = _blocks(scales, scaling).amax((1, 3))
+    scale = in_blocks(scales, scaling).amax((1, 3))
     out = Operand(data, scale.to(scaling.scale_dtype), scaling)
     shares = torch.where(scales == 0, 0, scales / scale_per_element(out))
     return out._replace(data=_to_e4m3(data.float() * shares))
@@ -149,7 +149,7 @@ def rebase(operand: Operand) -> Operand:
     Rounding then moves an element by at most 2^-10, half of E4M3's smallest step. So a block
     shifts if its amax stays at 1 or more, or if it is zero; any other keeps its own scale.
     """
-    blocks = _blocks(operand.data.float(), operand.scaling)
+    blocks = in_blocks(operand.data.float(), operand.scaling)
     exponent = scale_of(operand).view(torch.uint8).int()[:, None, :, None]
     row_exponent = exponent.amax(2, keepdim=True)
     factor = _power_of_two((exponent - row_exponent + 127).clamp_min(1))
@@ -161,7 +161,7 @@ def rebase(operand: Operand) -> Operand:
 
 
 def _quantized(x: Tensor, scaling: Scaling, amax_limit: float | None) -> Operand:
-    blocks = _blocks(x.float(), scaling)
+    blocks = in_blocks(x.float(), scaling)
     amax = blocks.abs().amax((1, 3), keepdim=True)
     finite = amax.isfinite()
     if amax_limit is not None:
@@ -199,7 +199,7 @@ def _to_e4m3(x: Tensor) -> Tensor:
     return data.masked_fill_(x.isnan(), _NAN_BYTE).view(E4M3)
 
 
-def _blocks(matrix: Tensor, scaling: Scaling) -> Tensor:
+def in_blocks(matrix: Tensor, scaling: Scaling) -> Tensor:
     """Pad with zeros and split: [blocks down, rows of a block, blocks across, columns of one]."""
     rows, columns = matrix.shape
     down, across = scaling.scale_shape(rows, columns)

@@ -1,12 +1,12 @@
-"""LoRA with lineal's layers. peft trains them as they are; `adapt` adds speed and merging."""
+"""LoRA with lineal's layers. peft trains them as they are; `adapt` adds speed."""
 
 from lineal.model.conversion import Model
 from lineal.nn.linear import require_module
-from lineal.nn.lora import AdaptedLora, adapt_layers, check_merges_first
+from lineal.nn.lora import AdaptedLinear, adapt_layers, check_merges_first
 
 __all__ = ["adapt"]
 
-FrozenLora = AdaptedLora
+FrozenLora = AdaptedLinear
 """Pickles of format version 1 name it."""
 
 
@@ -14,8 +14,7 @@ def adapt(model: Model) -> Model:
     """Make the LoRA adapters of `model` parts of their base layers, in place, and return it.
 
     A step then makes fewer passes over the activations, and `fuse` takes MLPs with adapters.
-    peft's `merge_and_unload` and `merge_adapter` requantize frozen weights. The `state_dict` and
-    saved adapters stay peft's own.
+    The `state_dict` and saved adapters stay peft's own.
     """
     require_module(model)
     if not adapt_layers(model):

@@ -17,6 +17,16 @@ def is_called_by(package: str | tuple[str, ...], depth: int = 1) -> bool:
     return False
 
 
+def merging_layer() -> Any:
+    """The layer of peft's whose `merge` is running, or None."""
+    frame: Any = sys._getframe(1)
+    while frame := frame.f_back:
+        layer = frame.f_locals.get("self") if frame.f_code.co_name == "merge" else None
+        if hasattr(type(layer), "adapter_layer_names"):
+            return layer
+    return None
+
+
 def is_in_plain_save() -> bool:
     """Whether the caller's `state_dict` goes to a `save_pretrained` that lineal has not wrapped."""
     frame: Any = sys._getframe(1)

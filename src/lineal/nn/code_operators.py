@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lineal.core.blocks import same_pattern
 from lineal.core.formats import E4M3, FLOAT_DTYPES, require_float_dtype
-from lineal.nn.callers import is_called_by
+from lineal.nn.callers import is_called_by, merging_layer
 from lineal.nn.codes import AWAITED, Codes, owned
 
 aten = torch.ops.aten
@@ -100,17 +100,22 @@ def _copy(weight: Codes, source: Any, non_blocking: bool = False) -> Any:
             vars(weight._data)[AWAITED] = source.copied(weight.device)
             return weight
         source = source.dequantize()
-    if is_called_by("peft.tuners", depth=8) and not is_called_by("lineal.nn.lora", depth=8):
-        raise RuntimeError(
-            "peft's merge would change a frozen weight by amounts that FP8 rounds away; call "
-            "lineal.integrations.peft.adapt(model) first for LoRA, or else lineal.unfreeze(model)"
-        )
     if type(source) not in (Tensor, nn.Parameter) or source.dtype not in FLOAT_DTYPES:
         return NotImplemented
     lacks_scales = weight.spans_ranks or weight._index is not None
     is_loaded = lacks_scales and is_called_by(_LOADERS, depth=8)
     (weight.write_range if is_loaded else weight._write)(source.expand(weight.shape))
     return weight
+
+
+def _clone(weight: Codes, **_: Any) -> Any:
+    """peft's merge adds to this. In 16 bits a small update would be lost on the way."""
+    return NotImplemented if merging_layer() is None else weight.dequantize(torch.float32)
+
+
+def _add(weight: Codes, *args: Any, **kwargs: Any) -> Any:
+    total = _clone(weight)
+    return total if total is NotImplemented else _copy(weight, total.add_(*args, **kwargs))
 
 
 _ON_CODES: dict[Any, Callable[..., Any]] = {
@@ -122,5 +127,7 @@ _ON_CODES: dict[Any, Callable[..., Any]] = {
     aten._pin_memory.default: _pin_memory,
     aten.is_pinned.default: lambda weight, *_: weight._data.is_pinned(),
     aten.copy_.default: _copy,
+    aten.clone.default: _clone,
+    aten.add_.Tensor: _add,
 }
 """Each gives NotImplemented for a call that is left to the values."""

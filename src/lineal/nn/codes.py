@@ -6,20 +6,23 @@ import torch
 from torch import Tensor, nn
 
 from lineal import ops
-from lineal.core import pieces, reference
+from lineal.core import pieces, reference, updates
 from lineal.core.blocks import same_pattern, sparse_operand
 from lineal.core.formats import E4M3, SCALINGS, Scaling
 from lineal.core.operand import Operand, empty_matrix, empty_operand, scale_of
 from lineal.core.pattern import Pattern
-from lineal.nn.callers import is_called_by
+from lineal.nn.callers import is_called_by, merging_layer
 from lineal.nn.computed import Computed
 
 Kind = TypeVar("Kind", bound="Codes")
 
 ROUNDED_AWAY = (
     "{} would change a frozen weight by amounts that FP8 rounds away; call lineal.unfreeze(model) "
-    "first, or give it whole new values with copy_. To merge LoRA adapters, call "
-    "lineal.integrations.peft.adapt(model) first"
+    "first, or give it whole new values with copy_"
+)
+NO_SPARSE_MERGE = (
+    "an adapter's update is dense, so it cannot be merged into a block-sparse layer; keep the "
+    "adapter unmerged"
 )
 AWAITED = "_awaited"
 """On the codes of kept blocks: frozen blocks of another pattern, until that pattern follows."""
@@ -137,6 +140,11 @@ class Codes(Computed):
             return self.write_range(values, func)
         matrix = values.T if self._transposed else values.reshape(operand.data.shape)
         new = _quantized_like(operand, matrix)
+        if (adapter := merging_layer()) is not None:
+            # Scales that no longer differ by powers of two would round again in each gather.
+            new = updates.updated(operand, matrix.float(), operand if self.spans_ranks else new)
+            adapter.unmerge = refuse_unmerge
+            return self._set_codes(new.data, scale_of(new))
         is_same = (_values_of(operand, matrix.dtype) == matrix).all()
         is_new = func.overloadpacket in _OVERWRITES or func.namespace == "c10d"
         if not (is_new or is_same or torch.equal(_values_of(new, matrix.dtype), matrix)):
@@ -174,6 +182,13 @@ class Codes(Computed):
         self._scale.copy_(scale)
         # Down here a write counts no version, by which autograd notices it.
         ops.mark_written(self._data, self._scale)
+
+
+def refuse_unmerge() -> None:
+    """It replaces peft's method, which forgets an adapter before it writes. Pickles name it."""
+    raise RuntimeError(
+        "merging requantized a frozen weight, which cannot be undone; load the base model again"
+    )
 
 
 def _values_of(operand: Operand, dtype: torch.dtype) -> Tensor:

@@ -1,7 +1,6 @@
 """peft's LoRA layer, with its adapter as a part of the base layer's stage. This imports peft."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -14,14 +13,12 @@ from lineal.core.recipe import as_recipe
 from lineal.nn import functional, sparsity
 from lineal.nn.callers import is_called_by
 from lineal.nn.chain import autocast_dtype
+from lineal.nn.codes import NO_SPARSE_MERGE
 from lineal.nn.hooks import Wrapper, is_hooked, own_forward
 from lineal.nn.linear import QuantizedLayer, conv1d_base
 from lineal.nn.shared_input import shared_by
-from lineal.nn.stored import codes_in
 from lineal.nn.weight import Adapter, Weight, weight_of
 
-_LEAST_KEPT = 0.8
-"""The share of an adapter's update that must survive rounding for a merge to pass in silence."""
 _VARIANT = "has a variant of LoRA, such as DoRA"
 _NOT_SHARDED = (
     "LoRA cannot run on a tensor-parallel layer that {}; use plain LoRA, or leave the layer out "
@@ -29,10 +26,13 @@ _NOT_SHARDED = (
 )
 
 
-class AdaptedLora(Wrapper, lora.Linear):
-    """Adds the update inside the matmul that makes it, in both directions."""
+class AdaptedLinear(Wrapper, lora.Linear):
+    """Adds the update inside the matmul that makes it, in both directions.
 
-    _after_update: Callable[["AdaptedLora"], None] | None = None
+    peft's "all-linear" knows a wrapped layer by the word Linear in the name of its class.
+    """
+
+    _after_update: Callable[["AdaptedLinear"], None] | None = None
     """Tensor parallelism replicates each new adapter with this."""
 
     def update_layer(self, *args: Any, **kwargs: Any) -> None:
@@ -122,41 +122,22 @@ class AdaptedLora(Wrapper, lora.Linear):
         return 0.0 if type(dropout) is nn.Identity else None
 
     def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
-        """peft would assign to `.data`, which neither a frozen weight nor a shard can follow."""
-        base: Any = self.base_layer
+        """peft would assign to `.data`, which a shard cannot follow."""
         names = check_adapters_to_merge(self, adapter_names)
         if not names:
-            return None
+            return
         self.require_dense()
         self._note_write()
-        weight = base.weight.detach()
-        is_shard = functional.is_sharded(weight)
-        if codes_in(weight) is None and not is_shard:
-            return super().merge(safe_merge, names)
-        before = weight.to_local() if is_shard else weight
-        before = before.float() if codes_in(before) is None else before.dequantize(torch.float32)
-        merge = self._merged_shard if is_shard else self._merged_copy
-        after = merge(before, safe_merge, names)
-        own = weight.to_local() if is_shard else weight
-        own.copy_(after)
-        if codes_in(own) is None:
-            return None
-        wanted, got = after - before, own.dequantize(torch.float32) - before
-        if (wanted * got).sum() < _LEAST_KEPT * wanted.square().sum():
-            warnings.warn(
-                "rounding to FP8 lost much of a merged adapter, whose update is smaller than the "
-                "steps between FP8 values; keep it unmerged, or merge it before quantizing",
-                stacklevel=1,
-            )
+        if functional.is_sharded(self.get_base_layer().weight):  # type: ignore[arg-type]
+            self._merge_shard(safe_merge, [name for name in names if name in self.lora_A])
+        else:
+            super().merge(safe_merge, names)
 
     def require_dense(self) -> None:
         base: Any = self.base_layer
         sharding = vars(base).get("_sharding")
         if sparsity.pattern_of(base) or (sharding and sharding.pattern):
-            raise ValueError(
-                "an adapter's update is dense, so it cannot be merged into a block-sparse layer; "
-                "keep the adapter unmerged"
-            )
+            raise ValueError(NO_SPARSE_MERGE)
 
     def _note_write(self) -> None:
         """peft writes through `.data`, which neither autograd nor `reuse_weights` notices."""
@@ -165,19 +146,11 @@ class AdaptedLora(Wrapper, lora.Linear):
         if isinstance(base, QuantizedLayer):
             base._weight_cache.clear()  # An inference tensor has no version.
 
-    def _merged_copy(self, matrix: Tensor, safe_merge: bool, names: list[str]) -> Tensor:
-        base, wide = self.base_layer, nn.Linear(1, 1, device="meta")
-        wide.weight, wide.bias = nn.Parameter(matrix.clone(), requires_grad=False), base.bias  # type: ignore[assignment]
-        self.base_layer = wide
-        try:
-            super().merge(safe_merge, names)
-        finally:
-            self.base_layer = base
-        return wide.weight
-
     @torch.no_grad()
-    def _merged_shard(self, shard: Tensor, safe_merge: bool, names: list[str]) -> Tensor:
-        names, weight = [name for name in names if name in self.lora_A], self.base_layer.weight
+    def _merge_shard(self, safe_merge: bool, names: list[str]) -> None:
+        weight: Any = self.base_layer.weight
+        shard = weight.detach().to_local()
+        total = shard.clone().float()
         for name in names:
             if name in self.lora_variant or self.lora_bias[name]:
                 raise ValueError(
@@ -187,29 +160,25 @@ class AdaptedLora(Wrapper, lora.Linear):
             update: Any = self.get_delta_weight(name)
             if safe_merge and not update.full_tensor().isfinite().all():
                 raise ValueError(f"the adapter {name!r} is not finite; load an earlier one")
-            shard = shard + update.redistribute(placements=weight.placements).to_local()  # type: ignore[union-attr]
+            total += update.redistribute(placements=weight.placements).to_local()
+        shard.copy_(total)
         self.merged_adapters += names
-        return shard
 
     def unmerge(self) -> None:
-        if self.merged and codes_in(self.base_layer.weight) is not None:  # type: ignore[arg-type]
-            raise RuntimeError(
-                "merging requantized the weight, which cannot be undone; load the base model again"
-            )
         if self.merged:
             self._note_write()
         super().unmerge()
 
 
 def is_adaptable(module: nn.Module) -> bool:
-    return type(module) in (lora.Linear, AdaptedLora)
+    return type(module) in (lora.Linear, AdaptedLinear)
 
 
 def check_merge(tuner: Any) -> None:
     """peft asks this before it merges the first layer, so a refusal changes nothing."""
     type(tuner)._check_merge_allowed(tuner)
     for layer in tuner.modules():
-        if isinstance(layer, AdaptedLora):
+        if isinstance(layer, AdaptedLinear):
             layer.require_dense()
 
 
@@ -220,9 +189,9 @@ def check_merges_first(model: nn.Module) -> None:
             vars(tuner)["_check_merge_allowed"] = functools.partial(check_merge, tuner)
 
 
-def adapt_layers(model: nn.Module) -> list[AdaptedLora]:
+def adapt_layers(model: nn.Module) -> list[AdaptedLinear]:
     """Give each of peft's plain LoRA layers this class, in place. Returns all that have it."""
     layers: list[Any] = [m for m in model.modules() if is_adaptable(m)]
     for layer in layers:
-        layer.__class__ = AdaptedLora
+        layer.__class__ = AdaptedLinear
     return layers

@@ -26,8 +26,8 @@ from lineal.core.pattern import Pattern
 from lineal.core.recipe import as_recipe
 from lineal.core.versions import FORMAT_VERSION, CheckpointError, require_known_version
 from lineal.nn import bsr, chain
-from lineal.nn.callers import FSDP, is_called_by
-from lineal.nn.codes import owned
+from lineal.nn.callers import FSDP, is_called_by, merging_layer
+from lineal.nn.codes import NO_SPARSE_MERGE, owned
 from lineal.nn.computed import Computed, as_leaf, written_by
 from lineal.nn.stored import StoredWeight, stored
 from lineal.nn.weight import weight_of
@@ -291,6 +291,8 @@ class _Pack(torch.autograd.Function):
 
 def _prepare(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
     """Refuse what would bypass the blocks, and keep a leaf's gradient packed after dense uses."""
+    if func == Tensor.data.__get__ and merging_layer() is not None:  # type: ignore[attr-defined]
+        raise ValueError(NO_SPARSE_MERGE)
     if func == Tensor.data.__set__:  # type: ignore[attr-defined]
         raise RuntimeError("a packed weight's .data cannot be replaced; write to it with copy_")
     if func is Tensor.data_ptr:

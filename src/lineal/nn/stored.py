@@ -10,7 +10,7 @@ from lineal.core.formats import E4M3, Scaling
 from lineal.core.operand import Operand
 from lineal.core.pattern import Pattern
 from lineal.core.versions import PICKLE_VERSION, require_known_version
-from lineal.nn.callers import STAGER, is_called_by
+from lineal.nn.callers import STAGER, is_called_by, merging_layer
 from lineal.nn.code_operators import on_codes
 from lineal.nn.codes import ROUNDED_AWAY, as_bytes, own_pattern, owned
 from lineal.nn.computed import as_leaf
@@ -39,6 +39,8 @@ class StoredWeight(Shardable):
     def data(self, other: Tensor) -> None:
         """Plain values may only move or cast the weight, as `p.data = p.data.float()` does."""
         if not isinstance(other, StoredWeight):
+            if merging_layer() is not None:
+                return self._write(other)
             if not torch.equal(self.dequantize().to(other), other):
                 if is_called_by("diffusers.hooks"):
                     raise RuntimeError(
