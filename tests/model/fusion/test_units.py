@@ -96,7 +96,8 @@ def test_an_extra_argument_or_a_changed_configuration_takes_effect(device):
 
 
 NEGATE = False
-SETTINGS = types.SimpleNamespace(negate=False)
+SETTINGS = types.ModuleType("settings")
+SETTINGS.negate, SETTINGS.act = False, F.silu
 
 
 def is_negated():
@@ -144,6 +145,10 @@ def changeable(way, patch):
         ),
         "closure": lambda: (asking(lambda _: flag), set_flag),
         "object": lambda: (asking(lambda _: SETTINGS.negate), setting(SETTINGS, "negate")),
+        "operator": lambda: (
+            with_forward(Mlp, lambda m, x: m.down(SETTINGS.act(m.gate(x)) * m.up(x))),
+            setting(SETTINGS, "act", F.relu),
+        ),
         "class": lambda: (asking(lambda _: ByGlobal.negate), setting(ByGlobal, "negate")),
         "dict": lambda: (asking(lambda _: options.get("on")), setting(options, "on")),
         "default": lambda: (asking(lambda _, o=options: bool(o)), setting(options, "on")),
@@ -152,7 +157,7 @@ def changeable(way, patch):
 
 
 WATCHED = ["global", "parent's global", "helper's global", "activation's global", "helper"]
-WATCHED += ["closure", "object", "class"]
+WATCHED += ["closure", "object", "operator", "class"]
 
 
 @pytest.mark.parametrize("way", [*WATCHED, "dict", "default", "environment"])

@@ -18,6 +18,7 @@ import torch
 
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype)
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
+_LIBRARIES = ("builtins", "math", "torch")
 _PURE = (isinstance, getattr, hasattr, len, min, max, abs, all, any, sum, callable)
 """Not `id` or the class `type`, which would see a trace's stand-ins."""
 
@@ -68,6 +69,7 @@ def note_reads(value: Any, name: str, owner: type, reads: dict[Any, Read]) -> No
 def _reads_in(function: types.FunctionType, owner: type) -> Iterator[Read]:
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
     steps = _instructions(function.__code__)
+    asks_classes = any(name in ("isinstance", "super") for _, name in steps)
     for at, (operation, name) in enumerate(steps):
         is_outer = "GLOBAL" in operation or ("DEREF" in operation and name in cells)
         if operation == "IMPORT_NAME" or (is_outer and not operation.startswith("LOAD")):
@@ -87,10 +89,9 @@ def _reads_in(function: types.FunctionType, owner: type) -> Iterator[Read]:
             root = partial(function.__globals__.get, name, getattr(builtins, name, None))
         path = tuple(key for _, key in itertools.takewhile(lambda s: s[0] in _ATTRIBUTES, rest))
         value = follow(root(), path)
-        is_compared = isinstance(value, type) and {"isinstance", "super"} & {s[1] for s in steps}
-        # Nobody rebinds `torch` or `len`, so most modules have nothing to check on a call.
-        is_library = root() is getattr(builtins, name, 0) or isinstance(root(), types.ModuleType)
-        if value is type or not (is_compared or (is_library and _is_pure(value))):
+        # Nobody rebinds `torch.rsqrt` or `len`, so most modules have nothing to check on a call.
+        is_fixed = root() is getattr(builtins, name, 0) or _is_library(root())
+        if not ((is_fixed and _is_pure(value)) or (asks_classes and _is_own_class(value))):
             yield Read(".".join((name, *path)), root, path, value)
 
 
@@ -112,12 +113,24 @@ def _instructions(code: types.CodeType) -> tuple[tuple[str, Any], ...]:
     return (*own, *itertools.chain.from_iterable(nested))
 
 
+def _is_library(value: object) -> bool:
+    return isinstance(value, types.ModuleType) and _package(value.__name__) in _LIBRARIES
+
+
+def _is_own_class(value: object) -> bool:
+    return isinstance(value, type) and _package(value.__module__) not in _LIBRARIES
+
+
 def _is_pure(value: object) -> bool:
     """Whether it holds no state, or else is an operator, which a trace notes when it is called."""
-    package = str(getattr(value, "__module__", "")).partition(".")[0]
     if isinstance(value, type):
-        return package in ("builtins", "torch") and value is not type
-    return isinstance(value, torch.dtype) or package == "math" or id(value) in _pure_functions()
+        return not _is_own_class(value) and value not in (type, super)
+    is_math = getattr(value, "__module__", None) == "math"
+    return is_math or isinstance(value, torch.dtype) or id(value) in _pure_functions()
+
+
+def _package(module: str) -> str:
+    return module.partition(".")[0]
 
 
 @functools.cache

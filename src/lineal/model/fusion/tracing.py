@@ -77,8 +77,8 @@ class Trace:
             self._run(module, dtype)
 
     def _run(self, module: nn.Module, dtype: torch.dtype) -> None:
-        forward = self.entering(plain_forward(module), module)
         try:
+            forward = self.entering(plain_forward(module), module)
             names = _inputs_of(forward)
             self.inputs = {name: self.record("input", (name,), dtype=dtype) for name in names}
             self.result = forward(_StandIn(self, module, ()), **self.inputs)
