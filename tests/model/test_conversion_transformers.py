@@ -169,6 +169,15 @@ def test_heads_and_what_a_model_keeps_in_fp32_are_left_alone(name, left, transfo
     assert {row.name for row in rows if row.frozen and row.blocks} == pruned
 
 
+def test_a_head_of_the_users_own_is_left_alone_and_one_that_was_included_loads(tiny, tmp_path):
+    def build():
+        return torch.nn.ModuleDict({"body": tiny("llama").model, "v_head": torch.nn.Linear(128, 1)})
+
+    assert lineal.explain(lineal.convert(build()))[-1].recipe is None
+    lineal.save(lineal.convert(build(), include="v_head"), tmp_path)
+    assert lineal.explain(lineal.load(tmp_path, into=build()))[-1].frozen
+
+
 def test_a_converted_model_saves_a_checkpoint_that_plain_transformers_loads(tiny, tmp_path):
     model, tokens = tiny("gpt2").eval(), torch.randint(64, (1, 8))
     expected = model(tokens).logits

@@ -169,10 +169,12 @@ def test_a_resumed_run_has_the_bits_of_an_unbroken_one(device, stop):
     assert_same_results(*(run[0].state_dict().values() for run in (second, whole)))
 
 
-def prune_as_replicas(me):
+def prune_as_replicas(me, is_wrapped):
     model, *_ = build(me.device)
     optimizer, wrapper = torch.optim.AdamW(model.parameters()), DistributedDataParallel(model)
-    pruner = Pruner(wrapper, optimizer, 0.75, BLOCK, end=4, every=1, regrow=0.5)
+    pruner = Pruner(
+        wrapper if is_wrapped else model, optimizer, 0.75, BLOCK, end=4, every=1, regrow=0.5
+    )
     with torch.no_grad():  # As rounding can, this makes the ranks disagree on the largest blocks.
         model[2].weight[:, 32 * me.rank : 32 * me.rank + 32] *= 2
     train(wrapper, optimizer, pruner, range(me.rank * 10, me.rank * 10 + 4))
@@ -185,8 +187,9 @@ def prune_as_replicas(me):
 
 
 @ranks.at_sizes(2)
-def test_replicas_prune_alike_and_go_on_in_step(size):
-    assert_same_results(*ranks.run(prune_as_replicas, size))
+@pytest.mark.parametrize("is_wrapped", [True, False])
+def test_replicas_prune_alike_and_go_on_in_step(is_wrapped, size):
+    assert_same_results(*ranks.run(prune_as_replicas, size, is_wrapped))
 
 
 def test_the_head_is_left_unless_it_is_included(device):

@@ -22,7 +22,7 @@ SPARSE_NOTE = "_lineal_sparse_note"
 _ROUTER_NAMES = ("gate", "router", "gating", "shared_expert_gate")
 _ADAPTER_NAMES = ("lora_A", "lora_B", "prompt_encoder")
 _HEAD_ENDINGS = ("head", "classifier", "predictor", "score", "qa_outputs", "fc")
-"""For a transformers model that names no child as its backbone."""
+"""For a transformers model, or the user's module around one, that names no backbone."""
 
 
 def linears(model: nn.Module) -> dict[nn.Module, list[str]]:
@@ -46,7 +46,7 @@ def matching(layers: dict[nn.Module, list[str]], globs: Globs, argument: str) ->
             raise TypeError(f"{argument} holds a {type(pattern).__name__}; pass globs of names")
         hits = {layer for layer in layers if any(fnmatchcase(p, pattern) for p in paths[layer])}
         if not hits:
-            examples = ", ".join([repr(names[0]) for names in layers.values() if names][:3])
+            examples = ", ".join(repr(names[0]) for names in list(layers.values())[:3])
             raise ValueError(
                 f"{argument} pattern {pattern!r} matches no linear layer; patterns match whole "
                 f"names, such as {examples or 'none in this model'}, so try a leading '*'"
@@ -58,10 +58,9 @@ def matching(layers: dict[nn.Module, list[str]], globs: Globs, argument: str) ->
 def skipped(model: nn.Module, globs: Globs) -> set[nn.Module]:
     """The layers that `skip` matches. It may also name the bare weights that `explain` lists."""
     layers = linears(model)
-    bare = {m: list(bare_weights(name, m)) for name, m in model.named_modules()}
-    return matching(layers | {m: bare[m] for m in bare if m not in layers}, globs, "skip") & {
-        *layers
-    }
+    others = [(name, m) for name, m in model.named_modules() if m not in layers]
+    bare = {m: list(weights) for name, m in others if (weights := bare_weights(name, m))}
+    return matching(layers | bare, globs, "skip") - bare.keys()
 
 
 def named(layers: dict[nn.Module, list[str]], globs: list[str]) -> set[nn.Module]:
@@ -157,10 +156,10 @@ def _heads(module: nn.Module) -> Iterator[nn.Module]:
     with suppress(NotImplementedError, AttributeError):
         if isinstance(head := module.get_output_embeddings(), nn.Module):  # type: ignore[operator]
             yield head
-    if _is_from_transformers(module):
-        has_backbone = _is_from_transformers(module._modules.get(str(module.base_model_prefix)))
+    if any(map(_is_from_transformers, (module, *module.children()))):
+        backbone = module._modules.get(getattr(type(module), "base_model_prefix", ""))
         for name, child in module.named_children():
-            is_added = has_backbone or name.endswith(_HEAD_ENDINGS)
+            is_added = _is_from_transformers(backbone) or name.endswith(_HEAD_ENDINGS)
             if is_added and not any(map(_is_from_transformers, child.modules())):
                 yield child
 

@@ -1,9 +1,11 @@
 """`sparsify`, which checks everything first, so that a failure changes nothing."""
 
+import gc
 import warnings
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -182,10 +184,11 @@ def pack_layers(model: nn.Module, masks: dict[nn.Module, Tensor], block: tuple[i
         layer.__dict__.pop(NOTE, None)
     hook_bypassed_layers(model)
     checkpoint.keep_savable(model)
-    for module in model.modules():
-        if isinstance(module, DistributedDataParallel) and any(
-            m in masks for m in module.modules()
-        ):
+    # A wrapper around `model` cannot be reached from it.
+    has_ranks = dist.is_available() and dist.is_initialized()
+    for module in gc.get_objects() if masks and has_ranks else ():
+        is_wrapper = issubclass(type(module), DistributedDataParallel)
+        if is_wrapper and hasattr(module, "module") and masks.keys() & module.modules():
             module.register_forward_pre_hook(_refuse_stale_wrapper)
 
 
