@@ -33,6 +33,7 @@ _MOVED = {
     "nn.frozen": "nn.linear",
     "nn.sparse": "sparse.sparsification",
     "parallel.layer": "parallel.sharding",
+    "parallel.parts": "released",
     "parallel.sparsity": "released",
 }
 _MIXINS = ("FrozenLayer", "CalibratedLayer", "SparseLayer", "FrozenSparseLayer", "ParallelLayer")
@@ -94,14 +95,32 @@ class _OldLayer(nn.Module):
 
 def _renew_sharding(layer: Any) -> None:
     """A row layer's check was a hook, and a sparse layer's part was dense."""
-    from lineal.parallel import parts, patterns
+    from lineal.parallel import patterns
 
     for key, hook in list(layer._forward_pre_hooks.items()):
-        if getattr(hook, "func", None) is parts.require_summed:
-            layer._sharding = layer._sharding._replace(name=hook.args[0])
+        if getattr(hook, "func", None) is require_summed:
             del layer._forward_pre_hooks[key], layer._forward_pre_hooks_with_kwargs[key]
     if layer._sharding.pattern is not None:
         patterns.set_pattern(layer, layer._sharding.pattern.pattern)
+
+
+def require_summed() -> None:
+    """Only the name of that hook."""
+
+
+def end(model: nn.Module, args: Any) -> None:
+    """A sharded model's first hook. On its first call it gives way to today's."""
+    from lineal.parallel.watch import Watch
+
+    hooks = model._forward_pre_hooks
+    del hooks[next(key for key, hook in hooks.items() if hook is end)]
+    cuts = [vars(layer)["_sharding"] for layer in model.modules() if "_sharding" in vars(layer)]
+    dim = next((cut.sequence_dim for cut in cuts if cut.sequence_dim is not None), None)
+    earlier, watch = list(hooks), Watch(model, cuts[0].mesh, dim)
+    for key in earlier:
+        hooks[key] = hooks.pop(key)
+    # torch has listed this call's hooks already, and shows this one no keyword arguments.
+    watch.enter(0, model, args, sys._getframe(1).f_locals["kwargs"])
 
 
 def _new_layer(_: object, plain_class: type, version: int) -> _OldLayer:

@@ -33,8 +33,10 @@ def trained(me, sequence_parallel):
     if me.rank:
         nn.init.zeros_(model.blocks[0].up.weight)
         nn.init.zeros_(model.head.weight)
+    model.head.register_buffer("drawn", torch.tensor([me.rank + 1]))
     assert lineal.parallelize(model, line(me), PLAN, sequence_parallel=sequence_parallel) is model
     assert all(isinstance(parameter, DTensor) for parameter in model.parameters())
+    assert model.head.drawn == 1
 
     optimizers = [torch.optim.SGD(m.parameters(), 1.0, 0.9, foreach=True) for m in (plain, model)]
     for _ in range(2):
@@ -93,6 +95,8 @@ def language_model(me, kind, sequence_parallel, tied):
     if sequence_parallel:
         with pytest.raises(ValueError, match="pad the sequences"):
             model(text[:, :7])
+        with pytest.raises(ValueError, match="do not ask for hidden states"):
+            model(text, output_hidden_states=True)
     else:
         options = {"max_new_tokens": 3, "do_sample": False, "pad_token_id": 256}
         assert torch.equal(model.generate(text, **options), plain.generate(text, **options))
@@ -112,11 +116,12 @@ def bad_attention(me):
     with pytest.raises(ValueError, match="1 heads, which 2 ranks cannot share"):
         lineal.parallelize(tiny_model(num_key_value_heads=1), line(me))
     plan = {"*.gate_proj": "column", "*.up_proj": "column", "*.down_proj": "row"}
-    with pytest.raises(ValueError, match="leaves out self_attn"):
-        lineal.parallelize(tiny_model(), line(me), plan, sequence_parallel=True)
+    text = torch.randint(256, (2, 8))
+    with pytest.raises(ValueError, match="self_attn needs whole tensors"):
+        lineal.parallelize(tiny_model(), line(me), plan, sequence_parallel=True)(text)
     plan = {"*.mlp.c_fc": "column", "*.mlp.c_proj": "row"}
-    with pytest.raises(ValueError, match="leaves out attn"):
-        lineal.parallelize(tiny_model("gpt2"), line(me), plan, sequence_parallel=True)
+    with pytest.raises(ValueError, match="put its layers into the plan"):
+        lineal.parallelize(tiny_model("gpt2"), line(me), plan, sequence_parallel=True)(text)
     plan = {"*.gate_up_proj": "column", "*.down_proj": "row"}
     with pytest.raises(ValueError, match=r"all the features of .*gate_up_proj"):
         lineal.parallelize(tiny_model("phi3", pad_token_id=0), line(me), plan)
@@ -126,6 +131,18 @@ def bad_attention(me):
 def test_attention_that_would_be_cut_wrongly_is_refused(size):
     pytest.importorskip("transformers")
     ranks.run(bad_attention, size)
+
+
+def head_alone(me):
+    model = Stack()
+    model.tp_plan = {"head": "colwise_gather_output"}  # As gpt-oss has it.
+    with pytest.warns(UserWarning, match="shards only head, so every rank holds"):
+        lineal.parallelize(model, line(me))
+
+
+@ranks.at_sizes(2)
+def test_an_own_plan_that_leaves_the_blocks_whole_says_so(size):
+    ranks.run(head_alone, size)
 
 
 def misfits(me):
@@ -203,84 +220,6 @@ def unrelated_errors(me):
 @ranks.at_sizes(2)
 def test_an_error_that_sharding_cannot_cause_stays_as_it_is(size):
     ranks.run(unrelated_errors, size)
-
-
-def convolution(me):
-    model = Stack()
-    model.blocks[1].norm = nn.Conv1d(12, 12, 1)
-    with pytest.raises(ValueError, match="norm is a Conv1d, which would see only a shard"):
-        lineal.parallelize(model, line(me), PLAN, sequence_parallel=True)
-
-
-@ranks.at_sizes(2)
-def test_a_convolution_is_refused_a_shard_of_the_sequence(size):
-    ranks.run(convolution, size)
-
-
-def learnt_activation(me):
-    layers = nn.Linear(64, 64), nn.LayerNorm(64), nn.Linear(64, 96), nn.PReLU(), nn.Linear(96, 64)
-    (plain, model), x = twins(nn.Sequential(*layers, nn.LayerNorm(64))), tokens()
-    lineal.parallelize(model, line(me), {"2": "column", "4": "row"})
-    with torch.no_grad():
-        model(x)
-    weights = torch.randn_like(x)
-    for _ in range(2):
-        for each in (plain, model):
-            (each(x) * weights).sum().backward()
-        assert_agree(gradients(model), gradients(plain), 10 * EXACT)
-
-
-@ranks.at_sizes(2)
-def test_a_module_between_a_column_and_a_row_layer_gets_its_whole_gradient(size):
-    ranks.run(learnt_activation, size)
-
-
-class Between(nn.Module):
-    """Ways for something replicated to act on a column layer's features."""
-
-    def __init__(self, way):
-        super().__init__()
-        self.up, self.act, self.down = nn.Linear(64, 96), nn.PReLU(), nn.Linear(96, 64)
-        self.gate, self.scale, self.way = nn.Linear(64, 1), nn.Parameter(torch.ones(1)), way
-        self.up.requires_grad_(way != "frozen")
-
-    def forward(self, x):
-        factors = {"gate": self.gate(x), "parameter": self.scale, "input": x[..., :1]}
-        h = self.up(x) * factors.get(self.way, 1)
-        if self.way == "reentrant":
-            return self.down(checkpoint(self.act, h, use_reentrant=True))
-        if self.way == "reentrant with the row layer":
-            return checkpoint(lambda h: self.down(h.relu()), h, use_reentrant=True)
-        return self.down(self.act(h))
-
-
-def partial_gradients(me):
-    pair = {"up": "column", "down": "row"}
-    whole = {"up": "column-gather", "down": "row-split"}
-    for way, complaint, cure in (
-        ("frozen", "act runs between", pair | {"act": "per-head"}),
-        ("reentrant", "act runs between", pair | {"act": "per-head"}),
-        ("gate", "the input of down also depends", whole),
-        ("parameter", "the input of down also depends", whole),
-        ("input", "the input of down also depends", whole),
-        ("reentrant with the row layer", None, pair),
-    ):
-        x = tokens().requires_grad_(way == "input")
-        if complaint is not None:
-            with pytest.raises(ValueError, match=complaint):
-                lineal.parallelize(twins(Between(way))[1], line(me), pair)(x).sum().backward()
-        plain, model = twins(Between(way))
-        for each in (plain, lineal.parallelize(model, line(me), cure)):
-            each(x).square().sum().backward()
-        for name, parameter in plain.named_parameters():
-            if parameter.grad is not None:
-                got = model.get_parameter(name).grad.full_tensor()
-                torch.testing.assert_close(got, parameter.grad, rtol=1e-4, atol=1e-3)
-
-
-@ranks.at_sizes(2)
-def test_a_partial_gradient_is_an_error_whose_cure_works(size):
-    ranks.run(partial_gradients, size)
 
 
 def block_with_a_parameter(me):

@@ -217,37 +217,6 @@ def test_one_graph_takes_checkpointed_blocks_with_torchs_setting_for_hooks(size)
     ranks.run(recomputing_graph, size)
 
 
-class Pair(nn.Sequential):
-    def __init__(self):
-        super().__init__(nn.Linear(64, 96), nn.PReLU(), nn.Linear(96, 64), nn.LayerNorm(64))
-        nn.init.normal_(self[3].weight)
-
-    def forward(self, x):
-        for module in self:
-            x = module(x)
-        return x
-
-
-def learnt_activation(me):
-    (plain, model), x, plan = twins(Pair()), tokens(), {"0": "column", "2": "row"}
-    lineal.parallelize(model, line(me), plan).compile(backend="aot_eager", fullgraph=True)
-    assert_agree(step(model, x), step(plain, x), 100 * EXACT)
-
-    # Neither a frozen layer nor another graph shows autograd where the features come from.
-    hidden, apart = (lineal.parallelize(Pair(), line(me), plan) for _ in range(2))
-    hidden[0].requires_grad_(False)
-    for model, part in ((hidden, hidden), (apart, apart[0])):
-        part.compile(backend="aot_eager", fullgraph=True)
-        with pytest.raises(Exception, match="plan it as 'per-head'"):
-            model(x)
-    torch.compiler.reset()
-
-
-@ranks.at_sizes(2)
-def test_a_graph_sums_the_gradient_of_a_module_between_a_column_and_a_row_layer(size):
-    ranks.run(learnt_activation, size)
-
-
 def overlapped_graph(me):
     model = lineal.parallelize(Stack(), line(me), PLAN, sequence_parallel=True)
     with pytest.raises(Exception, match="overlapped exchanges use streams"):

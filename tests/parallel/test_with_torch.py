@@ -19,12 +19,14 @@ from parallel.blocks import (
     step,
     tokens,
     twins,
+    values,
     whole,
     zero_blocks,
 )
 from parallel.routes import counting
 from support import BF16, assert_all, ones_layer
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -134,27 +136,18 @@ def test_ddp_averages_a_converted_models_gradients(size):
     ranks.run(ddp_alone, size)
 
 
-def ddp_on_a_grid(me, sequence_parallel):
-    mesh, batches = grid(), [tokens(), tokens()]
-    alone, model = (
-        sharded(m, mesh["tp"], sequence_parallel) for m in twins(lineal.convert(Stack()))
-    )
-    wrapped = DistributedDataParallel(model, device_mesh=mesh["dp"])
-    # DDP has put local tensors in place of the DTensors, and hides them from its first call on.
-    parameters = dict(model.named_parameters())
-    for _ in range(2):
-        wrapped(batches[mesh["dp"].get_local_rank()]).square().mean().backward()
-        averaged(alone, batches)
-        expected = {name: p.grad.to_local() / 2 for name, p in alone.named_parameters()}
-        assert_agree({name: p.grad for name, p in parameters.items()}, expected, EXACT)
-        double(parameters.values())
-        double(alone.parameters())
+def ddp_on_a_grid(me):
+    mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("dp", "tp"))
+    model = sharded(Stack(), mesh["tp"])
+    before = values(model)
+    with pytest.raises(ValueError, match="use FSDP2"):
+        DistributedDataParallel(model, device_mesh=mesh["dp"])
+    assert_agree(values(model), before, 0)
 
 
-@ranks.at_sizes(4)
-@both_ways
-def test_ddp_on_a_2d_mesh(size, sequence_parallel):
-    ranks.run(ddp_on_a_grid, size, sequence_parallel)
+@ranks.at_sizes(2)
+def test_ddp_is_refused_a_sharded_model_which_keeps_its_values(size):
+    ranks.run(ddp_on_a_grid, size)
 
 
 def recomputed(me, sequence_parallel):

@@ -8,8 +8,8 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from lineal.nn.freezing import take_sharded_states
-from lineal.parallel import parts
-from lineal.parallel.replicas import LocalView, distributed, view_of
+from lineal.parallel.replicas import LocalView, distributed, owner_of
+from lineal.parallel.watch import Watch, is_watched
 
 _WRAPPED = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.|$)")
 
@@ -46,7 +46,7 @@ def adopt(wrapper: Any) -> None:
     base = wrapper.base_layer
     lora.adapt_layers(wrapper)
     wrapper._after_update = adopt
-    view = view_of(base)
+    view = owner_of(base, LocalView)
     mesh = base._sharding.mesh if view is None else next(base.parameters()).device_mesh
     for label, module in wrapper.named_modules():
         parameters = dict(module.named_parameters(recurse=False))
@@ -56,6 +56,7 @@ def adopt(wrapper: Any) -> None:
             if view is not None:
                 LocalView(f"{view.label}.{label}", module, view.sums_gradients)
     take_sharded_states(wrapper)
+    Watch.changes += 1
 
 
 def keep_hooks(tuner: nn.Module, model: nn.Module) -> None:
@@ -72,10 +73,10 @@ def _notice(parent: nn.Module, name: str, module: Any) -> None:
 
             lora.adapt_layers(parent)  # It is about to make its first adapter.
     elif is_wrapper(module):
-        if "_sharding" in vars(module.base_layer) or view_of(module.base_layer):
+        if "_sharding" in vars(module.base_layer) or owner_of(module.base_layer, LocalView):
             require_lora(name, module)
             adopt(module)
-    elif name == "model" and parts.end in getattr(module, "_forward_pre_hooks", {}).values():
+    elif name == "model" and is_watched(module):
         keep_hooks(parent, module)
 
 

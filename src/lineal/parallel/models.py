@@ -1,24 +1,28 @@
 """`parallelize`. It checks the whole plan first, so a failure changes nothing."""
 
+import warnings
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from lineal.core.formats import require_choice
 from lineal.nn import selection
 from lineal.nn.freezing import take_sharded_states
 from lineal.nn.linear import require_module
-from lineal.parallel import adapters, failures, parts
+from lineal.parallel import adapters, failures
 from lineal.parallel.choice import transport_for
-from lineal.parallel.replicas import LocalView, device_of, distributed
+from lineal.parallel.replicas import LocalView, device_of, distributed, from_source, owner_of
 from lineal.parallel.sequence import Stretch, blocks_around
-from lineal.parallel.sharing import is_attention, share_inputs
+from lineal.parallel.sharing import share_inputs
 from lineal.parallel.styles import ColumnParallel, RowParallel, Style, require_line
+from lineal.parallel.watch import Watch
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -31,7 +35,6 @@ _TRANSFORMERS_ROLES = {
     "replicated_with_grad_allreduce": "per-head",
     "embedding_rowwise": "replicate",
 }
-_MIX_TOKENS = (nn.modules.conv._ConvNd, nn.RNNBase, nn.modules.batchnorm._BatchNorm)
 
 
 def parallelize(
@@ -46,7 +49,8 @@ def parallelize(
     """Shard the linear layers of `model` over `mesh`, in place, and return it.
 
     Every rank gives the model the same input and gets the same output. All parameters become new
-    DTensors with the values of the mesh's first rank, so make the optimizer afterwards.
+    DTensors with the values of the mesh's first rank, so make the optimizer afterwards. The first
+    call checks that the model's code computes the same when it is sharded by this plan.
 
     Args:
         plan: globs of module names, each with "column" or "row"; "column-gather" and "row-split"
@@ -80,17 +84,26 @@ def parallelize(
         if roles[name] == role
         for module in root.get_submodule(name).modules()
     }
+    if plan is None and not {"row", "row-split"} & {*sharded.values()}:
+        warnings.warn(
+            f"the model's own tp_plan shards only {', '.join(sharded)}, so every rank holds and "
+            "computes all the blocks; pass a plan that gives their linear layers 'column' and "
+            "'row', or use fully_shard",
+            stacklevel=2,
+        )
     if stacks:
         transport_for(mesh.get_group(), device_of(mesh), transport)
 
     for layer, style in styles.items():
         style._apply(layer, mesh)
+    Watch(root, mesh, sequence_dim if stacks else None)
     _replicate(root, mesh, sums_gradients | dict.fromkeys(inside, True))
-    root.register_forward_pre_hook(parts.end, prepend=True)
     root.register_forward_hook(partial(failures.name_cure, sequence_parallel), always_call=True)
-    for name, role in sharded.items():
-        if role == "row" and (layer := root.get_submodule(name)) not in inside:
-            vars(layer)["_sharding"] = vars(layer)["_sharding"]._replace(name=name)
+    names = adapters.plain_names(root)
+    for parent in {names[n].rpartition(".")[0] for n, role in sharded.items() if role == "column"}:
+        for module in root.get_submodule(parent).modules():
+            if view := owner_of(module, LocalView):
+                view.awaits_trial = True
     for stack in stacks:
         Stretch(mesh, sequence_dim).enclose(stack[0], stack[-1])
     share_inputs(root)
@@ -206,25 +219,7 @@ def _stacks(model: nn.Module, roles: dict[str, str]) -> list[list[nn.Module]]:
                     f"the plan gives a {type(block).__name__} the roles {sorted(kinds)}, but "
                     "sequence parallelism needs 'column' and 'row', and no others, in every block"
                 )
-            columns = {model.get_submodule(n) for n, role in roles.items() if role == "column"}
-            _require_whole_sequences(block, columns)
     return stacks
-
-
-def _require_whole_sequences(block: nn.Module, columns: set[nn.Module]) -> None:
-    """A module that mixes tokens and gathers nothing would mix this rank's alone."""
-    for name, module in block.named_modules():
-        if isinstance(module, _MIX_TOKENS):
-            raise ValueError(
-                f"{name} is a {type(module).__name__}, which would see only a shard of the "
-                "sequence; parallelize without sequence parallelism"
-            )
-        layers = selection.linears(module) if is_attention(module) else {}
-        if layers and columns.isdisjoint(layers):
-            raise ValueError(
-                f"the plan leaves out {name or 'the attention'}, which would then see only a "
-                "shard of the sequence; add it, or parallelize without sequence parallelism"
-            )
 
 
 def _style(role: str, sequence_dim: int | None, transport: str) -> Style:
@@ -239,6 +234,10 @@ def _replicate(model: nn.Module, mesh: DeviceMesh, sums_gradients: dict[nn.Modul
     wrappers = [module for module in model.modules() if adapters.is_wrapper(module)]
     added = {m for w in wrappers for m in w.modules()} - {w.base_layer for w in wrappers}
     for label, module in model.named_modules():
+        for buffer in module.buffers(recurse=False):
+            first = buffer if buffer.is_meta else from_source(buffer, 0, mesh).to(buffer.device)
+            if first is not buffer and not torch.equal(first, buffer):
+                buffer.detach().copy_(first)
         parameters = dict(module.named_parameters(recurse=False, remove_duplicate=False))
         if parameters and "_sharding" not in vars(module) and module not in added:
             for name, parameter in parameters.items():
@@ -248,3 +247,18 @@ def _replicate(model: nn.Module, mesh: DeviceMesh, sums_gradients: dict[nn.Modul
             LocalView(label, module, sums_gradients.get(module))
     for wrapper in wrappers:
         adapters.adopt(wrapper)
+
+
+def _refuse_ddp(module: nn.Module, name: str, parameter: Any) -> None:
+    """DDP swaps each DTensor for its local tensor, and hides it. This undoes the first swap."""
+    layout = getattr(parameter, "_st_info", None)
+    if layout is not None and ("_sharding" in vars(module) or owner_of(module, LocalView)):
+        whole = DTensor(parameter.detach(), layout, requires_grad=False)
+        module._parameters = {name: nn.Parameter(whole), **module._parameters}
+        raise ValueError(
+            "DistributedDataParallel would hide a tensor-parallel model's Parameters from "
+            "state_dict and clip_grad_norm_; use FSDP2, as in fully_shard(model, mesh=mesh['dp'])"
+        )
+
+
+register_module_parameter_registration_hook(_refuse_ddp)

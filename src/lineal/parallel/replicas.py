@@ -6,20 +6,20 @@ plain tensors. While their module runs, it sees plain tensors.
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Shard, distribute_tensor
-from torch.utils._pytree import tree_leaves
 
 from lineal import collectives
 from lineal.nn import stale
 from lineal.nn.stored import StoredWeight
-from lineal.parallel import borders, parts
-from lineal.parallel.eager import in_graph
+from lineal.parallel import borders
 from lineal.parallel.shards import span_of
+
+Owner = TypeVar("Owner")
 
 _CHECKPOINT = "_gradient_checkpointing_func"
 """Later releases of transformers recompute a block through this, and so without its hooks."""
@@ -75,28 +75,35 @@ def local(tensor: Tensor) -> Tensor:
 class LocalView:
     """The pair of hooks that shows a module the local tensors of its parameters."""
 
+    awaits_trial = False
+    """The module is beside a column layer, so it may well be fed a rank's features."""
+
     def __init__(self, name: str, module: nn.Module, sums_gradients: bool | None) -> None:
         self.label = name
         self.names = [key for key, value in module._parameters.items() if value is not None]
         self.sums_gradients = sums_gradients
-        """Each rank feeds the module only some tokens or heads. None until a call has shown it."""
-        self.ran_between = False
+        """Each rank feeds the module only some tokens or heads. None until a trial has shown it."""
         self.hidden: list[dict[str, Any]] = []
-        module.register_forward_pre_hook(self.show, with_kwargs=True)
+        module.register_forward_pre_hook(self.show)
         module.register_forward_hook(self.restore, always_call=True, prepend=True)
 
-    def show(self, module: nn.Module, *inputs: Any) -> None:
+    def show(self, module: nn.Module, *_: Any) -> None:
         self.restore(module)  # An interrupt skips the second hook.
         values, sums = {name: getattr(module, name) for name in self.names}, self.sums_gradients
-        if sums is None:
-            sums = self._settle(values, [x for x in tree_leaves(inputs) if isinstance(x, Tensor)])
+        is_open = sums is None and self.awaits_trial and torch.is_grad_enabled()
+        if is_open and any(value.requires_grad for value in values.values()):
+            raise ValueError(
+                f"{self.label} did not run when the plan was checked, so its gradient is in doubt; "
+                "call the model and not its forward, or plan this module as 'per-head' if it is "
+                "fed a rank's features, and else as 'replicate'"
+            )
         shown: dict[str, Any] = {}
         for name, value in values.items():
             if isinstance(value, DTensor):
                 shown[name] = local(value)
                 if sums and value.requires_grad:
                     group = value.device_mesh.get_group().group_name
-                    shown[name] = parts.mark(borders.sum_gradient(shown[name], group))
+                    shown[name] = borders.sum_gradient(shown[name], group)
         if _CHECKPOINT in module.__dict__:
             checkpoint = module.__dict__[_CHECKPOINT]
             shown[_CHECKPOINT] = lambda forward, *args, **kwargs: checkpoint(
@@ -109,31 +116,17 @@ class LocalView:
             _replace(module, name, before)
 
     def _run(self, module: nn.Module, forward: Callable[..., Any], *args: Any) -> Any:
-        self.show(module, args)
+        self.show(module)
         try:
             return forward(*args)
         finally:
             self.restore(module)
 
-    def _settle(self, values: dict[str, Any], inputs: list[Tensor]) -> bool:
-        """Plans leave out modules between a column and a row layer, such as a learnt activation."""
-        is_between = self.ran_between or parts.is_between()
-        trains = any(getattr(value, "requires_grad", False) for value in values.values())
-        if torch.compiler.is_compiling():
-            if trains and is_between and torch.is_grad_enabled():
-                _require_part(self.label, *inputs)
-            return is_between
-        self.ran_between = is_between
-        if trains and torch.is_grad_enabled():
-            if is_between:
-                _require_part(self.label, *inputs)
-            self.sums_gradients = parts.come_from_a_part(inputs)
-        return bool(self.sums_gradients)
 
-
-def view_of(module: nn.Module) -> LocalView | None:
+def owner_of(module: nn.Module, kind: type[Owner]) -> Owner | None:
+    """The object of this class whose method is a hook of the module."""
     owners = [getattr(hook, "__self__", None) for hook in module._forward_pre_hooks.values()]
-    return next((owner for owner in owners if isinstance(owner, LocalView)), None)
+    return next((owner for owner in owners if isinstance(owner, kind)), None)
 
 
 def _replace(module: nn.Module, name: str, value: Any) -> Any:
@@ -141,15 +134,3 @@ def _replace(module: nn.Module, name: str, value: Any) -> Any:
     home = module.__dict__ if name in module.__dict__ else module._parameters
     before, home[name] = home[name], value
     return before
-
-
-@in_graph
-def _require_part(label: str, *inputs: Tensor) -> Tensor:
-    """A graph takes only calls that return a tensor."""
-    if not parts.come_from_a_part(inputs):
-        raise ValueError(
-            f"{label} runs between a column and a row layer, and autograd does not show "
-            "what it is fed; plan it as 'per-head' if that is this rank's features, or else "
-            "as 'replicate'"
-        )
-    return inputs[0].detach()

@@ -1,5 +1,6 @@
 """The stretch of a model in which each rank holds only its share of the tokens."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -9,9 +10,14 @@ from lineal.parallel import borders
 from lineal.parallel.eager import eager
 from lineal.parallel.sharing import first_argument, with_first_argument
 
+Cross = Callable[[Tensor], Tensor] | None
+
 
 class Stretch(NamedTuple):
-    """Hooks that split the first block's input and join the last block's output."""
+    """Hooks that split the first block's input and join the last block's output.
+
+    A rehearsal gives them a `cross` in place of that.
+    """
 
     mesh: DeviceMesh
     dim: int
@@ -21,7 +27,9 @@ class Stretch(NamedTuple):
         last.register_forward_hook(self.leave)
 
     @eager
-    def enter(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def enter(
+        self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], cross: Cross = None
+    ) -> Any:
         x, ranks = first_argument(block, args, kwargs), self.mesh.size()
         if not -x.dim() <= self.dim < x.dim() - 1 or x.shape[self.dim] % ranks:
             raise ValueError(
@@ -29,11 +37,11 @@ class Stretch(NamedTuple):
                 f"a multiple of {ranks} along dimension {self.dim}; pad the sequences, or "
                 "parallelize without it"
             )
-        shard = borders.split(x, self.dim, self.mesh.get_group().group_name)
+        shard = cross(x) if cross else borders.split(x, self.dim, self.mesh.get_group().group_name)
         return with_first_argument(block, args, kwargs, shard)
 
     @eager
-    def leave(self, block: nn.Module, _: Any, output: Any) -> Any:
+    def leave(self, block: nn.Module, _: Any, output: Any, cross: Cross = None) -> Any:
         x = output[0] if type(output) is tuple else output
         if not isinstance(x, Tensor):
             raise TypeError(
@@ -41,7 +49,11 @@ class Stretch(NamedTuple):
                 "parallelism needs the hidden states, alone or first in a tuple"
             )
         length = x.shape[self.dim] * self.mesh.size()
-        whole = borders.join(x, self.dim, length, self.mesh.get_group().group_name)
+        whole = (
+            cross(x)
+            if cross
+            else borders.join(x, self.dim, length, self.mesh.get_group().group_name)
+        )
         return (whole, *output[1:]) if type(output) is tuple else whole
 
 

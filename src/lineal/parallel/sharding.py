@@ -18,7 +18,7 @@ from lineal.nn.shared_input import SharedInput
 from lineal.nn.sparse_weight import PackedWeight, packed
 from lineal.nn.stage import input_scaling
 from lineal.nn.weight import Weight
-from lineal.parallel import borders, parts, patterns, schedule, sharing
+from lineal.parallel import borders, patterns, randomness, schedule, sharing
 from lineal.parallel.choice import chosen_transport
 from lineal.parallel.eager import eager
 from lineal.parallel.functional import Exchange
@@ -40,8 +40,6 @@ class Sharding(NamedTuple):
     transport: str
     pattern: Pattern | None = None
     """That of this rank's part, if the layer is sparse."""
-    name: str | None = None
-    """Set by `parallelize`, which then has a row layer's input checked."""
 
     def __deepcopy__(self, memo: object) -> "Sharding":
         return self
@@ -133,19 +131,17 @@ class Sharding(NamedTuple):
             x = sharing.shared(layers[0], x, (group,), lambda x: borders.sum_gradient(x, group))
         elif self.whole_features:
             x = borders.split(x, -1, group)
-        elif self.name is not None and not torch.compiler.is_compiling():
-            parts.require_summed(self.name, x)
         if last.kind == "row":
-            parts.end()
             bias, weights[-1] = weights[-1].bias, weights[-1]._replace(bias=None)
-        if activation is None:
-            y = functional.apply(x, weights[0], shared)
-        else:
-            y = chain.run(x, weights, activation, shared)
+        with randomness.own_numbers(self.mesh, last.kind == "row" and _drops(weights[-1:])):
+            if activation is None:
+                y = functional.apply(x, weights[0], shared)
+            else:
+                y = chain.run(x, weights, activation, shared)
         if last.kind == "row":
             y = borders.sum_terms(y, group)
             return y if bias is None else y + bias.to(y.dtype)
-        return borders.join(y, -1, self.shape[0], group) if self.whole_features else parts.begin(y)
+        return borders.join(y, -1, self.shape[0], group) if self.whole_features else y
 
     @eager
     def _overlapped(
@@ -153,10 +149,11 @@ class Sharding(NamedTuple):
     ) -> Tensor:
         dim: Any = self.sequence_dim
         exchange = Exchange(dim, self.mesh.get_group(), layer.recipe, None, self.transport)
-        if self.kind == "row":
-            return exchange.scatter(x, weights[0], "sum")
-        key = (exchange, input_scaling(weights[:2]), chain.autocast_dtype(x))
-        return sharing.shared(layer, x, key, exchange.gather).project(weights, activation)
+        with randomness.own_numbers(self.mesh, _drops(weights)):
+            if self.kind == "row":
+                return exchange.scatter(x, weights[0], "sum")
+            key = (exchange, input_scaling(weights[:2]), chain.autocast_dtype(x))
+            return sharing.shared(layer, x, key, exchange.gather).project(weights, activation)
 
     def _with_local_adapter(self, weight: Weight) -> Weight:
         """Every rank holds a whole adapter, uses a part of it, and gets a term of its gradient."""
@@ -189,3 +186,7 @@ class Sharding(NamedTuple):
             if schedule.feeds_kernel(transport, layout, weight_scaling(recipe), recipe.accumulate):
                 overlap = "overlapped inside one kernel"
         return f"{start}: {exchange} by {transport.name}, {overlap}"
+
+
+def _drops(weights: Sequence[Weight]) -> bool:
+    return any(weight.form.adapter and weight.form.adapter.dropout for weight in weights)

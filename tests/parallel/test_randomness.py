@@ -1,0 +1,129 @@
+"""Dropout in a sharded model draws as in one process, whatever the ranks' seeds."""
+
+from functools import partial
+from unittest import mock
+
+import pytest
+import ranks
+import torch
+import torch.nn.functional as F
+from parallel.blocks import PLAN, Block, Stack, assert_agree, line, step, tokens
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import lineal
+from lineal.parallel import randomness
+
+both_ways = pytest.mark.parametrize("sequence_parallel", [False, True])
+
+
+class DropPath(nn.Module):
+    def forward(self, x):
+        self.kept = F.dropout(torch.ones(len(x), 1, 1), 0.5, self.training)
+        return x * self.kept
+
+
+class Dropping(Block):
+    def __init__(self):
+        super().__init__()
+        self.after, self.path = nn.Dropout(), DropPath()
+
+    def forward(self, x):
+        normed = self.norm(x)
+        hidden = F.dropout(self.gate(normed) * self.up(normed), 0.5, self.training)
+        y = self.after(self.down(hidden))
+        self.masks = hidden == 0, y == 0
+        return x + self.path(y)
+
+
+def dropping(me, sequence_parallel):
+    model = Stack()
+    model.blocks = nn.ModuleList([Dropping(), Dropping()])
+    model.head = nn.Sequential(nn.Dropout(), model.head)
+    return lineal.parallelize(model, line(me), PLAN, sequence_parallel=sequence_parallel)
+
+
+def replicas(model):
+    return [p.to_local().detach() for p in model.parameters() if p.placements[0].is_replicate()]
+
+
+def own_seeds(me, how):
+    model, x = dropping(me, how == "sequence-parallel"), tokens()
+    optimizer, function = torch.optim.SGD(model.parameters(), 0.01), model
+    if how == "compiled":
+        function = torch.compile(lambda x: model(x), backend="aot_eager", fullgraph=True)
+    backends = {"cuda": "nccl"} if how == "without a backend for the host" else {"cpu": "gloo"}
+    with mock.patch.object(randomness, "backends_of", lambda _: backends):
+        for count in range(3):
+            torch.manual_seed(10 * count + me.rank)
+            function(x).square().mean().backward()
+            optimizer.step()
+    torch.compiler.reset()
+    return replicas(model)
+
+
+@ranks.at_sizes(2)
+@pytest.mark.parametrize(
+    "how", ["eager", "sequence-parallel", "compiled", "without a backend for the host"]
+)
+def test_replicas_stay_equal_with_a_seed_for_each_rank(size, how):
+    first, second = ranks.run(own_seeds, size, how)
+    assert first and all(map(torch.equal, first, second))
+
+
+def masks(me, sequence_parallel):
+    model, x, found = dropping(me, sequence_parallel), tokens(16), []
+    for _ in range(2):
+        model(x)
+        found += [(*block.masks, block.path.kept) for block in model.blocks]
+    return found
+
+
+def are_independent(first, second):
+    return 0.45 < (first == second).float().mean() < 0.55
+
+
+@ranks.at_sizes(2)
+@both_ways
+def test_with_one_seed_shares_have_their_own_masks_and_whole_tensors_one(size, sequence_parallel):
+    first, second = ranks.run(masks, size, sequence_parallel)
+    for ours, theirs in zip(first, second, strict=True):
+        assert are_independent(ours[0], theirs[0])
+        assert (are_independent if sequence_parallel else torch.equal)(ours[1], theirs[1])
+        assert torch.equal(ours[2], theirs[2])
+    assert all(are_independent(first[0][0], later[0]) for later in first[1:])
+
+
+def recomputed(me, sequence_parallel):
+    model, x, results = dropping(me, sequence_parallel), tokens(8), []
+    for model.call in (None, *(partial(checkpoint, use_reentrant=way) for way in (False, True))):
+        torch.manual_seed(me.rank)
+        results.append(step(model, x))
+        assert_agree(results[-1], results[0], 0)
+
+
+@ranks.at_sizes(2)
+@both_ways
+def test_a_seed_and_a_checkpoint_give_the_same_masks_again(size, sequence_parallel):
+    ranks.run(recomputed, size, sequence_parallel)
+
+
+def adapter_masks(me):
+    import peft
+
+    model, x = lineal.parallelize(Stack(), line(me), PLAN, sequence_parallel=True), tokens(8)
+    model(x)
+    config = peft.LoraConfig(r=4, target_modules=["up", "down"], lora_dropout=0.5)
+    model, found, dropout = peft.get_peft_model(model, config), [], torch.native_dropout
+    with mock.patch.object(
+        torch, "native_dropout", lambda *a: found.append(dropout(*a)) or found[-1]
+    ):
+        model(x)
+    return [mask for _, mask in found]
+
+
+@ranks.at_sizes(2)
+def test_an_adapter_has_its_own_masks_on_each_rank(size):
+    pytest.importorskip("peft")
+    first, second = ranks.run(adapter_masks, size)
+    assert len(first) == 4 and all(map(are_independent, first, second))
