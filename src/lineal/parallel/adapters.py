@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from lineal.nn.freezing import take_sharded_states
-from lineal.parallel.replicas import LocalView, distributed, owner_of
+from lineal.parallel.replicas import LocalView, distributed, is_distributed, owner_of
 from lineal.parallel.watch import Watch, is_watched
 
 _WRAPPED = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.|$)")
@@ -73,7 +73,7 @@ def _notice(parent: nn.Module, name: str, module: Any) -> None:
 
             lora.adapt_layers(parent)  # It is about to make its first adapter.
     elif is_wrapper(module):
-        if "_sharding" in vars(module.base_layer) or owner_of(module.base_layer, LocalView):
+        if is_distributed(module.base_layer):
             require_lora(name, module)
             adopt(module)
     elif name == "model" and is_watched(module):

@@ -18,7 +18,14 @@ from lineal.nn.freezing import take_sharded_states
 from lineal.nn.linear import require_module
 from lineal.parallel import adapters, failures
 from lineal.parallel.choice import transport_for
-from lineal.parallel.replicas import LocalView, device_of, distributed, from_source, owner_of
+from lineal.parallel.replicas import (
+    LocalView,
+    device_of,
+    distributed,
+    from_source,
+    is_distributed,
+    owner_of,
+)
 from lineal.parallel.sequence import Stretch, blocks_around
 from lineal.parallel.sharing import share_inputs
 from lineal.parallel.styles import ColumnParallel, RowParallel, Style, require_line
@@ -252,7 +259,7 @@ def _replicate(model: nn.Module, mesh: DeviceMesh, sums_gradients: dict[nn.Modul
 def _refuse_ddp(module: nn.Module, name: str, parameter: Any) -> None:
     """DDP swaps each DTensor for its local tensor, and hides it. This undoes the first swap."""
     layout = getattr(parameter, "_st_info", None)
-    if layout is not None and ("_sharding" in vars(module) or owner_of(module, LocalView)):
+    if layout is not None and is_distributed(module):
         whole = DTensor(parameter.detach(), layout, requires_grad=False)
         module._parameters = {name: nn.Parameter(whole), **module._parameters}
         raise ValueError(

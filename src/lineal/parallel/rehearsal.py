@@ -97,7 +97,7 @@ class Rehearsal:
         return x.to(self.dtype, memory_format=torch.contiguous_format)
 
     def cross(self, name: str, x: Tensor, features: Shape, dims: tuple[Any, Any]) -> Tensor:
-        """A border between the ranks. Each side has a whole width, and perhaps a split dimension."""
+        """A border between ranks. Each side has a whole width, and perhaps a split dimension."""
         x = x.shard if isinstance(x, sharing.WholeInput) else x
         tokens = list(x.shape)
         if self.whole and dims[0] not in (None, -1):
@@ -193,7 +193,9 @@ class Rehearsal:
         held, cut = found["_parameters"], getattr(base_of(module), "_sharding", None)
         if cut is not None:
             features = None if cut.whole_features else -1
-            dims = (cut.sequence_dim, features)[:: -1 if cut.kind == "row" else 1]
+            dims = (
+                (features, cut.sequence_dim) if cut.kind == "row" else (cut.sequence_dim, features)
+            )
             found["forward"] = lambda input, *_, **__: self.cross(
                 name, input, cut.shape[::-1], dims
             )

@@ -129,6 +129,11 @@ def owner_of(module: nn.Module, kind: type[Owner]) -> Owner | None:
     return next((owner for owner in owners if isinstance(owner, kind)), None)
 
 
+def is_distributed(module: nn.Module) -> bool:
+    """Whether lineal has sharded or replicated the module's own Parameters."""
+    return "_sharding" in vars(module) or owner_of(module, LocalView) is not None
+
+
 def _replace(module: nn.Module, name: str, value: Any) -> Any:
     """Returns what was there. DDP keeps DTensors among the instance's own attributes."""
     home = module.__dict__ if name in module.__dict__ else module._parameters

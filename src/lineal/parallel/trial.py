@@ -31,24 +31,27 @@ class Trial:
 
     def run(self, call: Any) -> None:
         """Raise on every rank, or settle the model's modules."""
-        failure = None
         try:
             whole, part = self._rehearse(call)
-            for note, got in part.notes.items():
-                wanted = whole.notes.get(note)
-                if wanted is None or not _fits(got, wanted, note.shape, part.dtype):
-                    raise ValueError(self._fault(note, wanted is None))
         except Exception as error:
-            failure = error
-        text = b"" if failure is None else (str(failure) or repr(failure)).encode()
-        row = torch.tensor([*text[:_LONGEST_FAULT].ljust(_LONGEST_FAULT)], dtype=torch.uint8)
-        texts = [bytes(each).strip() for each in self._gathered(row).tolist()]
-        if failure is not None:
-            raise failure
-        if any(texts):
-            raise ValueError(max(texts).decode(errors="replace"))
+            self._first_fault(0, str(error) or repr(error))
+            raise
+        wrong = (
+            (turn, self._fault(note, note not in whole.notes))
+            for turn, (note, got) in enumerate(part.notes.items(), 1)
+            if note not in whole.notes or not _fits(got, whole.notes[note], note.shape, part.dtype)
+        )
+        if fault := self._first_fault(*next(wrong, (0, ""))):
+            raise ValueError(fault)
         if torch.is_grad_enabled() and part.parameters:
             self._settle(whole, part)
+
+    def _first_fault(self, turn: int, fault: str) -> str:
+        """Of those that the ranks found. A later one may be only its effect."""
+        text = fault.encode()[:_LONGEST_FAULT].ljust(_LONGEST_FAULT)
+        rows = self._gathered(torch.tensor([turn, *text])).tolist()
+        found = (bytes(row[1:]).decode(errors="replace").strip() for row in sorted(rows))
+        return next(filter(None, found), "")
 
     def _rehearse(self, call: Any) -> tuple[Rehearsal, Rehearsal]:
         sample, whole = self._first_that_runs(call)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch._dynamo import variables
 from torch._dynamo.comptime import comptime
 from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.variables.tensor import SymNodeVariable
 from torch._guards import active_fake_mode
 from torch._library.effects import EffectType
 from torch.distributed.device_mesh import DeviceMesh
@@ -148,7 +149,7 @@ def _try_while_tracing(context: Any) -> None:
         traced = traced.realize()
         if traced.is_tensor():
             return traced.get_real_value()
-        if isinstance(traced, variables.SymNodeVariable):
+        if isinstance(traced, SymNodeVariable):
             return traced.sym_num.node.hint
         if isinstance(traced, variables.ConstDictVariable):
             return {real(key.vt): real(x) for key, x in traced.items.items()}
@@ -166,8 +167,7 @@ def _try_while_tracing(context: Any) -> None:
 @torch.library.custom_op("lineal::keep_in_step", mutates_args=())
 def _keep_in_step(group: str, device_type: str, tensors: list[Tensor], draws: bool) -> None:
     """What is left to do in each call of a graph."""
-    index = torch.cuda.current_device() if device_type == "cuda" else None
-    device = torch.device(device_type, index)
+    device = torch.device(torch.cuda.current_device() if device_type == "cuda" else device_type)
     if not randomness.is_capturing(device):
         Comparisons.count(resolve_group(group), device, tensors)
         if draws:
