@@ -1,5 +1,6 @@
 """Dropout in a sharded model draws as in one process, whatever the ranks' seeds."""
 
+import copy
 from functools import partial
 from unittest import mock
 
@@ -7,7 +8,7 @@ import pytest
 import ranks
 import torch
 import torch.nn.functional as F
-from parallel.blocks import PLAN, Block, Stack, assert_agree, line, step, tokens
+from parallel.blocks import PLAN, Block, Stack, assert_agree, line, step, tokens, twins
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -106,6 +107,27 @@ def recomputed(me, sequence_parallel):
 @both_ways
 def test_a_seed_and_a_checkpoint_give_the_same_masks_again(size, sequence_parallel):
     ranks.run(recomputed, size, sequence_parallel)
+
+
+def sampled(me):
+    from tiny_model import tiny_model
+
+    plain, model = twins(tiny_model())
+    lineal.parallelize(model, line(me))
+    text, options = torch.randint(256, (2, 5)), {"max_new_tokens": 6, "do_sample": True}
+    torch.manual_seed(0)
+    expected = plain.generate(text, **options)
+    for each in (model, copy.deepcopy(model)):
+        torch.manual_seed(me.rank)
+        assert torch.equal(each.generate(text, **options), expected)
+    with pytest.raises(ValueError, match="need the same batch"):
+        model.generate(text + me.rank, max_new_tokens=1)
+
+
+@ranks.at_sizes(2)
+def test_every_rank_samples_the_first_ranks_tokens(size):
+    pytest.importorskip("transformers")
+    ranks.run(sampled, size)
 
 
 def adapter_masks(me):

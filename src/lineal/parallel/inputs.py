@@ -1,25 +1,16 @@
-"""A model's arguments: whether all ranks gave the same, and a few tokens of them for a trial."""
+"""Whether all ranks gave a model the same input."""
 
-import copy
-import dataclasses
 import weakref
 import zlib
-from collections import UserDict
-from collections.abc import Callable, Iterator
-from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from torch.utils._pytree import tree_map
 
-from lineal import collectives
+from lineal.parallel.arguments import tensors_in
+from lineal.parallel.sketches import BINS, gathered, sketch
 
-BINS = 32
-"""Of a sketch. The norm of 32 random sums is within a third of the tensor's."""
 _FIRST_CALLS = 3
 _PERIOD = 32
 """A comparison costs a tenth of a tiny model's decoding step, so later ones are this far apart."""
@@ -27,49 +18,8 @@ _SLOTS = 8
 """Tensors beyond these share the rows of a fingerprint."""
 _SAME_FLOATS = 0.01
 """The ranks may have computed an input each, with kernels that round differently."""
-_TOKENS, _SEQUENCES = 8, 2
-_CONSTANTS = (int, float, str, slice, torch.dtype, torch.device)
 
 _COMPARISONS: "weakref.WeakKeyDictionary[ProcessGroup, Comparisons]" = weakref.WeakKeyDictionary()
-
-
-def mapped(change: Callable[[Any], Any], value: Any) -> Any:
-    """`tree_map`, which also opens dataclasses and a tokenizer's batch."""
-
-    def leaf(x: Any) -> Any:
-        is_record = dataclasses.is_dataclass(type(x)) or isinstance(x, UserDict | SimpleNamespace)
-        if not is_record or not hasattr(x, "__dict__"):
-            return change(x)
-        x = copy.copy(x)
-        vars(x).update(mapped(change, vars(x)))
-        return x
-
-    return tree_map(leaf, value)
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    found: list[Any] = []
-    mapped(lambda x: found.append(x) or x, value)  # type: ignore[func-returns-value]
-    return [x for x in found if isinstance(x, Tensor)]
-
-
-def noise(count: int, name: str, device: torch.device) -> Tensor:
-    """Uncorrelated numbers of variance 1, which every device gives and no generator notices."""
-    start = zlib.crc32(name.encode()) % 2**20
-    places = torch.arange(start, start + count, dtype=torch.float64, device=device)
-    return places.square_().sin_().mul_(2**0.5)
-
-
-def sketch(x: Tensor) -> Tensor:
-    """A linear map to a few numbers, which keeps the distances between tensors."""
-    values = torch.view_as_real(x) if x.is_complex() else x
-    values = values.detach().flatten().double().nan_to_num(0, 0, 0)
-    values = values.mul_(noise(len(values), "sketch", x.device))
-    return F.pad(values, (0, -len(values) % BINS)).view(-1, BINS).sum(0)
-
-
-def gathered(row: Tensor, group: ProcessGroup, device: torch.device) -> Tensor:
-    return collectives.wait(collectives.all_gather(row[None].to(device), 0, group))
 
 
 class Comparisons:
@@ -123,39 +73,5 @@ class Comparisons:
                 f"in {when}, input tensor {slot}{here} differed between ranks 0 and {rank} of the "
                 "mesh, but they compute parts of one result and need the same batch; give a "
                 "sampler the rank and size of the data-parallel dimension alone, or broadcast the "
-                "batch, and for generate's sampling use one seed"
+                "batch"
             )
-
-
-def samples(call: Any, sequence_dim: int, ranks: int) -> Iterator[Callable[[], Any]]:
-    """Ways to copy the arguments, from a few tokens without any cache to all as they came."""
-    first = next((x for x in tensors_in(call) if x.dim() > x.is_floating_point()), None)
-    if first is not None:
-        dim = sequence_dim % first.dim() if first.is_floating_point() else min(first.dim() - 1, 1)
-        batch, length = len(first) if dim else -1, first.shape[dim]
-        count = min(length, ranks * max(2, -(-_TOKENS // ranks)))
-
-        def few_sequences(x: Any) -> Any:
-            return x[:_SEQUENCES] if isinstance(x, Tensor) and x.shape[:1] == (batch,) else x
-
-        def is_index(x: Tensor) -> bool:
-            """It may point at what is cut away, which would end a CUDA context."""
-            return x.dim() > 0 and not x.is_floating_point() and not x.is_complex()
-
-        def few_tokens(x: Any) -> Any:
-            if not isinstance(x, Tensor):
-                return x if isinstance(x, _CONSTANTS) else None
-            dims = [dim] if x is first else [d for d, n in enumerate(x.shape) if n == length]
-            if is_index(x) and not dims and x.shape != (batch,):
-                return None
-            x = few_sequences(x)
-            return x[tuple(slice(count if d in dims else None) for d in range(x.dim()))]
-
-        yield partial(mapped, few_tokens, call)
-        if all(len(x) == batch for x in tensors_in(call) if is_index(x)):
-            yield partial(mapped, lambda x: few_sequences(_copied(x)), call)
-    yield partial(mapped, _copied, call)
-
-
-def _copied(x: Any) -> Any:
-    return x if isinstance(x, Tensor) else copy.deepcopy(x)

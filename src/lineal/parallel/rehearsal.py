@@ -23,10 +23,11 @@ from lineal.nn.cache import WeightCache
 from lineal.nn.hooks import base_of
 from lineal.nn.linear import QuantizedLayer
 from lineal.parallel import randomness, sharing
-from lineal.parallel.inputs import mapped, noise, sketch, tensors_in
+from lineal.parallel.arguments import mapped, tensors_in
 from lineal.parallel.replicas import device_of
 from lineal.parallel.sequence import Stretch
 from lineal.parallel.shards import of_whole, span_of
+from lineal.parallel.sketches import noise, sketch
 
 SIZES = "_lineal_sizes"
 """The attribute with a module's integers from before the user divided its heads by the ranks."""

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from lineal.parallel.inputs import BINS, gathered, samples, sketch
+from lineal.parallel.arguments import samples
 from lineal.parallel.randomness import Draws
 from lineal.parallel.rehearsal import Note, Rehearsal
 from lineal.parallel.replicas import LocalView, device_of, owner_of
+from lineal.parallel.sketches import BINS, gathered, sketch
 
 _TOLERANCES = {torch.float32: 0.01, torch.bfloat16: 0.06}
 """Code may round to 16 bits inside. The second dtype is for kernels that take nothing wider."""

@@ -59,6 +59,15 @@ class Watch:
             module.register_forward_pre_hook(partial(self.enter, depth), with_kwargs=True)
             module.register_forward_hook(partial(self.leave, depth), always_call=True)
         randomness.Draws(model, mesh)  # A hook that is added during a call misses that call.
+        if hasattr(model, "generation_config"):
+            vars(model)["generate"] = partial(self.generate, model.generate)
+
+    def generate(self, generate: Any, *args: Any, **kwargs: Any) -> Any:
+        """Ranks that sampled other tokens would mix them, and then await one that has stopped."""
+        group, device = self.mesh.get_group(), device_of(self.mesh)
+        Comparisons.count(group, device, (args, kwargs), is_new=True)
+        randomness.follow_first_rank(group, device)
+        return generate(*args, **kwargs)
 
     def enter(self, depth: int, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         if self.depth < depth:
