@@ -20,7 +20,7 @@ both_ways = pytest.mark.parametrize("sequence_parallel", [False, True])
 
 class DropPath(nn.Module):
     def forward(self, x):
-        self.kept = F.dropout(torch.ones(len(x), 1, 1), 0.5, self.training)
+        self.kept = F.dropout(x.new_ones(len(x), 1, 1), 0.5, self.training)
         return x * self.kept
 
 
@@ -41,6 +41,7 @@ def dropping(me, sequence_parallel):
     model = Stack()
     model.blocks = nn.ModuleList([Dropping(), Dropping()])
     model.head = nn.Sequential(nn.Dropout(), model.head)
+    model.to(me.device)
     return lineal.parallelize(model, line(me), PLAN, sequence_parallel=sequence_parallel)
 
 
@@ -73,7 +74,7 @@ def test_replicas_stay_equal_with_a_seed_for_each_rank(size, how):
 
 
 def masks(me, sequence_parallel):
-    model, x, found = dropping(me, sequence_parallel), tokens(16), []
+    model, x, found = dropping(me, sequence_parallel), tokens(16).to(me.device), []
     for _ in range(2):
         model(x)
         found += [(*block.masks, block.path.kept) for block in model.blocks]
@@ -84,15 +85,36 @@ def are_independent(first, second):
     return 0.45 < (first == second).float().mean() < 0.55
 
 
-@ranks.at_sizes(2)
-@both_ways
-def test_with_one_seed_shares_have_their_own_masks_and_whole_tensors_one(size, sequence_parallel):
-    first, second = ranks.run(masks, size, sequence_parallel)
+def assert_masks_follow_the_shares(sequence_parallel, first, second):
     for ours, theirs in zip(first, second, strict=True):
         assert are_independent(ours[0], theirs[0])
         assert (are_independent if sequence_parallel else torch.equal)(ours[1], theirs[1])
         assert torch.equal(ours[2], theirs[2])
     assert all(are_independent(first[0][0], later[0]) for later in first[1:])
+
+
+@ranks.at_sizes(2)
+@both_ways
+def test_with_one_seed_shares_have_their_own_masks_and_whole_tensors_one(size, sequence_parallel):
+    assert_masks_follow_the_shares(sequence_parallel, *ranks.run(masks, size, sequence_parallel))
+
+
+@ranks.on_one_gpu
+@both_ways
+def test_a_gpus_generator_gives_such_masks_too(sequence_parallel):
+    found = ranks.run(masks, 2, sequence_parallel, device="cuda")
+    assert_masks_follow_the_shares(sequence_parallel, *found)
+
+
+def over_nccl(me):
+    model, x = dropping(me, False), tokens().to(me.device)
+    return model(x).isfinite().all().item(), len(randomness._HOST_GROUPS)
+
+
+@pytest.mark.gpu
+def test_a_group_with_only_nccl_gets_one_for_the_host():
+    with ranks.Pool(1, "cuda", backend="nccl") as pool:
+        assert pool.run(over_nccl) == [(True, 1)]
 
 
 def recomputed(me, sequence_parallel):

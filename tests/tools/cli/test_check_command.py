@@ -70,7 +70,7 @@ def exchanges_pass(me):
         taking("signalled", me),
         mock.patch.object(exchanges, "symmetric_obstacle", lambda _: None),
     ):
-        assert exchanges.run_probes(me.device) == [True] * 5
+        assert exchanges.run_probes(me.device) == [True] * 6
     real = exchanges.all_gather_linear
     first = []
 
@@ -78,8 +78,11 @@ def exchanges_pass(me):
         first.append(real(*given, **named))
         return first[0 if me.rank == 1 else -1]
 
-    with mock.patch.object(exchanges, "all_gather_linear", stale_on_one_rank):
-        assert exchanges.run_probes(me.device) == [True, False, False]
+    with (
+        mock.patch.object(exchanges, "all_gather_linear", stale_on_one_rank),
+        mock.patch("lineal.parallel.randomness.follow_first_rank"),
+    ):
+        assert exchanges.run_probes(me.device) == [True, False, False, False]
 
 
 @ranks.at_sizes(2)

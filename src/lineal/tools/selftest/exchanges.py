@@ -4,19 +4,22 @@ Every rank draws all ranks' data from one seed. Its entries are 1 and -1, which 
 holds exactly, and each round has new ones, so a chunk that is stale or early shows.
 """
 
+import copy
 import functools
 import time
 from collections.abc import Callable, Iterator
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from lineal import collectives
 from lineal.collectives.groups import resolve_group
 from lineal.parallel import all_gather_linear, check_signals, linear_reduce_scatter
 from lineal.parallel.choice import all_ballots, symmetric_obstacle, transport_for
-from lineal.tools.bench.checks import WrongResult, bits_check, unquantized_check
+from lineal.parallel.models import parallelize
+from lineal.tools.bench.checks import WrongResult, bits_check, segment_check, unquantized_check
 from lineal.tools.bench.processes import on_all_ranks
 
 ROWS, COLUMNS = 256, 512
@@ -58,6 +61,7 @@ def _probes(
             "the last in a CUDA graph",
             functools.partial(_linears, device, "symmetric", "fp8", True),
         )
+    yield "a model under parallelize, with dropout", functools.partial(_model, device)
 
 
 def _collectives(device: torch.device) -> None:
@@ -95,6 +99,21 @@ def _linears(device: torch.device, transport: str, recipe: str, captured: bool) 
 
     on_all_ranks(check)(())
     check_signals()
+
+
+def _model(device: torch.device) -> None:
+    first, second = (nn.Linear(COLUMNS, COLUMNS, bias=False, device=device) for _ in range(2))
+    whole = nn.Sequential(first, nn.Dropout(), second, nn.Dropout()).eval()
+    for layer in (first, second):
+        layer.weight.data = _signs(device, COLUMNS, COLUMNS).float()
+    mesh = DeviceMesh.from_group(resolve_group(), device.type)
+    model = parallelize(copy.deepcopy(whole), mesh, {"0": "column", "2": "row"})
+    x = _signs(device, ROWS, COLUMNS).float()
+    on_all_ranks(segment_check({"the output": whole(x)}))([model(x)])
+    torch.manual_seed(dist.get_rank())
+    dropped = model.train()(x).detach()
+    expected = collectives.wait(collectives.broadcast(dropped, 0))
+    on_all_ranks(bits_check({"the output after dropout": expected}))([dropped])
 
 
 def _captured(call: Callable[[], list[Tensor]]) -> Callable[[], list[Tensor]]:
