@@ -99,7 +99,8 @@ def language_model(me, kind, sequence_parallel, tied):
             model(text, output_hidden_states=True)
     else:
         options = {"max_new_tokens": 3, "do_sample": False, "pad_token_id": 256}
-        assert torch.equal(model.generate(text, **options), plain.generate(text, **options))
+        for options["cache_implementation"] in ("static", None):
+            assert torch.equal(model.generate(text, **options), plain.generate(text, **options))
 
 
 @ranks.at_sizes(2)

@@ -60,7 +60,13 @@ def samples(call: Any, sequence_dim: int, ranks: int) -> Iterator[Callable[[], A
             x = few_sequences(x)
             return x[tuple(slice(count if d in dims else None) for d in range(x.dim()))]
 
+        def without_masks(x: Any) -> Any:
+            """They span the cache too."""
+            is_mask = isinstance(x, Tensor) and x is not first and x.dim() > 3
+            return None if is_mask else few_tokens(x)
+
         yield partial(mapped, few_tokens, call)
+        yield partial(mapped, without_masks, call)
         if all(len(x) == batch for x in tensors_in(call) if is_index(x)):
             yield partial(mapped, lambda x: few_sequences(_copied(x)), call)
     yield partial(mapped, _copied, call)
