@@ -19,6 +19,7 @@ from lineal.tools.cli.main import main
 
 LAYER = "model.layers.0"
 STACKS = ("self_attn", ("q_proj", "k_proj", "v_proj")), ("mlp", ("gate_proj", "up_proj"))
+GATED = ["*.gate_proj", "*.up_proj"]
 EXPERTS = {
     "mixtral": "block_sparse_moe.experts",
     "granitemoe": "block_sparse_moe.experts",
@@ -54,6 +55,9 @@ class Server:
         scale, (n, k) = self.tensors.get(f"{name}.weight_scale"), weight.shape
         if group is None or scale is None:
             return group is None and scale is None
+        size = (group["input_activations"] or {}).get("group_size", 1)
+        if k % size or not (is_linear or len(scale) == n or scale.dim() == 1):
+            return False  # Inputs come in whole groups, and a head's scales by the word.
         needed = {
             "tensor": ((1,), torch.float32),
             "channel": ((n, 1), torch.float32),
@@ -133,6 +137,9 @@ def test_experts_that_are_linear_layers_are_ignored_a_whole_block_at_a_time(tmp_
         ("fp8", {"skip": "*.gate_proj"}, {}, r"one layer of .*gate_proj and .*up_proj"),
         ("fp8-block", {}, {"num_key_value_heads": 1}, r"k_proj, whose 64 rows"),
         ("fp8-block", {"skip": "*.down_proj"}, {"intermediate_size": 192}, "gate_proj, whose 192"),
+        ("fp8-block", {"skip": GATED}, {"intermediate_size": 192}, "192 columns of .*down_proj"),
+        (Recipe("fp8-block", weight_only=True), {"skip": GATED}, {"intermediate_size": 192}, None),
+        ("fp8-block", {"include": "lm_head"}, {}, "lm_head has a scale for each block"),
         ("mxfp8", {}, {"intermediate_size": 200}, r"200 columns of .*down_proj"),
     ],
     ids=str,

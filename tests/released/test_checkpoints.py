@@ -109,7 +109,7 @@ def test_a_resumed_pruning_run_ends_as_the_uninterrupted_one(name):
     assert_as_released(observed(model), "pruned")
 
 
-@pytest.mark.filterwarnings("ignore:.*compressed-tensors has no form")
+@pytest.mark.filterwarnings("ignore:only lineal.load opens", "ignore:.*cannot use this folder")
 @pytest.mark.parametrize("name", FOLDERS)
 def test_a_folder_loads_and_can_be_stored_again(name, tmp_path):
     model = lineal.load(V1 / "folders" / name, "cpu")

@@ -9,6 +9,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from lineal.checkpoint.scheme import Layout, Scheme, checked_limit, scheme_with
+from lineal.checkpoint.servers import HEADS
 from lineal.core.formats import FORMATS, require_choice
 from lineal.core.recipe import Recipe, weight_scaling
 from lineal.core.versions import FORMAT_VERSION, require_known_version
@@ -83,8 +84,7 @@ def write(
     groups, notes = {}, {}
     for index, (scheme, names) in enumerate(members.items()):
         by_class = len(members) == 1 and not is_private
-        # A server's head is no Linear.
-        heads = [name for name in names if name.endswith(("lm_head", "embed_out"))]
+        heads = [name for name in names if name.endswith(HEADS)]
         group = _write_group(scheme) | {
             "targets": ["Linear", *heads] if by_class else sorted(names)
         }

@@ -23,6 +23,8 @@ _FUSED = (
     ("w1", "w3"),
 )
 """Neighbours that a server stacks into one layer, in this order."""
+HEADS = ("lm_head", "embed_out")
+"""How the names of their heads end. A head is no `Linear` there, and has a loader of its own."""
 _EXPERTS = ".experts."
 _SERVERS = "vLLM and SGLang"
 
@@ -67,11 +69,12 @@ def _faults(model: nn.Module, layers: Mapping[str, Any]) -> Iterator[tuple[str, 
         if is_followed and rows % (scaling.rows or 1):
             reason = f"they stack {name}, whose {rows} rows are no multiple of {scaling.rows}"
             yield _SERVERS, reason, cure
-        is_mx = scaling.power_of_two
-        width = scaling.columns if is_mx else activation_scaling(layer.recipe).columns
+        if name.endswith(HEADS) and (scaling.rows or 1) > 1:
+            yield _SERVERS, f"{name} has a scale for each block", "leave the head unquantized"
+        width = (scaling if scaling.power_of_two else activation_scaling(layer.recipe)).columns
         if columns % (width or 1):
             reason = f"the {columns} columns of {name} are no multiple of {width}"
-            yield "transformers" + f", {_SERVERS}" * is_mx, reason, f"skip it, or {cure}"
+            yield f"transformers, {_SERVERS}", reason, f"skip it, or {cure}"
 
 
 def _as_served(layer: Any) -> object:

@@ -36,6 +36,7 @@ def quantize(*arguments):
 
 
 @every_format
+@pytest.mark.filterwarnings("ignore:.*cannot use this folder")
 def test_streamed_shards_hold_the_bytes_that_save_writes(format, tmp_path, out, monkeypatch):
     monkeypatch.setattr(streaming, "_STRIP_ELEMENTS", 5000)
     model = tiny(intermediate_size=300)
