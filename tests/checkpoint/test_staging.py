@@ -1,5 +1,6 @@
 """What replacing a checkpoint keeps, also if it fails."""
 
+import errno
 import os
 import shutil
 from pathlib import Path
@@ -32,7 +33,12 @@ def folder(old, tmp_path):
 
 @pytest.fixture(params=["local", "networked"])
 def file_system(request, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.EINVAL, "Invalid argument")
+
     if request.param == "networked":
+        monkeypatch.setattr(os, "link", unsupported)
+        monkeypatch.setattr(os, "fsync", unsupported)
         monkeypatch.setattr(staging, "_exchange", lambda *_: False)
 
 
@@ -58,6 +64,13 @@ def test_only_force_replaces_a_model_and_then_nothing_but_the_model(folder, new)
     assert all(after[Path(name)] == before[Path(name)] for name in kept)
     assert list(folder.parent.iterdir()) == [folder]
     assert_same_bits(logits(lineal.load(folder)), logits(new))
+
+
+def test_force_keeps_the_config_that_a_user_put_beside_a_plain_module(tmp_path):
+    lineal.save(lineal.Linear(4, 4), tmp_path)
+    (tmp_path / "config.json").write_text("mine")
+    lineal.save(lineal.Linear(4, 4), tmp_path, force=True)
+    assert (tmp_path / "config.json").read_text() == "mine"
 
 
 def test_an_old_tokenizer_does_not_mix_with_a_new_one(folder, new):

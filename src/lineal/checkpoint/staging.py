@@ -1,6 +1,7 @@
 """Write a folder beside its destination, and move it there only when it is whole."""
 
 import ctypes
+import errno
 import os
 import shutil
 import sys
@@ -13,7 +14,7 @@ from lineal.checkpoint import source
 from lineal.checkpoint.source import CONFIG, INDEX, MANIFEST, set_aside
 
 _OWN_SUBFOLDERS = ("additional_chat_templates", ".cache")
-_SETTINGS = (CONFIG, MANIFEST, INDEX, source.MODELOPT, source.GENERATION)
+_SETTINGS = (CONFIG, source.MODELOPT, source.GENERATION)
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
@@ -92,7 +93,9 @@ def _shards(folder: Path) -> set[str]:
 def _link_other_files(old: Path, new: Path) -> None:
     """All but the old model stays. So does its tokenizer, unless it would mix with a new one."""
     written = {path.name for path in new.iterdir()}
-    stale = {*written, *_SETTINGS, *_shards(old)}
+    # Beside a manifest, a config.json is the user's own.
+    settings = (MANIFEST,) if (old / MANIFEST).is_file() else _SETTINGS
+    stale = {*written, *settings, INDEX, *_shards(old)}
     if written.intersection(source.TOKENIZER):
         stale |= {*source.TOKENIZER, "additional_chat_templates"}
     shutil.copytree(
@@ -100,9 +103,17 @@ def _link_other_files(old: Path, new: Path) -> None:
         new,
         symlinks=True,
         ignore=lambda folder, _: stale if Path(folder) == old else (),
-        copy_function=os.link,
+        copy_function=_link_or_copy,
         dirs_exist_ok=True,
     )
+
+
+def _link_or_copy(old: str, new: str) -> None:
+    try:
+        os.link(old, new)
+    except OSError:  # Mounted buckets have no hard links, and another user's file may allow none.
+        shutil.copy2(old, new)
+        _sync(Path(new))
 
 
 def _replace(destination: Path, new: Path) -> None:
@@ -131,5 +142,8 @@ def _sync(*paths: Path) -> None:
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # Some network file systems sync no folders.
+                raise
         finally:
             os.close(descriptor)
