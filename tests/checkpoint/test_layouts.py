@@ -160,13 +160,19 @@ def test_a_layout_that_does_not_fit_is_named(settings, message, tmp_path):
         lineal.load(tmp_path)
 
 
-def test_modelopts_cache_scales_are_saved_where_compressed_tensors_finds_them(tmp_path):
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [
+        (modelopt("FP8", kv_cache_scheme={"num_bits": 8, "type": "float"}), "{0}_proj.{0}_scale"),
+        ({"quant_method": "fp8", "kv_cache_scheme": "static"}, "{0}_proj.output_scale"),
+    ],
+)
+def test_cache_scales_are_saved_where_compressed_tensors_finds_them(settings, name, tmp_path):
     pytest.importorskip("compressed_tensors")
-    settings = modelopt("FP8", kv_cache_scheme={"dynamic": False, "num_bits": 8, "type": "float"})
     write_foreign(tmp_path / "theirs", tiny(), settings, autofp8_parts)
     with editing_tensors(tmp_path / "theirs") as tensors:
         for part, scale in (("k", 0.25), ("v", 0.5)):
-            tensors[f"model.layers.0.self_attn.{part}_proj.{part}_scale"] = torch.tensor(scale)
+            tensors[f"model.layers.0.self_attn.{name.format(part)}"] = torch.tensor(scale)
     lineal.save(lineal.load(tmp_path / "theirs"), tmp_path / "ours")
 
     model = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "ours")

@@ -11,6 +11,8 @@ from lineal.checkpoint.source import Weights
 from lineal.core.versions import CheckpointError
 
 _CACHE_SCALE = r"(?:\.[kv]_proj)?\.(q|k|v|kv)_(scale|zero_point)$"
+_OUTPUT_SCALE = r"\.([qkv])_proj\.output_(scale)$"
+"""The name that servers also take for it in the layout "fp8"."""
 _HARMLESS = (
     _CACHE_SCALE,
     r"\.(input|output|activation)_(scale|scale_ub|zero_point)$",
@@ -57,7 +59,7 @@ def read_cache(weights: Weights, unused: Collection[str], layout: Layout) -> Cac
     """The scales of a quantized KV cache, named and shaped as compressed-tensors has them."""
     scales = {}
     for key in unused:
-        if found := re.search(_CACHE_SCALE, key):
+        if found := re.search(_CACHE_SCALE, key) or re.search(_OUTPUT_SCALE, key):
             for letter in found[1]:
                 scale = weights.read(key)
                 scales[f"{key[: found.start()]}.{letter}_{found[2]}"] = (
