@@ -162,6 +162,21 @@ def test_a_missing_model_is_named(tmp_path, error_of, monkeypatch):
     assert "not a folder with a config.json" in error_of(tmp_path)
 
 
+def test_offline_a_cached_model_is_tried_and_a_half_fetched_one_named(
+    tmp_path, output_of, error_of, monkeypatch
+):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    cached, commit = tmp_path / "models--someone--model", "a" * 40
+    folder = save_tiny_model(cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(commit)
+    assert "perplexity" in output_of("someone/model", "--device=cpu", "--tokens=16")
+
+    (folder / "model.safetensors").unlink()
+    assert "check the name, the connection" in error_of("someone/model")
+
+
 def test_missing_extras_are_named(error_of, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert 'needs transformers; install lineal with its "try" extra' in error_of()

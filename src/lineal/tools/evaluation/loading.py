@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, RemoteEntryNotFoundError
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
@@ -20,14 +20,17 @@ from lineal.checkpoint.source import CONFIG, INDEX, MODELOPT, Source
 
 
 class ModelFiles(Source):
-    """The settings and weights alone. It asks for them by name: some mirrors list no files."""
+    """The settings and weights alone, by name, so that offline it needs no more than
+    `from_pretrained` has left in the cache."""
 
     def _download(self, patterns: list[str]) -> Path:
         fetch = partial(hf_hub_download, self.name, revision=self._revision)
         folder = Path(fetch(CONFIG)).parent
         for name in patterns:
-            if name in (INDEX, MODELOPT) or name.endswith(".safetensors"):
-                with suppress(EntryNotFoundError):
+            is_shard = name.endswith(".safetensors")
+            if is_shard or name in (INDEX, MODELOPT):
+                # Only the hub can say that a shard does not exist.
+                with suppress(RemoteEntryNotFoundError if is_shard else EntryNotFoundError):
                     fetch(name)
         return folder
 
