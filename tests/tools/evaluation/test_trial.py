@@ -48,9 +48,9 @@ def test_a_trial_frees_its_quantized_weights_before_the_next(batch, device):
 
 def test_a_layer_that_never_ran_is_credited_with_no_kernel(batch, device):
     model = tiny_model()
-    model.spare = torch.nn.Linear(8, 8)
+    model.model.spare = torch.nn.Linear(8, 8)
     trial = try_recipe(model.to(device), "fp8", list(batch), batch, timed=False)
-    assert "never called" in trial.left_alone["spare"]
+    assert "never called" in trial.left_alone["model.spare"]
     assert sum(trial.kernels["accuracy"].values()) == 14
 
 
