@@ -1,5 +1,6 @@
 """Converted and frozen layers in a `state_dict`."""
 
+import copy
 import io
 
 import pytest
@@ -39,6 +40,16 @@ def as_codes(model):
     for key in [key for key in state if key.endswith("weight")]:
         state[key], state[key + "_scale"] = state[key].operand[:2]
     return state
+
+
+@every_format
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_layer_that_was_left_alone_takes_the_values_of_codes(format, assign):
+    source, model = frozen_mlp(format), lineal.convert(mlp("cpu"), format, skip="0")
+    model = copy.deepcopy(lineal.freeze(lineal.convert(model, format, skip="0")))
+    model.load_state_dict(as_codes(source), assign=assign)
+    assert type(model[0].weight) is nn.Parameter
+    assert_same_bits(model[0].weight.detach(), source[0].weight.clone())
 
 
 @every_format

@@ -8,7 +8,7 @@ from torch import nn
 from lineal.core.blocks import require_block_fits
 from lineal.core.formats import require_float_tensor
 from lineal.core.recipe import Recipe, as_recipe
-from lineal.nn import bsr, selection, sparsity, stale
+from lineal.nn import bsr, selection, sparsity, stale, state
 from lineal.nn.linear import QuantizedLayer, held_by, make_quantized, require_module
 from lineal.nn.selection import NOTE
 from lineal.nn.sparse_weight import is_packed, unpack
@@ -53,7 +53,8 @@ def convert(
     if only:
         others = [layer for layer in layers if layer not in wanted]
         left |= {m: vars(m).get(NOTE) or left.get(m, "it does not match only=") for m in others}
-    left |= selection.obstacles(model) | dict.fromkeys(skipped, "it matches skip=")
+    obstacles = selection.obstacles(model)
+    left |= obstacles | dict.fromkeys(skipped, "it matches skip=")
     chosen = [layer for layer in layers if layer not in left]
 
     for layer in chosen:
@@ -76,6 +77,8 @@ def convert(
             make_quantized(layer, recipe)
         elif not _was_converted(layer):
             layer.__dict__[NOTE] = left[layer]
+            if layer not in obstacles:
+                state.expect_codes(layer, recipe.format)
     hook_bypassed_layers(model)
     return model
 

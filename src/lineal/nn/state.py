@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lineal import ops
 from lineal.core.blocks import covers, same_pattern, to_blocks, to_matrix
-from lineal.core.formats import E4M3, E8M0, FLOAT_DTYPES, Scaling
+from lineal.core.formats import E4M3, E8M0, FLOAT_DTYPES, FORMATS, Scaling
 from lineal.core.operand import Operand, plain
 from lineal.core.pattern import Pattern
 from lineal.core.recipe import as_recipe, weight_scaling
@@ -67,6 +67,28 @@ def prepare(layer: Any, state_dict: dict[str, Any], prefix: str, metadata: Any, 
         state_dict[key] = room.copy_(theirs.detach())
     else:
         _require_memory(key, ours.is_meta and not theirs.is_meta)
+
+
+def take_values(
+    layer: Any, state_dict: dict[str, Any], prefix: str, metadata: Any, *_: Any
+) -> None:
+    """A hook for a layer that `convert` left alone, into which torch would cast bare codes.
+
+    Pickles name it, so it keeps its name and module.
+    """
+    ours, transposed = layer._parameters.get("weight"), not isinstance(layer, nn.Linear)
+    is_plain = "_recipe" not in vars(layer) and getattr(ours, "dtype", None) in FLOAT_DTYPES
+    if is_plain and _holds_codes(state_dict, prefix):
+        shape, scaling = ours.shape[:: -1 if transposed else 1], FORMATS[layer._codes_format].weight
+        operand = _take_codes(state_dict, prefix, metadata, shape, scaling)
+        state_dict[prefix + "weight"] = stored(operand, ours.dtype, transposed).dequantize()
+
+
+def expect_codes(layer: nn.Module, format: str) -> None:
+    """Let a plain layer load a state in which it was frozen in this format."""
+    if "_codes_format" not in vars(layer):
+        layer.register_load_state_dict_pre_hook(take_values)
+    vars(layer)["_codes_format"] = format
 
 
 def match_placements(module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
