@@ -1,4 +1,5 @@
 import copy
+import gc
 import io
 from unittest import mock
 
@@ -113,11 +114,24 @@ def test_regrowth_reads_the_sum_of_the_microbatches_that_clipping_does_not_see(d
     assert masks(pruner)[""].tolist() == [[0, 1, 0, 1]]
 
 
-def test_an_unfinished_pruner_lets_another_optimizer_train_every_block(device):
-    run = model, _, _ = build(device)
-    train(*run, range(END))
+@pytest.mark.parametrize("is_dropped", [False, True])
+def test_an_unfinished_pruner_lets_another_optimizer_train_every_block(is_dropped, device):
+    model, *rest = build(device)
+    train(model, *rest, range(END))
+    if is_dropped:
+        del rest
+        gc.collect()
     train(model, torch.optim.SGD(model.parameters(), 0.1), mock.Mock(), range(2))
     assert model[2].weight.all()
+
+
+def test_a_second_pruner_goes_on_where_an_unfinished_one_stopped(device):
+    run = model, optimizer, _ = build(device)
+    train(*run, range(END))
+    second = Pruner(model, optimizer, 0.875, 32, end=1)
+    train(model, optimizer, second, range(1))
+    train(second.finish(), optimizer, second, range(1))
+    assert model[2].weight_blocks.shape == (4, 32, 32)
 
 
 def test_a_converted_model_is_pruned_and_frozen(device):

@@ -91,8 +91,10 @@ class _Target:
         matrix_of(self.layers[0], self.pruned_elements).copy_(pruned)
 
     def zero_pruned(self, like_weight: Tensor) -> None:
-        self.pruned_elements = self.pruned_elements.to(like_weight.device)
-        like_weight.detach().masked_fill_(self.pruned_elements, 0)
+        """Once `sparsify` or a later Pruner has packed the weight, nothing is left to hold."""
+        if like_weight.shape == self.pruned_elements.shape:
+            self.pruned_elements = self.pruned_elements.to(like_weight.device)
+            like_weight.detach().masked_fill_(self.pruned_elements, 0)
 
     def hide_gradient(self, weight: Tensor) -> None:
         """As soon as it arrives, so that clipping sees the norm that the packed layer will have."""
@@ -168,6 +170,7 @@ class Pruner:
         ]
         for target in self._targets.values():
             target.hook = target.weight.register_post_accumulate_grad_hook(target.hide_gradient)
+            weakref.finalize(self, target.hook.remove)
         _unfinished().add(self)
 
     @property
