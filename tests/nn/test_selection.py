@@ -49,6 +49,22 @@ def test_a_head_inside_a_wrapper_is_left_alone():
     assert converted(lineal.convert(modules(inner=small_model()))) == [f"inner.{n}" for n in BLOCKS]
 
 
+def test_a_stack_of_blocks_beside_the_backbone_is_no_head():
+    class Pretrained(nn.ModuleDict):
+        base_model_prefix = "model"
+
+    blocks = [modules(norm=nn.LayerNorm(8), fc=linear(), out=linear()) for _ in range(2)]
+    model = Pretrained(
+        {
+            "model": Pretrained({"mlp": modules(fc=linear())}),
+            "decoder": modules(layers=nn.ModuleList(blocks), out=linear()),
+            "boxes": nn.ModuleList([nn.Sequential(linear(), linear()) for _ in range(2)]),
+        }
+    )
+    stack = [f"decoder.layers.{i}.{name}" for i in range(2) for name in ("fc", "out")]
+    assert converted(lineal.convert(model)) == ["model.mlp.fc", *stack]
+
+
 def test_a_head_once_included_follows_later_recipes():
     model = lineal.convert(lineal.convert(small_model(), include="head"), "mxfp8")
     assert model["head"].recipe.format == "mxfp8"

@@ -98,7 +98,8 @@ def sensitive(model: nn.Module) -> dict[nn.Module, str]:
         for part in _kept_in_fp32(module):
             found |= dict.fromkeys(part.modules(), "the model asks to keep it in fp32")
         for head in _heads(module):
-            found |= dict.fromkeys(head.modules(), "the output head")
+            body = {part for block in _blocks(head) for part in block.modules()}
+            found |= {part: "the output head" for part in head.modules() if part not in body}
     return found | adapters(model)
 
 
@@ -162,6 +163,15 @@ def _heads(module: nn.Module) -> Iterator[nn.Module]:
             is_added = _is_from_transformers(backbone) or name.endswith(_HEAD_ENDINGS)
             if is_added and not any(map(_is_from_transformers, child.modules())):
                 yield child
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The layers of a second network, such as a decoder or a vision tower beside the backbone."""
+    stacks = (m for m in module.modules() if isinstance(m, nn.ModuleList | nn.Sequential))
+    for block in (block for stack in stacks if len(stack) > 1 for block in stack):
+        has_norm = any("Norm" in type(part).__name__ for part in block.modules())
+        if has_norm and len(linears(block)) > 1:
+            yield block
 
 
 def _kept_in_fp32(module: nn.Module) -> Iterator[nn.Module]:
