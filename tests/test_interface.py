@@ -97,7 +97,7 @@ OPTIONS = {
     "quantize": "source destination --recipe --weight-only --skip --include --force --revision "
     "--trust-remote-code",
     "bench": "suites --json --check-only --markdown",
-    "check": "",
+    "check": "--ranks",
 }
 WITHOUT_CONSTRUCTOR = ("QuantizedTensor", "PackedWeight", "SignalTimeout")
 OVERRIDES = ("forward", "to_dense", "to_sparse_bsr", "values")
