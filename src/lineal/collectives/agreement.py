@@ -10,7 +10,7 @@ import torch
 from torch._library.effects import EffectType
 from torch.distributed._functional_collectives import _are_we_tracing
 
-from lineal.collectives.groups import Peers, backends_of, named_group, peers_of
+from lineal.collectives.groups import Peers, backends_of, peers_of
 from lineal.collectives.ledger import FIRST_CALLS, Note, Verdict, ledger_of, require_same
 from lineal.collectives.messages import padded
 
@@ -60,7 +60,7 @@ def enter(peers: Peers, call: Call, *, waits: bool = False) -> Verdict | None:
         torch._C._len_torch_dispatch_stack() and _are_we_tracing()
     ):
         return _close_ledger(peers.name)
-    ledger = ledger_of(named_group(peers.name))
+    ledger = ledger_of(peers)
     if not ledger.is_open:
         return None
     name, kinds, shapes, sent, expected = call
@@ -96,7 +96,7 @@ def from_every_rank(value: Any, peers: Peers) -> list[Any]:
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _close_ledger(group: str) -> None:
     """A graph's calls go uncounted, and one rank may run a graph where another has none."""
-    ledger_of(named_group(group)).close()
+    ledger_of(peers_of(group)).close()
 
 
 @torch.library.custom_op("lineal::require_agreement", mutates_args=())

@@ -15,11 +15,11 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 from torch.distributed import ProcessGroup
 
-from lineal.collectives.groups import backends_of, timeout_of
+from lineal.collectives.groups import Peers, backends_of, named_group, peers_of, timeout_of
 
 FIRST_CALLS = 16
 """These are compared one by one, before their results are used."""
-PERIOD, LAG = 256, 32
+PERIOD, LAG = 384, 32
 """Later ones share a checksum, since a note costs a few round trips. It is read LAG calls on."""
 
 Verdict = Callable[[], None]
@@ -62,6 +62,7 @@ class Ledger:
         self.calls, self._checksum = 0, 0
         self._lengths = [(0,) * (2 * group.size())]
         """For each call that has them, what it sends and then what it expects."""
+        self._have_all_posted = False
         self._failure: ValueError | None = None
         backends = set(backends_of(group.group_name).values())
         self.is_open = group.size() > 1 and bool(backends & {"gloo", "nccl"})
@@ -132,7 +133,8 @@ class Ledger:
             sums = tuple(map(hash, zip(*self._lengths, strict=True)))
             note, self._lengths = Note(text, sums[:size], sums[size:]), [sums]
             self._store.set(f"latest/{self._rank}", json.dumps(note))
-        elif self._store.check(self._keys("latest")):
+        elif self._have_all_posted or self._store.check(self._keys("latest")):
+            self._have_all_posted = True
             notes = self._read("latest")
             # If a peer is far behind, the next checksum covers these calls too.
             if all(note.text.startswith(prefix) for note in notes):
@@ -149,11 +151,18 @@ class Ledger:
         return [Note(*json.loads(text)) for text in self._store.multi_get(self._keys(call))]
 
 
-_ledgers: "weakref.WeakKeyDictionary[ProcessGroup, Ledger]" = weakref.WeakKeyDictionary()
+_ledgers: dict[int, Ledger] = {}
+"""By the id of a group's own Peers, which takes a call less time to look up than the group."""
 
 
-def ledger_of(group: ProcessGroup) -> Ledger:
-    return _ledgers.get(group) or _ledgers.setdefault(group, Ledger(group))
+def ledger_of(peers: Peers) -> Ledger:
+    if (ledger := _ledgers.get(id(peers))) is not None:
+        return ledger
+    group = named_group(peers.name)
+    if (key := id(peers_of(group))) not in _ledgers:
+        _ledgers[key] = Ledger(group)
+        weakref.finalize(group, _ledgers.pop, key)
+    return _ledgers[key]
 
 
 @functools.lru_cache(1024)
