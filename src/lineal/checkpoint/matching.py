@@ -133,8 +133,7 @@ def dtype_in(model: nn.Module, key: str, tensor: Tensor, dtype: torch.dtype | No
     """What `tensor` has in a model of `dtype`. transformers and diffusers name exceptions."""
     if dtype is None or not holds_values(tensor):
         return tensor.dtype
-    lists = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
-    kept = (name for names in lists for name in getattr(model, names, None) or ())
+    kept = selection.fp32_names(model)
     return torch.float32 if any(fnmatchcase(f".{key}.", f"*.{n}.*") for n in kept) else dtype
 
 

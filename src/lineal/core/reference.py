@@ -46,8 +46,7 @@ def quantize_static(x: Tensor, scale: Tensor, data: Tensor) -> None:
 
 @torch.no_grad()
 def dequantize(operand: Operand, out: Tensor) -> None:
-    dense = dense_operand(operand)
-    values = dense.data.float() * scale_per_element(dense)
+    values = fp32_values(dense_operand(operand))
     out.copy_(values if operand.pattern is None else to_blocks(values, operand.pattern))
 
 
@@ -211,6 +210,10 @@ def in_blocks(matrix: Tensor, scaling: Scaling) -> Tensor:
 
 def _matrix(blocks: Tensor, shape: torch.Size) -> Tensor:
     return blocks.flatten(2).flatten(0, 1)[: shape[0], : shape[1]]
+
+
+def fp32_values(operand: Operand) -> Tensor:
+    return operand.data.float() * scale_per_element(operand)
 
 
 def scale_per_element(operand: Operand) -> Tensor:

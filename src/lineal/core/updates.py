@@ -18,13 +18,13 @@ def updated(old: Operand, values: Tensor, nearest: Operand) -> Operand:
 
     The seed comes from the old codes, so replicas agree, and the next update draws anew.
     """
-    before = _values(old)
-    update = values - before
+    update = values - reference.fp32_values(old)
     if not update.any():
         return old
 
     def miss(new: Operand) -> float:
-        return abs(float((update * (_values(new) - values)).sum() / update.square().sum()))
+        error = reference.fp32_values(new) - values
+        return abs(float((update * error).sum() / update.square().sum()))
 
     best, least = nearest, miss(nearest)
     generator = torch.Generator(values.device).manual_seed(int(old.data.view(torch.uint8).sum()))
@@ -53,7 +53,3 @@ def _drawn(old: Operand, values: Tensor, generator: torch.Generator) -> Operand:
     chance = torch.rand(size.shape, generator=generator, device=size.device, dtype=size.dtype)
     size = ((size / step + chance).floor() * step).clamp_max(E4M3_MAX)
     return new._replace(data=size.copysign(scaled).to(E4M3))
-
-
-def _values(operand: Operand) -> Tensor:
-    return operand.data.float() * reference.scale_per_element(operand)

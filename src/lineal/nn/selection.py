@@ -132,6 +132,12 @@ def bare_weights(name: str, module: nn.Module) -> dict[str, tuple[Tensor, str]]:
     }
 
 
+def fp32_names(model: nn.Module) -> list[str]:
+    """What a model of transformers or diffusers asks to keep in fp32."""
+    lists = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
+    return [name for each in lists for name in as_list(getattr(model, each, None) or ())]
+
+
 def holders(model: nn.Module) -> dict[int, dict[str, nn.Module]]:
     """For each Parameter's id, its names and the modules that hold it."""
     found: dict[int, dict[str, nn.Module]] = defaultdict(dict)
@@ -177,9 +183,8 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
 def _kept_in_fp32(module: nn.Module) -> Iterator[nn.Module]:
     """transformers matches any part of a weight's name, and diffusers whole parts."""
     form = "*{}*" if _is_from_transformers(module) else "*.{}.*"
-    for attribute in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"):
-        for glob in map(form.format, as_list(getattr(module, attribute, None) or ())):
-            yield from (m for n, m in module.named_modules() if fnmatchcase(f".{n}.weight", glob))
+    for glob in map(form.format, fp32_names(module)):
+        yield from (m for n, m in module.named_modules() if fnmatchcase(f".{n}.weight", glob))
 
 
 def _is_from_transformers(module: nn.Module | None) -> bool:

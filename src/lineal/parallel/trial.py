@@ -12,15 +12,16 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from lineal.collectives.agreement import from_every_rank
+from lineal.collectives.groups import peers_of
 from lineal.parallel.arguments import samples
 from lineal.parallel.randomness import Draws
 from lineal.parallel.rehearsal import Note, Rehearsal
-from lineal.parallel.replicas import LocalView, device_of, owner_of
+from lineal.parallel.replicas import LocalView, owner_of
 from lineal.parallel.sketches import BINS, gathered, sketch
 
 _TOLERANCES = {torch.float32: 0.01, torch.bfloat16: 0.06}
 """Code may round to 16 bits inside. The second dtype is for kernels that take nothing wider."""
-_LONGEST_FAULT = 2048
 _WHOLE_FEATURES = "use 'column-gather' and 'row-split' there"
 
 
@@ -49,10 +50,8 @@ class Trial:
 
     def _first_fault(self, turn: int, fault: str) -> str:
         """Of those that the ranks found. A later one may be only its effect."""
-        text = fault.encode()[:_LONGEST_FAULT].ljust(_LONGEST_FAULT)
-        rows = self._gathered(torch.tensor([turn, *text])).tolist()
-        found = (bytes(row[1:]).decode(errors="replace").strip() for row in sorted(rows))
-        return next(filter(None, found), "")
+        found = from_every_rank((turn, fault), peers_of(self.mesh))
+        return next((text for _, text in sorted(found) if text), "")
 
     def _rehearse(self, call: Any) -> tuple[Rehearsal, Rehearsal]:
         sample, whole = self._first_that_runs(call)
@@ -127,7 +126,7 @@ class Trial:
             torch.stack([nothing if x.grad is None else sketch(x.grad) for _, x in run.parameters])
             for run in (whole, part)
         ]
-        every = self._gathered(torch.stack(rows))
+        every = gathered(torch.stack(rows), self.mesh.get_group(), part.device).cpu()
         ways = {module: {False, True} for module in part.called}
         for index, (module, x) in enumerate(part.parameters):
             wanted, terms = every[0, 0, index], every[:, 1, index]
@@ -146,9 +145,6 @@ class Trial:
                     f"with this plan the Parameters of {self.names[module]} would not get the "
                     f"unsharded model's gradients; {cure}"
                 )
-
-    def _gathered(self, row: Tensor) -> Tensor:
-        return gathered(row, self.mesh.get_group(), device_of(self.mesh)).cpu()
 
 
 def _fits(got: Tensor, wanted: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
