@@ -36,9 +36,11 @@ lineal
     weight_only
   collectives
   convert(model, recipe='fp8', *, skip=(), include=(), only=())
+  experts(x, gate_up, down, index, weights, *, activation='silu', recipe='fp8')
   explain(model, *, tokens=4096)
   freeze(model)
   fuse(model)
+  grouped_linear(x, weight, ends, bias=None, *, recipe='fp8')
   linear(x, weight, bias=None, *, recipe='fp8')
   load(name, device=None, *, into=None, dtype=None, revision=None, trust_remote_code=False)
   matmul_nt(a, b, bias=None, *, out=None, out_dtype=None, accumulate='precise')

@@ -14,6 +14,7 @@ from lineal.model.explanation import explain
 from lineal.model.freezing import freeze, unfreeze
 from lineal.model.fusion.modules import fuse
 from lineal.model.loading import load
+from lineal.nn.experts import experts, grouped_linear
 from lineal.nn.functional import linear
 from lineal.nn.linear import Linear, reuse_weights
 from lineal.ops.tensors import QuantizedTensor, matmul_nt, quantize
@@ -30,9 +31,11 @@ __all__ = [
     "Recipe",
     "collectives",
     "convert",
+    "experts",
     "explain",
     "freeze",
     "fuse",
+    "grouped_linear",
     "linear",
     "load",
     "matmul_nt",

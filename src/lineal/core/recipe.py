@@ -1,5 +1,6 @@
 """A recipe assigns formats to the three matmuls of a layer."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lineal.core.formats import (
@@ -64,9 +65,16 @@ def weight_scaling(recipe: Recipe) -> Scaling:
     return FORMATS[recipe.format].weight
 
 
-def activation_scaling(recipe: Recipe, *, sparse: bool = False) -> Scaling:
-    """The scaling of a layer's inputs and output gradients. Sparse kernels never rebase."""
+def stack_scaling(recipe: Recipe, shape: Sequence[int]) -> Scaling:
+    """The scaling of a stack of weights [E, N, K]: none of its blocks may span two of them."""
+    scaling = weight_scaling(recipe)
+    is_ragged = scaling.rows > 1 and (shape[1] % scaling.rows or shape[2] % scaling.rows)
+    return FORMATS[recipe.format].activation if is_ragged else scaling
+
+
+def activation_scaling(recipe: Recipe, *, rebases: bool = True) -> Scaling:
+    """The scaling of a layer's inputs and output gradients. Only dense kernels rebase."""
     if recipe.weight_only:
         return UNSCALED
     scaling = FORMATS[recipe.format].activation
-    return scaling if sparse or recipe.accumulate == "exact" else scaling.for_matmul()
+    return scaling.for_matmul() if rebases and recipe.accumulate != "exact" else scaling

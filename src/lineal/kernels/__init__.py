@@ -10,7 +10,14 @@ import torch
 from lineal.core.formats import UNSCALED, Scaling
 from lineal.core.pattern import Pattern
 from lineal.kernels.gpu import Gpu, gpu_of
-from lineal.kernels.plan import Product, dense_is_faster, plan_matmul, plan_signals, plan_sparse
+from lineal.kernels.plan import (
+    Product,
+    dense_is_faster,
+    plan_grouped,
+    plan_matmul,
+    plan_signals,
+    plan_sparse,
+)
 
 
 def backend(device: torch.device) -> ModuleType | None:
@@ -61,6 +68,20 @@ def describe_sparse_matmul(
     if scalings != (UNSCALED, UNSCALED):
         dense = describe_matmul((tokens, *pattern.shape), scalings, accumulate, dtype, device)
     return f"dense is faster here: {dense}"
+
+
+def describe_grouped_matmul(
+    shape: tuple[int, ...],
+    scalings: tuple[Scaling, Scaling],
+    accumulate: str,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> str:
+    """The same for `shape` (rows, groups, N, K)."""
+    gpu = _gpu_or_none(device)
+    if gpu is None:
+        return f"reference ({device.type})"
+    return f"grouped {plan_grouped(*shape, Product(*scalings, dtype, accumulate), gpu)}"
 
 
 def overlaps_signals(

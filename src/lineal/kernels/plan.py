@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from lineal.core.formats import UNSCALED, WHOLE, Scaling
+from lineal.core.groups import BLOCK
 from lineal.kernels.gpu import Gpu
 
 FEW_ROWS = 16
@@ -18,6 +19,8 @@ SHORT_TILE = 64
 """Up to here a matmul only streams its weight, and the Hopper kernel's 128 rows would idle."""
 PROMOTION_DEPTH = 128
 """Products that the FP8 instruction may sum before fp32 takes over."""
+NARROWEST_TILE = 128
+"""Columns in a quantizer's tile."""
 LONGEST_ROW = 32768
 """The row that 16 warps can hold in registers, at 64 elements a thread."""
 _HOST_BOUND_WEIGHTS = 32 << 20
@@ -237,6 +240,33 @@ def plan_sampled(block: tuple[int, int], product: Product, gpu: Gpu) -> TiledPla
     plan = _plan_portable("sampled", 128, product, gpu)
     tile_m, tile_n = min(block[0], 64), min(block[1], 64)
     return plan._replace(tile_m=tile_m, tile_n=tile_n, warps=4 if tile_m * tile_n > 512 else 2)
+
+
+@functools.lru_cache(maxsize=4096)
+def plan_grouped(m: int, groups: int, n: int, k: int, product: Product, gpu: Gpu) -> MatmulPlan:
+    """The plan for m rows in groups, each with its own [n, k]. It goes by their mean size, and
+    leaves room for the larger ones."""
+    rows = -(-2 * m // groups)
+    if rows <= FEW_ROWS and (few_rows := plan_few_rows(rows, n, k, product, gpu)) is not None:
+        return few_rows
+    element = _hopper_element(product, gpu, rebases=False)
+    if element is None or rows <= SHORT_TILE:
+        return _plan_portable("grouped", rows, product, gpu)
+    blocks = max(m // BLOCK, groups)
+    tile_n = _best_tile(n, blocks * BLOCK, [(128, 128), (256, 128)], gpu)[0]
+    promotes = _promotes(product, element, folds=True)
+    return HopperPlan("grouped", BLOCK, tile_n, element, promotes, False, 2 * _TILE_GROUP)
+
+
+@functools.lru_cache(maxsize=1024)
+def plan_segmented(groups: int, m: int, n: int, product: Product, gpu: Gpu) -> TiledPlan:
+    """The plan for an [m, n] from each group's segment of K."""
+    element = _hopper_element(product, gpu, rebases=False)
+    if element is None:
+        return _plan_portable("segmented", 128, product, gpu)
+    tile_m = _best_tile(m, groups * n, [(128, 128), (256, 128)], gpu)[0]
+    promotes = _promotes(product, element, folds=True)
+    return HopperPlan("segmented", tile_m, 128, element, promotes, False, _TILE_GROUP)
 
 
 def dense_is_faster(plan: TiledPlan, tokens: int, density: float) -> bool:

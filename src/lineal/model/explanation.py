@@ -115,7 +115,7 @@ def _converted(name: str, layer: Any, tokens: int) -> Row:
     if sharding is not None:
         pattern, shape = sharding.pattern, sharding.local_shape()
         exchange = sharding.describe(layer)
-    inputs = activation_scaling(recipe, sparse=pattern is not None)
+    inputs = activation_scaling(recipe, rebases=pattern is None)
     if pattern is None and layer._input_rule is not None and not recipe.weight_only:
         inputs = SCALINGS[layer._input_rule.scaling]
     problem = (inputs, weight_scaling(recipe)), recipe.accumulate, weight.dtype, weight.device

@@ -73,7 +73,7 @@ def run(
         forms += weight[:1]
         tensors += weight[1:]
     if forward_ad._current_level >= 0:
-        _refuse_tangents(tensors)
+        refuse_tangents(tensors)
     wanted, trained = _wanted(tensors) if torch.is_grad_enabled() else ((), ())
     if shared is not None and forms[0].rule is None:
         readers = weights[:2]
@@ -112,11 +112,19 @@ def _wanted(tensors: list[Any]) -> tuple[tuple[torch.dtype | None, ...], Sequenc
     ), trained
 
 
-def _refuse_tangents(tensors: list[Any]) -> None:
+def refuse_tangents(tensors: list[Any]) -> None:
     if any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors):
         raise NotImplementedError(
             "a sparse, sharded or quantized linear has no jvp; use backward-mode autograd, or "
             "leave this layer unconverted"
+        )
+
+
+def refuse_second_derivative() -> None:
+    if not torch.compiler.is_compiling():
+        raise RuntimeError(
+            "a sparse, sharded or quantized linear has no second derivative; drop "
+            "create_graph=True, or leave this layer unconverted"
         )
 
 
@@ -143,11 +151,8 @@ class _Function(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            raise RuntimeError(
-                "a sparse, sharded or quantized linear has no second derivative; drop "
-                "create_graph=True, or leave this layer unconverted"
-            )
+        if torch.is_grad_enabled():
+            refuse_second_derivative()
         chain, tensors = ctx.chain, [dy, *ctx.saved_tensors]
         for position, copy in ctx.cached:
             tensors[1 + position : 3 + position] = copy

@@ -97,20 +97,20 @@ LOCAL = Route()
 
 
 def input_scaling(weights: Sequence[Weight]) -> Scaling:
-    is_sparse = weights[0].kept is not None or weights[-1].kept is not None
-    return activation_scaling(weights[0].form.recipe, sparse=is_sparse)
+    is_dense = weights[0].kept is None and weights[-1].kept is None
+    return activation_scaling(weights[0].form.recipe, rebases=is_dense)
 
 
-def check_weight(x: Tensor, weight: Weight, casts: bool) -> None:
+def check_weight(x: Tensor, weight: Weight, casts: bool, name: str = "weight") -> None:
     """`x` has the input's width, dtype and device. `casts` says whether autocast is on."""
     form, master = weight.form, weight.master
     if master is not None:
-        require_float_tensor("weight", master)
+        require_float_tensor(name, master)
     held: Any = master if weight.data is None else weight.data
-    check_product(x, held, weight.bias, names=("x", "weight"), right_shape=torch.Size(form.shape))
+    check_product(x, held, weight.bias, names=("x", name), right_shape=torch.Size(form.shape))
     if master is not None and master.dtype != x.dtype and not casts:
         raise TypeError(
-            f"x is {x.dtype} but weight is {master.dtype}; cast one of them, or use torch.autocast"
+            f"x is {x.dtype} but {name} is {master.dtype}; cast one of them, or use torch.autocast"
         )
     if form.block is not None:
         require_block_fits(form.block, form.recipe)

@@ -9,7 +9,7 @@ from lineal import ops
 from lineal.core.formats import FORMATS, UNSCALED, Scaling
 from lineal.core.operand import Operand
 from lineal.core.pattern import Pattern
-from lineal.core.recipe import Recipe
+from lineal.core.recipe import Recipe, stack_scaling
 from lineal.nn.stored import StoredWeight
 
 
@@ -43,7 +43,7 @@ class Form(NamedTuple):
     recipe: Recipe
     scaling: Scaling
     shape: tuple[int, ...]
-    """[N, K], also for kept blocks."""
+    """[N, K], also for kept blocks; or [E, N, K] for a stack."""
     block: tuple[int, int] | None = None
     rule: InputRule | None = None
     adapter: Adapter | None = None
@@ -86,9 +86,11 @@ class Weight(NamedTuple):
             pattern = self.pattern
             turned = None if pattern is None else pattern.T
             return Operand(self.turned_data, self.turned_scale, self.form.scaling, turned)
-        if self.master is None:
-            return ops.transpose(self.rowwise(dtype))
-        return self._quantized(dtype, True)
+        if self.master is not None:
+            return self._quantized(dtype, True)
+        if len(self.form.shape) == 3:
+            return ops.transpose_stack(self.rowwise(dtype), self.form.shape[0])
+        return ops.transpose(self.rowwise(dtype))
 
     def with_copies(self, rowwise: Operand, columnwise: Operand | None) -> "Weight":
         turned = (None, None) if columnwise is None else (columnwise.data, columnwise.scale)
@@ -128,7 +130,7 @@ def weight_of(
     rule: InputRule | None = None,
     input_scale: Tensor | None = None,
 ) -> Weight:
-    """For a matrix, or with a pattern for its kept blocks; frozen or not."""
+    """For a matrix, a stack of them, or with a pattern for kept blocks; frozen or not."""
     if isinstance(tensor, StoredWeight) and (tensor._transposed == transposed or pattern):
         if torch.is_grad_enabled() and tensor.requires_grad:
             raise RuntimeError(
@@ -137,13 +139,18 @@ def weight_of(
                 "get_peft_model), or requires_grad_(False) on it"
             )
         shape, block = tensor._geometry or (tensor._data.shape, None)
+        if block is None and len(tensor.shape) == 3:
+            shape = tensor.shape[0], tensor.shape[1 + transposed], shape[1]  # type: ignore[assignment]
         form = Form(recipe, tensor._scaling, shape, block, rule)
         data, scale, index = tensor._data, tensor._scale, tensor._index
         return Weight(form, None, bias, None, None, data, scale, None, None, index, input_scale)
     scaling = FORMATS[recipe.format].weight
     if pattern is None:
-        matrix = tensor.T if transposed else tensor
-        form = Form(recipe, scaling, matrix.shape, None, rule)
+        matrix = tensor.mT if transposed else tensor
+        shape = matrix.shape
+        form = Form(
+            recipe, stack_scaling(recipe, shape) if len(shape) == 3 else scaling, shape, None, rule
+        )
         return Weight(form, matrix, bias, input_scale=input_scale)
     form = Form(recipe, scaling, pattern.shape, pattern.block, rule)
     return Weight(form, tensor, bias, kept=pattern.index, input_scale=input_scale)

@@ -1,6 +1,7 @@
 """Each operation on matrices, with no gradient. Arguments are checked by the callers."""
 
 from lineal.kernels.replay import is_direct
+from lineal.ops.grouped import transpose_stack
 from lineal.ops.into import mark_written, matmul_nt_into, overlaps, quantize_into
 from lineal.ops.operations import (
     WIDEST_NORM,
@@ -35,6 +36,7 @@ __all__ = [
     "rms_norm",
     "sum_in_order",
     "transpose",
+    "transpose_stack",
     "weight_gradient",
     "write_gated",
 ]

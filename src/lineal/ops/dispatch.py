@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from lineal import kernels
-from lineal.core import reference
+from lineal.core import grouped_reference, reference
 from lineal.core.formats import SCALINGS, Scaling
+from lineal.core.groups import Groups, Rows
 from lineal.core.operand import Operand
 from lineal.core.pattern import Pattern
 from lineal.kernels.replay import is_direct
@@ -40,6 +41,13 @@ def backend_for(*tensors: Tensor) -> Any:
     if first.is_cuda and all(x.numel() > 0 for x in tensors):
         return kernels.backend(first.device) or reference
     return reference
+
+
+def grouped_backend_for(*tensors: Tensor) -> Any:
+    backend = backend_for(*tensors)
+    if isinstance(backend, _Idle):
+        return backend
+    return grouped_reference if backend is reference else backend.grouped
 
 
 class _Kind(NamedTuple):
@@ -76,6 +84,15 @@ def _unflatten_operand(values: Iterator[Any]) -> Operand:
     return Operand(next(values), next(values), SCALINGS[next(values)], _unflatten_pattern(values))
 
 
+def _fields(kind: Any, *types: str) -> _Kind:
+    """A named tuple of tensors and plain values."""
+    return _Kind(
+        types,
+        lambda value: [x.detach() if isinstance(x, Tensor) else x for x in value],
+        lambda values: kind(*[next(values) for _ in types]),
+    )
+
+
 _PATTERN = ("Tensor?", "SymInt[]?")
 _KINDS: dict[Any, _Kind] = {
     Tensor: _Kind(("Tensor",), _flatten_tensor),
@@ -83,6 +100,9 @@ _KINDS: dict[Any, _Kind] = {
     Operand: _Kind(("Tensor", "Tensor?", "str", *_PATTERN), _flatten_operand, _unflatten_operand),
     Pattern | None: _Kind(_PATTERN, _flatten_pattern, _unflatten_pattern),
     Scaling: _Kind(("str",), lambda kind: [kind.name], lambda values: SCALINGS[next(values)]),
+    Groups: _fields(Groups, "Tensor", "Tensor"),
+    Rows: _fields(Rows, "Tensor", "Tensor?", "str", "Tensor?", "Tensor?", "Tensor?"),
+    int: _Kind(("SymInt",)),
     torch.dtype: _Kind(("ScalarType",)),
     list[int]: _Kind(("SymInt[]",)),
     float | None: _Kind(("float?",)),
@@ -116,7 +136,7 @@ def operator(flops: Callable[..., int] | None = None) -> Callable[[Function], Fu
 
         def dispatch(*arguments: Any) -> Any:
             if not torch.compiler.is_compiling():
-                data = [x.data if type(x) is Operand else x for x in arguments]
+                data = [x[0] if type(x) in (Operand, Rows) else x for x in arguments]
                 if is_direct(*[x for x in data if isinstance(x, Tensor)]):
                     return function(*arguments)
                 _teach_flop_counters()

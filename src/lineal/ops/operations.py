@@ -23,6 +23,7 @@ from lineal.core.pattern import Pattern
 from lineal.kernels.plan import one_launch_is_faster
 from lineal.kernels.replay import is_direct, is_recording
 from lineal.ops.dispatch import backend_for, operator
+from lineal.ops.grouped import quantize_stack
 
 WIDEST_NORM = 16384
 """The norm's kernel holds a whole row in registers."""
@@ -38,12 +39,14 @@ def quantize(
     pattern: Pattern | None = None,
     flat: bool = False,
 ) -> Copies:
-    """The copies of the matrix `x`, or of the kept blocks `x`.
+    """The copies of `x`, which is a matrix, a stack of them, or a pattern's kept blocks.
 
     A `flat` columnwise copy is two vectors, which only `weight_gradient` reads. Shown padded
     rows, and one scale for so many tokens, the compiler would make a graph for each answer to
     "is there padding?" and "is there just one block?".
     """
+    if pattern is None and x.dim() == 3:
+        return quantize_stack(x, scaling, rowwise, columnwise)
     if scaling == UNSCALED:
         turned = None if pattern is None else pattern.T
         return plain(x, pattern) if rowwise else None, plain(x.mT, turned) if columnwise else None

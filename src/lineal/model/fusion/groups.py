@@ -68,7 +68,7 @@ def takers(layers: list[Any]) -> list[Any]:
 
 def scaling_of(layer: nn.Module) -> Scaling:
     base = base_of(layer)
-    return activation_scaling(base._recipe, sparse=base._pattern is not None)
+    return activation_scaling(base._recipe, rebases=base._pattern is None)
 
 
 def taker_obstacle(layer: nn.Module) -> str | None:

@@ -1,0 +1,77 @@
+"""Rows in groups whose sizes only the device knows, as the tokens of each expert are.
+
+A group's rows form blocks of `BLOCK`, of which the last may be short. A rowwise copy has no gaps.
+A columnwise copy, whose sums run along the rows, gives each block `BLOCK` columns and pads with
+zeros; scales that span a whole column are [groups * columns, 1].
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+BLOCK = 128
+
+
+class Groups(NamedTuple):
+    spans: Tensor
+    """int32 [groups + 1, 2]: the first row and the first block of each, and then the totals.
+    Ends that made no sense leave no block, and a total of -1 rows."""
+    blocks: Tensor
+    """int32 [most blocks, 3]: the first row, the end and the group; zeros for one not in use."""
+
+    @property
+    def number(self) -> int:
+        return self.spans.shape[0] - 1
+
+
+class Routing(NamedTuple):
+    """Tokens sorted by expert, stably. A slot is an entry of the flattened index [tokens, top].
+
+    Slots without an expert come after every group.
+    """
+
+    groups: Groups
+    tokens: Tensor
+    """The token of each row."""
+    slots: Tensor
+    places: Tensor
+    """[tokens, top]: the row of each slot, or -1 if its index was out of range."""
+
+
+class Rows(NamedTuple):
+    """Grouped rows that need not have been written: a quantizer computes them from `matrix`."""
+
+    matrix: Tensor
+    tokens: Tensor | None = None
+    """With these, row r is `matrix[tokens[r]]`."""
+    activation: str = ""
+    """With one, `matrix` is gate and up side by side, and row r is their gated product times
+    `weights[slots[r]]`."""
+    weights: Tensor | None = None
+    slots: Tensor | None = None
+    dh: Tensor | None = None
+    """With that product's gradient, the rows are the gradient of `matrix`."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        rows, columns = self.matrix.shape
+        halves = 2 if self.activation and self.dh is None else 1
+        return rows if self.tokens is None else self.tokens.shape[0], columns // halves
+
+
+def empty_groups(number: int, rows: int, device: torch.device) -> Groups:
+    most = torch.sym_min(rows // BLOCK + number, rows)
+    return Groups(
+        torch.empty((number + 1, 2), dtype=torch.int32, device=device),
+        torch.empty((most, 3), dtype=torch.int32, device=device),
+    )
+
+
+def padded_columns(rows: Rows, groups: Groups) -> Tensor:
+    """The unquantized columnwise copy of rows that have no activation."""
+    row = groups.blocks[:, :1] + torch.arange(BLOCK, device=rows.matrix.device)
+    is_padding = (row >= groups.blocks[:, 1:2]).flatten()
+    row = row.flatten().masked_fill(is_padding, 0)
+    picked = rows.matrix[row if rows.tokens is None else rows.tokens[row]]
+    return picked.masked_fill_(is_padding[:, None], 0).T

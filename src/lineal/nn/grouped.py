@@ -1,0 +1,211 @@
+"""The autograd Function for rows in groups: one stack of weights, or two around a gate.
+
+It keeps only its input and the gate's for backward. A gathered input is many times smaller than
+its quantized copies, so backward makes those again.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from lineal.core.formats import SCALINGS, UNSCALED, Scaling
+from lineal.core.groups import Groups, Rows, padded_columns
+from lineal.core.operand import Copies, Operand, plain, present
+from lineal.core.recipe import activation_scaling
+from lineal.kernels import replay
+from lineal.kernels.tape import Tensors
+from lineal.nn import chain
+from lineal.nn.weight import TENSORS, TURNED, Form, Weight
+from lineal.ops import grouped as ops
+
+
+class Layout(NamedTuple):
+    """Where the rows come from and go to: the fields of `Groups` and of `Routing`."""
+
+    spans: Tensor
+    blocks: Tensor
+    tokens: Tensor | None = None
+    slots: Tensor | None = None
+    places: Tensor | None = None
+
+
+class _Call(NamedTuple):
+    """All of a call that is no tensor."""
+
+    forms: tuple[Form, ...]
+    activation: str
+    gathers: bool
+    combines: bool
+    dtype: torch.dtype
+    wanted: tuple[torch.dtype | None, ...]
+    """The dtype of the gradient of x, the routing weights, and each stack and its bias, or None."""
+
+
+_FIRST_WEIGHT = 2 + len(Layout._fields)
+"""The tensors are x, the routing weights, the layout, and then each weight's."""
+
+
+def run(
+    x: Tensor,
+    stacks: Sequence[Weight],
+    layout: Layout,
+    *,
+    gathers: bool = False,
+    combines: bool = False,
+    activation: str = "",
+    weights: Tensor | None = None,
+) -> Tensor:
+    """If it `gathers`, x has a row for each token; and so has the result, if it `combines`.
+
+    With an `activation` there are two stacks, and the routing `weights` scale the gated product.
+    """
+    tensors: list[Any] = [x, weights, *layout]
+    candidates = [x, weights]
+    for stack in stacks:
+        tensors += stack[1:]
+        candidates += stack.master, stack.bias
+    if forward_ad._current_level >= 0:
+        chain.refuse_tangents(candidates)
+    trains = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in candidates]
+    wanted = tuple([t.dtype if on else None for t, on in zip(candidates, trains, strict=True)])  # type: ignore[union-attr]
+    forms, dtype = tuple([stack.form for stack in stacks]), chain.autocast_dtype(x) or x.dtype
+    call = _Call(forms, activation, gathers, combines, dtype, wanted)
+    if not any(trains):
+        return replay.run(_forward, call, tensors)[0]  # type: ignore[return-value]
+    trained = [t for t, on in zip(candidates, trains, strict=True) if on]
+    return _Function.apply(call, tensors, *trained)
+
+
+class _Function(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, tensors: list[Any], *trained: Tensor) -> Any:
+        y, wide, *surveys = replay.run(_forward, call, tensors)
+        saved = [tensors[0] if call.wanted[2] else None, *tensors[1:]]
+        # A cached copy and its absence must leave checkpointing the same saved tensors.
+        ctx.call, ctx.surveys, ctx.cached = call, surveys, []
+        for start in range(_FIRST_WEIGHT, len(saved), TENSORS):
+            if saved[start] is not None:
+                ctx.cached.append((start + TURNED, saved[start + TURNED : start + TURNED + 2]))
+                saved[start + 1 : start + TENSORS] = [None] * (TENSORS - 1)
+        ctx.save_for_backward(*saved, wide)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            chain.refuse_second_derivative()
+        tensors = [dy, *ctx.saved_tensors, *ctx.surveys]
+        for position, copy in ctx.cached:
+            tensors[1 + position : 3 + position] = copy
+        return None, None, *replay.run(_backward, ctx.call, tensors)
+
+
+class _Stage:
+    """One stack's three products."""
+
+    def __init__(self, call: _Call, index: int, tensors: Sequence[Any]) -> None:
+        start = _FIRST_WEIGHT + TENSORS * index
+        self.stack = Weight(call.forms[index], *tensors[start : start + TENSORS])
+        self.layout, self.dtype = Layout(*tensors[2:_FIRST_WEIGHT]), call.dtype
+        self.groups, self.recipe = Groups(*self.layout[:2]), self.stack.form.recipe
+        self.scaling = activation_scaling(self.recipe, rebases=False)
+        self.dw, self.db = call.wanted[2 + 2 * index : 4 + 2 * index]
+        self.quantizes_dw = self.dw is not None and self.recipe.quantize_weight_grad
+        is_inner = index < len(call.forms) - 1
+        self.combines, self.finishes = call.combines and not is_inner, not call.activation
+
+    def forward(self, x: Rows, turns: bool) -> tuple[Tensor, Tensor | None]:
+        """The output; and, if backward `turns` the weight, what saves that a pass over it."""
+        stack, survey = self.stack, None
+        by_row = stack.form.scaling == SCALINGS["row"]
+        if turns and by_row and stack.data is None and stack.master.stride(2) == 1:  # type: ignore[union-attr]
+            rowwise, survey = ops.quantize_and_survey(stack.master)  # type: ignore[arg-type]
+        else:
+            rowwise = stack.rowwise(self.dtype)
+        rows = present(self.copies(x, True, False)[0][0])
+        return self._product(rows, rowwise, stack.bias, self.combines), survey
+
+    def copies(self, rows: Rows, rowwise: bool, columnwise: bool) -> tuple[Copies, Tensor | None]:
+        return self._copies(rows, self.scaling, rowwise, columnwise)
+
+    def input_gradient(self, dy: Copies, survey: Tensor | None, combines: bool) -> Tensor:
+        master = self.stack.master
+        if survey is None or master is None:
+            turned = self.stack.columnwise(self.dtype)
+        else:
+            turned = present(ops.quantize_stack(master, SCALINGS["row"], False, True, survey)[1])
+        return self._product(present(dy[0]), turned, None, combines)
+
+    def gradients(self, dy: Rows, dy_columns: Operand | None, x: Rows) -> list[Tensor | None]:
+        """The stack's and its bias's."""
+        dw = db = None
+        if self.dw is not None:
+            scaling = self.scaling if self.quantizes_dw else UNSCALED
+            left = dy_columns or self._copies(dy, scaling, False, True)[0][1]
+            right = self._copies(x, scaling, False, True)[0][1]
+            dw = self._sums(present(left), present(right), dy, self.dw)
+        if self.db is not None:
+            terms = padded_columns(dy, self.groups)
+            ones = terms.new_ones((terms.shape[1], 1)).T
+            db = self._sums(plain(terms), plain(ones), dy, self.db)[..., 0]
+        return [dw, db]
+
+    def _copies(
+        self, rows: Rows, scaling: Scaling, rowwise: bool, columnwise: bool
+    ) -> tuple[Copies, Tensor | None]:
+        if scaling == UNSCALED:
+            rows = rows._replace(matrix=rows.matrix.to(self.dtype))
+        return ops.quantize_rows(rows, self.groups, scaling, rowwise, columnwise)
+
+    def _product(self, a: Operand, b: Operand, bias: Tensor | None, combines: bool) -> Tensor:
+        how = self.dtype, self.recipe.accumulate, self.finishes and not combines
+        out = ops.grouped_matmul_nt(a, b, bias, self.groups, *how)
+        return ops.combine(out, self.layout.places, self.groups) if combines else out  # type: ignore[arg-type]
+
+    def _sums(self, left: Operand, right: Operand, dy: Rows, dtype: torch.dtype) -> Tensor:
+        # A routing's groups always make sense.
+        how = dtype, self.recipe.accumulate, self.layout.tokens is None
+        return ops.segmented_matmul_nt(left, right, self.groups, dy.shape[0], *how)
+
+
+def _forward(call: _Call, tensors: list[Any]) -> Tensors:
+    """The result, the gate's input, and each stack's survey."""
+    (x, weights), first = tensors[:2], _Stage(call, 0, tensors)
+    layout, needs_dx = first.layout, call.wanted[0] is not None
+    y, survey = first.forward(Rows(x, layout.tokens if call.gathers else None), needs_dx)
+    if not call.activation:
+        return [y, None, survey]
+    gated = Rows(y, None, call.activation, weights, layout.slots)
+    out, later = _Stage(call, 1, tensors).forward(gated, any(call.wanted[:4]))
+    return [out, y if any(call.wanted) else None, survey, later]
+
+
+def _backward(call: _Call, tensors: list[Any]) -> Tensors:
+    """The gradients that are wanted."""
+    dy, *held = tensors
+    (x, weights), first = held[:2], _Stage(call, 0, held)
+    wide, *surveys = held[-1 - len(call.forms) :]
+    layout, needs_dx = first.layout, call.wanted[0] is not None
+    outer = Rows(dy, layout.tokens if call.combines else None)
+    found: list[Tensor | None] = [None] * len(call.wanted)
+    if call.activation:
+        last, goes_on = _Stage(call, 1, held), any(call.wanted[:4])
+        gated = Rows(wide, None, call.activation, weights, layout.slots)
+        copies = last.copies(outer, goes_on, last.quantizes_dw)[0]
+        found[4:] = last.gradients(outer, copies[1], gated)
+        if not goes_on:
+            return [found[4]]
+        outer = gated._replace(dh=last.input_gradient(copies, surveys[1], False))
+        del copies
+    # The routing weights' gradient comes from the quantizer, which must therefore run.
+    rowwise = needs_dx or (call.wanted[1] is not None and not first.quantizes_dw)
+    copies, dweights = first.copies(outer, rowwise, first.quantizes_dw)
+    found[2:4] = first.gradients(outer, copies[1], Rows(x, layout.tokens if call.gathers else None))
+    if needs_dx:
+        found[0] = first.input_gradient(copies, surveys[0], call.gathers)
+    if dweights is not None:
+        found[1] = dweights.masked_fill(layout.places.flatten() < 0, torch.nan)  # type: ignore[union-attr]
+    return [each for each, dtype in zip(found, call.wanted, strict=True) if dtype is not None]

@@ -1,0 +1,192 @@
+"""The operations on rows in groups, and on stacks of weights [groups, N, K].
+
+A quantized stack is one operand, with its matrices one below another.
+"""
+
+import torch
+from torch import Tensor
+
+from lineal.core.formats import SCALINGS, UNSCALED, WHOLE, Scaling
+from lineal.core.groups import BLOCK, Groups, Routing, Rows, empty_groups, padded_columns
+from lineal.core.operand import Copies, Operand, empty_operand, plain, scale_of
+from lineal.kernels.plan import NARROWEST_TILE
+from lineal.ops.dispatch import grouped_backend_for as backend_for
+from lineal.ops.dispatch import operator
+
+_BY_ROW = SCALINGS["row"]
+
+
+@operator()
+def tabulate(ends: Tensor, rows: int) -> list[Tensor]:
+    """The fields of `Groups`."""
+    groups = empty_groups(ends.shape[0], rows, ends.device)
+    backend_for(groups.blocks).tabulate(ends.contiguous(), rows, groups)
+    return [*groups]
+
+
+@operator()
+def route(index: Tensor, experts: int) -> list[Tensor]:
+    """The fields of `Groups`, and then the others of `Routing`."""
+    rows = index.numel()
+    tables = [index.new_empty(n, dtype=torch.int32) for n in (rows, rows, index.shape)]
+    groups = empty_groups(experts, rows, index.device)
+    backend_for(index).route(index.contiguous(), Routing(groups, *tables))
+    return [*groups, *tables]
+
+
+def quantize_rows(
+    rows: Rows, groups: Groups, scaling: Scaling, rowwise: bool, columnwise: bool
+) -> tuple[Copies, Tensor | None]:
+    """The copies; and, for rows with `dh`, the routing weights' gradient in fp32."""
+    if scaling == UNSCALED:
+        matrix = rows.matrix[rows.tokens] if rowwise and rows.tokens is not None else rows.matrix
+        turned = plain(padded_columns(rows, groups)) if columnwise else None
+        return (plain(matrix) if rowwise else None, turned), None
+    if not (rowwise or columnwise):
+        return (None, None), None
+    made = _quantize_rows(rows, groups, scaling, rowwise, columnwise)
+    dweights = None if rows.dh is None else made[-1].sum(0)
+    return _copies(made, scaling, rowwise, columnwise), dweights
+
+
+def quantize_stack(
+    stack: Tensor,
+    scaling: Scaling,
+    rowwise: bool,
+    columnwise: bool,
+    column_amax: Tensor | None = None,
+) -> Copies:
+    """`column_amax`, from `quantize_and_survey`, saves the columnwise copy a pass."""
+    if scaling == UNSCALED:
+        along = plain(stack.flatten(0, 1)) if rowwise else None
+        return along, plain(stack.mT.flatten(0, 1)) if columnwise else None
+    made = _quantize_stack(stack, scaling, rowwise, columnwise, column_amax)
+    return _copies(made, scaling, rowwise, columnwise)
+
+
+def quantize_and_survey(stack: Tensor) -> tuple[Operand, Tensor]:
+    """The copy with a scale for each row, and from the same pass the amax of each column."""
+    data, scale, column_amax = _quantize_and_survey(stack)
+    return Operand(data, scale, _BY_ROW), column_amax
+
+
+def transpose_stack(operand: Operand, number: int) -> Operand:
+    """The columnwise copy of a stack of which only the rowwise copy is left."""
+    data, scale = _transpose_stack(operand, number)
+    return Operand(data, scale, operand.scaling)
+
+
+@operator(flops=lambda a, b, bias, groups, *_: 2 * len(a.data) * b.data.numel() // groups.number)
+def grouped_matmul_nt(
+    a: Operand,
+    b: Operand,
+    bias: Tensor | None,
+    groups: Groups,
+    dtype: torch.dtype,
+    accumulate: str,
+    finishes: bool,
+) -> Tensor:
+    """Each group's rows of `a` times its matrix in `b`. Unless this `finishes`, the rows after the
+    groups stay unwritten."""
+    out = a.data.new_empty((a.shape[0], b.shape[0] // groups.number), dtype=dtype)
+    backend = backend_for(out, b.data)
+    bias = None if bias is None else bias.contiguous()
+    backend.grouped_matmul_nt(a, b, bias, groups, out, accumulate)
+    if finishes:
+        backend.finish(out, groups)
+    return out
+
+
+@operator(flops=lambda dy, x, groups, rows, *_: 2 * rows * len(dy.data) * len(x.data))
+def segmented_matmul_nt(
+    dy: Operand,
+    x: Operand,
+    groups: Groups,
+    rows: int,
+    dtype: torch.dtype,
+    accumulate: str,
+    finishes: bool,
+) -> Tensor:
+    """A stack's gradient, from the columnwise copies of `rows` rows."""
+    out = dy.data.new_empty((groups.number, dy.shape[0], x.shape[0]), dtype=dtype)
+    backend = backend_for(out, dy.data)
+    backend.segmented_matmul_nt(dy, x, groups, out, accumulate)
+    if finishes:
+        backend.finish(out, groups)
+    return out
+
+
+@operator()
+def combine(rows: Tensor, places: Tensor, groups: Groups) -> Tensor:
+    """The sum of each token's rows."""
+    out = rows.new_empty((places.shape[0], rows.shape[1]))
+    backend_for(rows).combine(rows, places, groups, out)
+    return out
+
+
+@operator()
+def _quantize_rows(
+    rows: Rows, groups: Groups, scaling: Scaling, rowwise: bool, columnwise: bool
+) -> list[Tensor]:
+    (height, width), matrix = rows.shape, rows.matrix
+    along = empty_operand(height, width, scaling, matrix.device) if rowwise else None
+    down = _empty_columnwise(width, groups, scaling) if columnwise else None
+    dweights = []
+    if rows.dh is not None:
+        # One term for each tile of the gate, since floats must not be added by atomics.
+        terms = (width // 2 + NARROWEST_TILE - 1) // NARROWEST_TILE
+        dweights = [torch.zeros((terms, height), dtype=torch.float32, device=matrix.device)]
+    backend = backend_for(matrix, groups.blocks)
+    backend.quantize_rows(rows, groups, along, down, dweights[0] if dweights else None)
+    return _tensors(along, down) + dweights
+
+
+@operator()
+def _quantize_stack(
+    stack: Tensor, scaling: Scaling, rowwise: bool, columnwise: bool, column_amax: Tensor | None
+) -> list[Tensor]:
+    number, rows, columns = stack.shape
+    along = empty_operand(number * rows, columns, scaling, stack.device) if rowwise else None
+    down = empty_operand(number * columns, rows, scaling, stack.device) if columnwise else None
+    backend_for(stack).quantize_stack(stack, along, down, column_amax)
+    return _tensors(along, down)
+
+
+@operator()
+def _quantize_and_survey(stack: Tensor) -> list[Tensor]:
+    number, rows, columns = stack.shape
+    copy = empty_operand(number * rows, columns, _BY_ROW, stack.device)
+    column_amax = torch.zeros((number, columns), dtype=torch.float32, device=stack.device)
+    backend_for(stack).quantize_stack(stack, copy, None, column_amax)
+    return [*_tensors(copy), column_amax]
+
+
+@operator()
+def _transpose_stack(operand: Operand, number: int) -> list[Tensor]:
+    rows, columns = operand.shape
+    out = empty_operand(number * columns, rows // number, operand.scaling, operand.data.device)
+    backend_for(operand.data).transpose_stack(operand, number, out)
+    return _tensors(out)
+
+
+def _empty_columnwise(columns: int, groups: Groups, scaling: Scaling) -> Operand:
+    """The scales start as zeros: no tile writes those of an empty group, or of mere padding."""
+    device = groups.blocks.device
+    copy = empty_operand(columns, BLOCK * groups.blocks.shape[0], scaling, device)
+    if scaling.columns == WHOLE:
+        shape = groups.number * columns, 1
+        return copy._replace(scale=torch.zeros(shape, dtype=torch.float32, device=device))
+    if scaling.power_of_two:
+        scale_of(copy).view(torch.uint8).zero_()
+    return copy
+
+
+def _tensors(*copies: Operand | None) -> list[Tensor]:
+    return [x for copy in copies if copy is not None for x in (copy.data, scale_of(copy))]
+
+
+def _copies(made: list[Tensor], scaling: Scaling, rowwise: bool, columnwise: bool) -> Copies:
+    return (
+        Operand(made[0], made[1], scaling) if rowwise else None,
+        Operand(made[2 * rowwise], made[2 * rowwise + 1], scaling) if columnwise else None,
+    )
