@@ -218,9 +218,9 @@ def with_small_update(base, share, targets=("0",)):
     return model, wanted
 
 
-def assert_kept(after, before, update):
+def assert_kept(after, before, update, within=0.02):
     """What rounding adds is also less than what quantizing a weight costs, which is 2.7 %."""
-    assert 0.98 < ((after - before) * update).sum() / update.square().sum() < 1.02
+    assert abs(((after - before) * update).sum() / update.square().sum() - 1) < within
     assert relative_error(after, before + update) < 0.027
 
 
@@ -243,6 +243,14 @@ def test_every_way_to_merge_keeps_a_small_update_and_draws_the_same(format, shar
         results.append(exact(layer.weight))
         assert_kept(results[-1], *wanted[layer])
         assert torch.equal(results[-1], results[0])
+
+
+@every_format
+@pytest.mark.parametrize("prepare", [adapt, copy.deepcopy])
+def test_a_merge_after_unfreeze_keeps_a_small_update_too(format, prepare, device):
+    model, wanted = with_small_update(frozen_layer(format, device), 0.007)
+    merged = lineal.freeze(prepare(lineal.unfreeze(model)).merge_and_unload())
+    assert_kept(exact(merged[0].weight), *wanted.popitem()[1], within=0.1)
 
 
 def test_a_merge_changes_only_what_the_update_does():
@@ -299,6 +307,7 @@ METHODS = {
 def test_any_method_merges_into_a_frozen_weight_but_cannot_undo_that(method, safe_merge):
     model = peft.get_peft_model(frozen_layer("fp8").float(), METHODS[method])
     plain, layer = lineal.unfreeze(copy.deepcopy(model)), model.base_model.model[0]
+    plain.base_model.model[0].base_layer.recipe = "none"
     before = exact(layer.base_layer.weight)
     update = plain.merge_and_unload()[0].weight.detach().double() - before
     model.merge_adapter(safe_merge=safe_merge)

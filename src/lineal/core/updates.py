@@ -1,4 +1,4 @@
-"""Requantize a matrix after an update that may be far smaller than the steps between its codes."""
+"""Keep an update to a quantized matrix that may be far smaller than the steps between its codes."""
 
 import torch
 from torch import Tensor
@@ -11,6 +11,13 @@ _TOLERANCE = 0.01
 """How far the share of the update that is kept, measured along it, may be from 1."""
 _DRAWS = 64
 """A large matrix needs one. A small one has too few elements to average out in every draw."""
+_NEAR = 1 / 64
+"""Dequantized to 16 bits, a value is this near its code's, relatively. Few whole blocks of other
+values are."""
+_REACH = 1 / 14
+"""A little more than the largest relative error of rounding to E4M3."""
+_ROUNDS = 8
+"""Each finds a new value for about half of the elements, or more."""
 
 
 def updated(old: Operand, values: Tensor, nearest: Operand) -> Operand:
@@ -27,7 +34,7 @@ def updated(old: Operand, values: Tensor, nearest: Operand) -> Operand:
         return abs(float((update * error).sum() / update.square().sum()))
 
     best, least = nearest, miss(nearest)
-    generator = torch.Generator(values.device).manual_seed(int(old.data.view(torch.uint8).sum()))
+    generator = _generator(old)
     for _ in range(_DRAWS):
         if not least > _TOLERANCE:  # A NaN stays visible.
             break
@@ -35,6 +42,38 @@ def updated(old: Operand, values: Tensor, nearest: Operand) -> Operand:
         if (error := miss(drawn)) < least:
             best, least = drawn, error
     return best
+
+
+def scattered(matrix: Tensor, codes: Operand) -> Tensor:
+    """Move dequantized values anywhere among those that give the same `codes`, as trained weights
+    lie. Rounding to nearest then keeps a later update, on average. Other blocks stay as they are.
+    """
+
+    def in_block(most: Tensor) -> Tensor:
+        most = reference.in_blocks(most, codes.scaling).amax((1, 3))
+        return reference.scale_per_element(codes._replace(scale=most))
+
+    scale, wanted = reference.scale_per_element(codes), codes.data.float()
+    values, size = wanted * scale, matrix.abs().float()
+    amax, generator = in_block(size), _generator(codes)
+    is_free = in_block((matrix - values).abs() - _NEAR * (size + scale)) <= 0
+    # The largest element sets its block's scale, which must stay.
+    low, high = torch.zeros_like(scale), E4M3_MAX * scale
+    if codes.scaling.rule == "fp32":
+        is_free, high = is_free & (size < amax), amax
+    elif codes.scaling.rule == "round-down":
+        low = (size == amax) * 256 * scale
+    inverse = 1 / scale
+    for _ in range(_ROUNDS):
+        chance = torch.empty_like(values).uniform_(1 - _REACH, 1 + _REACH, generator=generator)
+        drawn = (values * chance).to(matrix.dtype)
+        fits = is_free & (low <= drawn.abs()) & (drawn.abs() <= high)
+        matrix = torch.where(fits & ((drawn * inverse).to(E4M3).float() == wanted), drawn, matrix)
+    return matrix
+
+
+def _generator(codes: Operand) -> torch.Generator:
+    return torch.Generator(codes.data.device).manual_seed(int(codes.data.view(torch.uint8).sum()))
 
 
 def _drawn(old: Operand, values: Tensor, generator: torch.Generator) -> Operand:

@@ -6,7 +6,7 @@ from torch import nn
 
 from lineal import checkpoint
 from lineal.model.conversion import Model, adopt_packed
-from lineal.nn import freezing, selection
+from lineal.nn import freezing, selection, thawing
 from lineal.nn.linear import HOLDERS, QuantizedLayer, held_by, is_frozen, quantized_layers
 from lineal.nn.selection import NOTE
 
@@ -54,6 +54,7 @@ def unfreeze(model: Model) -> Model:
     _replace_weights(thawed, freezing.thawed_weight)
     for layer in thawed:
         freezing.calibrate(layer, None, None)
+        thawing.note(layer)
     return model
 
 

@@ -13,7 +13,7 @@ from lineal.core.blocks import describe, mask_of, require_block_fits
 from lineal.core.pattern import Pattern
 from lineal.core.recipe import Recipe, as_recipe
 from lineal.core.versions import PICKLE_VERSION, CheckpointError, require_known_version
-from lineal.nn import functional, sparsity, state
+from lineal.nn import functional, sparsity, state, thawing
 from lineal.nn.cache import WeightCache
 from lineal.nn.callers import is_in_plain_save
 from lineal.nn.code_operators import keeping_codes
@@ -138,6 +138,7 @@ class QuantizedLayer(nn.Module):
             return sparsity.weight_of_blocks(self)
         if name == sparsity.MASK and self._pattern is not None:
             return mask_of(self._pattern)
+        thawing.before_read(self)
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -208,6 +209,8 @@ class QuantizedLayer(nn.Module):
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         super().__setstate__(attributes)
         HOLDERS.add(self)
+        if thawing.THAWED in attributes:
+            thawing.note(self)
         if "_mask" in attributes:
             sparsity.set_pattern(self, sparsity.pop_pattern(self.__dict__))
 

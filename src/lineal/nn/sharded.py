@@ -1,6 +1,7 @@
 """Weights that are DTensors, as torch's own parallel styles and FSDP2 make them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -81,6 +82,16 @@ def whole_values(weight: Tensor) -> Tensor | None:
         layout: dict[str, Any] = {"shape": weight.shape, "stride": weight.stride()}
         weight = DTensor.from_local(local.unrounded(), mesh, weight.placements, **layout)
     return weight.full_tensor()
+
+
+@contextmanager
+def as_in_a_call(weight: Any, keeps_last: bool) -> Iterator[Tensor]:
+    """Gather `weight` to change it in place, but for tensor parallelism's axis if `keeps_last`."""
+    *outer, last = weight.placements
+    placements = [*(Replicate() for _ in outer), last if keeps_last else Replicate()]
+    gathered = weight.detach().redistribute(placements=placements)
+    yield gathered._local_tensor
+    weight._local_tensor.copy_(gathered.redistribute(placements=weight.placements)._local_tensor)
 
 
 def _rule(x: Placement, weight: Placement, last: int) -> tuple[Placement, ...]:

@@ -1,0 +1,79 @@
+"""An unfrozen weight holds exactly the values of its codes, where rounding would undo any small
+update. So it is scattered just before its first one: an optimizer's step, or a merge of peft's."""
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from lineal import ops
+from lineal.core import updates
+from lineal.core.blocks import to_blocks, to_matrix
+from lineal.core.recipe import weight_scaling
+from lineal.nn import sparsity
+from lineal.nn.callers import merging_layer
+from lineal.nn.functional import is_sharded
+from lineal.nn.stored import codes_in
+
+THAWED = "_thawed"
+"""The attribute of a layer that awaits its first update."""
+_LAYERS: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+
+
+def note(layer: nn.Module) -> None:
+    vars(layer)[THAWED] = True
+    _LAYERS.add(layer)
+    _watch_optimizers()
+
+
+def before_read(layer: nn.Module) -> None:
+    """peft has no hook for a merge, but must read the weight first."""
+    if not torch.compiler.is_compiling() and THAWED in vars(layer) and merging_layer() is not None:
+        _scatter(layer)
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(torch.compiler.disable(_before_step))
+
+
+def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    due = {id(x): layer for layer in _LAYERS for x in _masters(layer) if x.requires_grad}
+    # Every rank must gather the weights in the same order.
+    for group in optimizer.param_groups if due else ():
+        for weight in group["params"]:
+            if due.get(id(weight)) in _LAYERS:
+                _scatter(due[id(weight)])
+
+
+def _masters(layer: nn.Module) -> list[Tensor]:
+    held = [x for name, x in layer._parameters.items() if not name.endswith("bias")]
+    return [x for x in held if x is not None and codes_in(x) is None and not x.is_meta]
+
+
+@torch.no_grad()
+def _scatter(layer: Any) -> None:
+    del vars(layer)[THAWED]
+    _LAYERS.remove(layer)
+    for weight in _masters(layer) if layer.recipe.format != "none" else ():
+        if is_sharded(weight):
+            from lineal.nn import sharded
+
+            with sharded.as_in_a_call(weight, layer._sharding is not None) as local:
+                _scatter_local(layer, local)
+        else:
+            _scatter_local(layer, weight)
+
+
+def _scatter_local(layer: Any, weight: Tensor) -> None:
+    pattern: Any = sparsity.pattern_of(layer)
+    weight = getattr(weight, "_blocks", weight)
+    if is_blocks := weight.dim() == 3:
+        matrix = to_matrix(weight, pattern := pattern.to(weight.device))
+    else:
+        matrix = weight = weight.T if layer._stores_transposed else weight
+    matrix = updates.scattered(matrix, ops.quantize_one(matrix, weight_scaling(layer.recipe)))
+    weight.copy_(to_blocks(matrix, pattern) if is_blocks else matrix)
