@@ -1,5 +1,6 @@
 """What `lineal.load` does with bad folders, and what it holds afterwards."""
 
+import json
 import shutil
 
 import huggingface_hub
@@ -189,6 +190,29 @@ def test_a_hub_name_fetches_one_commit_and_no_pickle_or_code(sharded, tmp_path, 
     assert revisions == ["v1", "0123abc"]
     left = {path.name for path in sharded.iterdir()} - {path.name for path in snapshot.iterdir()}
     assert left == {"pytorch_model.bin", "own.py", "spare.safetensors"}
+
+
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_a_hub_name_opens_offline_from_what_from_pretrained_has_cached(
+    is_listed, sharded, tmp_path, monkeypatch
+):
+    cache, commit = tmp_path / "models--someone--model", "a" * 40
+    snapshot = shutil.copytree(sharded, cache / "snapshots" / commit)
+    for part in ("refs", "trees"):
+        (cache / part).mkdir()
+    (cache / "refs/main").write_text(commit)
+    if is_listed:
+        names = ["LICENSE", *(path.name for path in snapshot.iterdir())]
+        tree = {"format_version": 1, "files": {n: {"size": 1, "blob_id": commit} for n in names}}
+        (cache / f"trees/{commit}.json").write_text(json.dumps(tree))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert_same_bits(logits(lineal.load("someone/model")), logits(frozen(tiny())))
+
+    shard = min(snapshot.glob("*.safetensors"))
+    shard.unlink()
+    with pytest.raises((OSError, ValueError), match=f"{shard.name}|check the name, the connection"):
+        lineal.load("someone/model")
 
 
 def test_what_is_no_fp8_checkpoint_is_named(tmp_path, monkeypatch):

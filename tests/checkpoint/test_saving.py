@@ -11,6 +11,7 @@ from checkpoint_support import (
     WEIGHT,
     editing_tensors,
     frozen,
+    frozen_names,
     logits,
     pruned,
     recipes,
@@ -88,6 +89,19 @@ def test_the_tokenizer_and_generation_settings_come_along(tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "second")
     assert tokenizer.encode("abc") == byte_tokenizer().encode("abc")
     assert lineal.load(tmp_path / "second").generate(torch.tensor([[1, 2]])).shape == (1, 5)
+
+
+def test_saving_codes_does_not_change_the_form_in_which_values_are_saved(tmp_path):
+    """This model stores q, k and v as one tensor, which scales could not follow."""
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.NomicBertConfig(vocab_size=8, num_hidden_layers=1, **sizes)
+    model = transformers.NomicBertModel(config)
+    model.save_pretrained(tmp_path / "before")
+    frozen(model).save_pretrained(tmp_path / "codes")
+    lineal.unfreeze(model).save_pretrained(tmp_path / "after")
+
+    assert len(frozen_names(lineal.load(tmp_path / "codes"))) == 7
+    assert tensors_in(tmp_path / "after").keys() == tensors_in(tmp_path / "before").keys()
 
 
 def test_a_hub_model_gets_a_tokenizer_only_from_a_revision_that_is_certain(tmp_path, monkeypatch):

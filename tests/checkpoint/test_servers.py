@@ -166,6 +166,11 @@ def test_recipes_may_differ_between_stacks_but_not_within_one(tmp_path):
     assert not Server(tmp_path / "within").takes_the_llama()
 
 
+def test_save_pretrained_says_what_a_server_would_refuse(tmp_path):
+    with pytest.warns(UserWarning, match="skip both or neither"):
+        frozen(tiny(), skip="*.v_proj").save_pretrained(tmp_path)
+
+
 def test_the_command_says_what_a_server_would_refuse(tmp_path, capsys):
     model = mixture("qwen2_moe")
     model.save_pretrained(tmp_path / "plain")

@@ -49,7 +49,7 @@ def contents(folder):
 @pytest.mark.usefixtures("file_system")
 def test_only_force_replaces_a_model_and_then_nothing_but_the_model(folder, new):
     mine = ("optimizer.pt", "trainer_state.json", "README.md", ".gitattributes", "my.model")
-    for name in (*mine, "hf_quant_config.json"):
+    for name in (*mine, "hf_quant_config.json", "pytorch_model.bin"):
         (folder / name).write_text(name)
     (folder / "link").symlink_to("nowhere")
     before = contents(folder)

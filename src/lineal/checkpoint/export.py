@@ -65,8 +65,12 @@ def write_settings(
     if reason := contents.private_reason(layers):
         warnings.warn(f"only lineal.load opens this checkpoint: {reason}", stacklevel=4)
     else:
-        for fault in servers.faults(model, layers):
-            warnings.warn(fault, stacklevel=4)
+        _warn_of_faults(model, layers)
+
+
+def _warn_of_faults(model: Any, layers: Layers) -> None:
+    for fault in servers.faults(model, layers):
+        warnings.warn(fault, stacklevel=5)
 
 
 class SavingQuantizer(HfQuantizer):
@@ -91,13 +95,16 @@ class SavingQuantizer(HfQuantizer):
         state = OrderedDict(sys._getframe(1).f_locals.get("state_dict") or model.state_dict())
         if layers and not model._hf_peft_config_loaded:
             state = OrderedDict(_packed(model, state, layers, masters))
+            if contents.private_reason(layers) is None:
+                _warn_of_faults(model, layers)
+        if architecture.rearranges(model, [f"{name}.weight" for name in layers]):
+            _set_during(state, model, "_weight_conversions", [])  # Scales could not follow.
         # The config is written next. Parts of a model share it, and weights may thaw later.
-        config = vars(model.config)
-        before = {_KEY: config.pop(_KEY)} if _KEY in config else {}
+        settings = None
         if layers:
-            aliases = _aliases_to_come(model, state, layers)
-            config[_KEY] = contents.settings_for(model, layers, aliases, has_masters=bool(masters))
-        weakref.finalize(state, lambda: (config.pop(_KEY, None), config.update(before)))
+            aliases = _aliases_to_come(model, state)
+            settings = contents.settings_for(model, layers, aliases, has_masters=bool(masters))
+        _set_during(state, model.config, _KEY, settings)
         return state, {}
 
     def is_serializable(self) -> bool:
@@ -110,10 +117,16 @@ def keep_savable(model: Any) -> None:
         model.__dict__["hf_quantizer"] = SavingQuantizer(QuantizationConfigMixin(settings))
 
 
-def _aliases_to_come(model: Any, state: dict[str, Tensor], layers: Layers) -> list[tuple[str, str]]:
+def _set_during(state: dict[str, Tensor], owner: object, name: str, value: object) -> None:
+    """Set an attribute, or remove it for None, until `save_pretrained` lets go of `state`."""
+    attributes = vars(owner)
+    before = {name: attributes.pop(name)} if name in attributes else {}
+    attributes.update({} if value is None else {name: value})
+    weakref.finalize(state, lambda: (attributes.pop(name, None), attributes.update(before)))
+
+
+def _aliases_to_come(model: Any, state: dict[str, Tensor]) -> list[tuple[str, str]]:
     """`save_pretrained` goes on to give the tensors their original names and forms."""
-    if architecture.rearranges(model, [f"{name}.weight" for name in layers]):
-        model._weight_conversions = []  # Scales could not follow.
     hollow = {key: torch.empty(x.shape, device="meta") for key, x in state.items() if x.dim() < 3}
     return architecture.matrix_aliases(model, revert_weight_conversion(model, hollow))
 

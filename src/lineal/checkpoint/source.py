@@ -3,6 +3,7 @@
 import glob
 import json
 import shutil
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
@@ -79,7 +80,7 @@ class Source:
         self.name, self._revision = name, revision
         self._companions = [*_COMPANIONS, *[_CODE] * with_code]
         here = next(filter(Path.exists, (Path(name), set_aside(Path(name)))), None)
-        self._is_local = here is not None
+        self._is_local, self._is_partial = here is not None, False
         self.folder = here or self._fetch([CONFIG, MANIFEST, MODELOPT, INDEX, *self._companions])
         # Later fetches stay on this commit, even if the branch moves.
         self.commit = self._revision = None if self._is_local else self.folder.name
@@ -129,6 +130,10 @@ class Source:
         try:
             return self._download(patterns)
         except (OSError, HFValidationError) as error:
+            # Offline, the hub refuses a cache that lacks any of the files, be it the licence.
+            if cached := getattr(error, "snapshot_path", None):
+                self._is_partial = True
+                return Path(cached)
             raise OSError(
                 f"{self.name} is no folder, and fetching it from the Hugging Face hub failed "
                 f"({type(error).__name__}); check the name, the connection and, for a gated "
@@ -142,6 +147,12 @@ class Source:
 
     def copy_companions(self, destination: Path) -> None:
         """Copy the tokenizer, the licence and the like, where `destination` has none."""
+        if self._is_partial:
+            warnings.warn(
+                f"the hub is out of reach, and the cache lacks some files of {self.name}; check "
+                "that the new folder has the tokenizer and the licence",
+                stacklevel=2,
+            )
         for pattern in self._companions:
             for path in self.folder.glob(pattern):
                 target = destination / path.relative_to(self.folder)
@@ -156,7 +167,7 @@ class Source:
         is_sharded = index.is_file() and not (self.folder / SINGLE_FILE).is_file()
         listed = weight_map(index) if is_sharded else {}
         names = sorted(set(listed.values())) or [SINGLE_FILE]
-        if not self._is_local:
+        if not (self._is_local or all((self.folder / name).is_file() for name in names)):
             self._fetch([glob.escape(name) for name in names])
         if not is_sharded and not (self.folder / SINGLE_FILE).is_file():
             raise CheckpointError(

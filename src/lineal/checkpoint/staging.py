@@ -15,6 +15,7 @@ from lineal.checkpoint.source import CONFIG, INDEX, MANIFEST, set_aside
 
 _OWN_SUBFOLDERS = ("additional_chat_templates", ".cache")
 _SETTINGS = (CONFIG, source.MODELOPT, source.GENERATION)
+_PICKLES = ("pytorch_model.bin", "pytorch_model-*-of-*.bin", "pytorch_model.bin.index.json")
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
@@ -94,8 +95,9 @@ def _link_other_files(old: Path, new: Path) -> None:
     """All but the old model stays. So does its tokenizer, unless it would mix with a new one."""
     written = {path.name for path in new.iterdir()}
     # Beside a manifest, a config.json is the user's own.
-    settings = (MANIFEST,) if (old / MANIFEST).is_file() else _SETTINGS
-    stale = {*written, *settings, INDEX, *_shards(old)}
+    globs = (MANIFEST,) if (old / MANIFEST).is_file() else (*_SETTINGS, *_PICKLES)
+    stale = {*written, *(path.name for glob in globs for path in old.glob(glob))}
+    stale |= {INDEX, *_shards(old)}
     if written.intersection(source.TOKENIZER):
         stale |= {*source.TOKENIZER, "additional_chat_templates"}
     shutil.copytree(
