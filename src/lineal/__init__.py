@@ -16,7 +16,8 @@ from lineal.model.fusion.modules import fuse
 from lineal.model.loading import load
 from lineal.nn.experts import experts, grouped_linear
 from lineal.nn.functional import linear
-from lineal.nn.linear import Linear, reuse_weights
+from lineal.nn.linear import Linear
+from lineal.nn.module import reuse_weights
 from lineal.ops.tensors import QuantizedTensor, matmul_nt, quantize
 
 if TYPE_CHECKING:

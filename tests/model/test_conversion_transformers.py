@@ -127,13 +127,12 @@ def test_a_frozen_model_generates_what_the_converted_one_does(kind, tiny):
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "qwen2_moe", "jamba"])
-def test_routers_and_fused_experts_are_left_alone_and_explain_says_so(kind, tiny):
+def test_routers_are_left_alone_and_explain_says_so(kind, tiny):
     rows = lineal.explain(lineal.convert(tiny(kind)))
     left = {row.name: row.note for row in rows if row.recipe is None}
     routers = [row.name for row in rows if row.name.removesuffix(".weight").endswith(ROUTERS)]
     assert routers and all("router" in left[name] for name in routers)
-    others = set(left) - {*routers, "lm_head"}
-    assert others and all("fused experts" in left[name] for name in others)
+    assert set(left) == {*routers, "lm_head"}
 
 
 def test_skip_takes_every_name_that_explain_lists(tiny):

@@ -15,7 +15,7 @@ def test_the_table_has_each_layer_with_its_recipe_and_kernel_or_reason():
         "-----  ---------  --------------------------------  -----------------",
         "0      256 x 128  mxfp8, fast accumulation, frozen  reference (cpu)",
         "2      128 x 256  left alone                        it matches skip=",
-        "1 of 2 converted",
+        "1 of 2 converted, with 49.7% of the parameters",
     ]
 
 
@@ -31,7 +31,7 @@ def test_the_format_none_claims_no_kernel_of_ours():
 
 
 def test_a_model_without_linears_has_an_empty_table():
-    assert str(lineal.explain(nn.ReLU())).endswith("0 of 0 converted")
+    assert str(lineal.explain(nn.ReLU())).endswith("0 of 0 converted, with 0.0% of the parameters")
 
 
 def test_the_weights_of_attention_are_listed_as_left_alone():

@@ -23,7 +23,8 @@ from lineal.checkpoint import architecture, compressed, contents, servers
 from lineal.checkpoint.contents import Layers
 from lineal.checkpoint.source import CONFIG, Header, Source, read_json, write_json
 from lineal.nn.functional import is_sharded
-from lineal.nn.linear import held_by, is_frozen, weight_name
+from lineal.nn.linear import held_by, weight_name
+from lineal.nn.module import is_frozen
 
 _KEY = "quantization_config"
 

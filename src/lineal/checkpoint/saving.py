@@ -21,7 +21,8 @@ from lineal.core.versions import FORMAT_VERSION
 from lineal.nn import selection
 from lineal.nn.freezing import require_changeable
 from lineal.nn.functional import is_sharded
-from lineal.nn.linear import held_by, is_frozen, require_module
+from lineal.nn.linear import held_by
+from lineal.nn.module import is_frozen, require_module
 from lineal.nn.sparse_weight import is_packed
 
 

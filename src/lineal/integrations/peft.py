@@ -1,8 +1,8 @@
 """LoRA with lineal's layers. peft trains them as they are; `adapt` adds speed."""
 
 from lineal.model.conversion import Model
-from lineal.nn.linear import require_module
 from lineal.nn.lora import AdaptedLinear, adapt_layers, check_merges_first
+from lineal.nn.module import require_module
 
 __all__ = ["adapt"]
 

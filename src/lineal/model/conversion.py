@@ -9,7 +9,9 @@ from lineal.core.blocks import require_block_fits
 from lineal.core.formats import require_float_tensor
 from lineal.core.recipe import Recipe, as_recipe
 from lineal.nn import bsr, selection, sparsity, stale, state
-from lineal.nn.linear import QuantizedLayer, held_by, make_quantized, require_module
+from lineal.nn.experts_layer import NO_TENSOR_SCALE, make_experts, stack_names
+from lineal.nn.linear import QuantizedLayer, held_by, make_quantized
+from lineal.nn.module import QuantizedModule, require_module
 from lineal.nn.selection import NOTE
 from lineal.nn.sparse_weight import is_packed, unpack
 
@@ -24,7 +26,7 @@ def convert(
     include: selection.Globs = (),
     only: selection.Globs = (),
 ) -> Model:
-    """Make the linear layers of `model` compute by `recipe`, in place, and return it.
+    """Make the linear layers and experts of `model` compute by `recipe`, in place, and return it.
 
     Parameters, hooks and the `state_dict` stay as they are. Heads, adapters, mixture-of-experts
     routers and what the model keeps in fp32 are left alone; `lineal.explain` lists every layer.
@@ -38,7 +40,8 @@ def convert(
     """
     require_module(model)
     recipe = as_recipe(recipe)
-    layers = selection.linears(model)
+    experts = selection.experts(model)
+    layers = selection.linears(model) | experts
     skipped = selection.skipped(model, skip)
     included = selection.matching(layers, include, "include")
     only = selection.as_list(only)
@@ -50,6 +53,8 @@ def convert(
         for layer, reason in selection.sensitive(model).items()
         if layer not in included and not _was_converted(layer)
     }
+    if recipe.format == "fp8-tensor":
+        left |= dict.fromkeys(experts, NO_TENSOR_SCALE)
     if only:
         others = [layer for layer in layers if layer not in wanted]
         left |= {m: vars(m).get(NOTE) or left.get(m, "it does not match only=") for m in others}
@@ -59,9 +64,12 @@ def convert(
 
     for layer in chosen:
         name, weight = f"the weight of {layers[layer][0] or 'the layer'}", held_by(layer)
-        if isinstance(layer, QuantizedLayer):
+        if isinstance(layer, QuantizedModule):
             layer._checked_recipe(recipe)
-        if weight is not None and is_packed(weight):
+        if layer in experts:
+            for key in stack_names(layer):
+                require_float_tensor(name, getattr(layer, key))
+        elif weight is not None and is_packed(weight):
             require_block_fits(unpack(weight, name)[1].block, recipe)
         else:
             require_float_tensor(name, layer.weight if weight is None else weight)
@@ -74,10 +82,10 @@ def convert(
     for layer in layers:
         if layer not in left:
             layer.__dict__.pop(NOTE, None)
-            make_quantized(layer, recipe)
+            (make_experts if layer in experts else make_quantized)(layer, recipe)
         elif not _was_converted(layer):
             layer.__dict__[NOTE] = left[layer]
-            if layer not in obstacles:
+            if layer not in obstacles and layer not in experts:
                 state.expect_codes(layer, recipe.format)
     hook_bypassed_layers(model)
     return model
@@ -86,7 +94,7 @@ def convert(
 def _was_converted(layer: nn.Module) -> bool:
     """`sparsify` or `parallelize` alone does not count: such a head is still left unquantized."""
     if not isinstance(layer, QuantizedLayer):
-        return False
+        return isinstance(layer, QuantizedModule)
     only_reshaped = layer._pattern is not None or layer._sharding is not None
     return not only_reshaped or layer.recipe.format != "none"
 

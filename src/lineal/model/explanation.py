@@ -1,5 +1,6 @@
-"""`explain`: what each linear layer of a model does, or why it was left alone."""
+"""`explain`: what each linear layer and stack of experts does, or why it was left alone."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,16 +14,20 @@ from lineal.kernels import describe_matmul, describe_sparse_matmul
 from lineal.model.conversion import bypassed_layers
 from lineal.model.fusion.description import describe_layers, describe_norms
 from lineal.nn import selection
-from lineal.nn.linear import QuantizedLayer, conv1d_base, held_by, is_frozen, require_module
+from lineal.nn.experts_layer import QuantizedExperts, stack_names
+from lineal.nn.linear import QuantizedLayer, conv1d_base, held_by
+from lineal.nn.module import QuantizedModule, is_frozen, require_module
 from lineal.nn.selection import NOTE, SPARSE_NOTE
 from lineal.nn.sparsity import pattern_of
+from lineal.nn.stored import codes_in
 
 _BYPASSED = "its encoder may bypass it in eval mode; call lineal.convert on the whole model"
 
 
 @dataclass(frozen=True)
 class Row:
-    """One layer. `recipe` and `kernel` are None, and `note` says why, if it is not converted."""
+    """One layer, or one stack of experts. If it is not converted, `recipe` and `kernel` are None
+    and `note` says why."""
 
     name: str
     shape: tuple[int, ...]
@@ -43,6 +48,8 @@ class Explanation(tuple[Row, ...]):
 
     norms: dict[str, str | None]
     """Each norm that `fuse` has seen, by name: why it is not fused, or None if it is."""
+    _share: float | None = None
+    """The part of the model's parameters that is in converted weights, from 0 to 1."""
 
     def __repr__(self) -> str:
         cells = [
@@ -58,7 +65,10 @@ class Explanation(tuple[Row, ...]):
         ]
         converted = sum(row.recipe is not None for row in self)
         table = format_table(("layer", "out x in", "recipe", "kernel, or reason"), cells)
-        return "\n".join([table, f"{converted} of {len(self)} converted", *self._norm_lines()])
+        share = "" if self._share is None else f", with {self._share:.1%} of the parameters"
+        return "\n".join(
+            [table, *self._norm_lines(), f"{converted} of {len(self)} converted{share}"]
+        )
 
     def _norm_lines(self) -> list[str]:
         left = [f"{name} is not fused: {why}" for name, why in self.norms.items() if why]
@@ -67,20 +77,22 @@ class Explanation(tuple[Row, ...]):
 
 
 def explain(model: nn.Module, *, tokens: int = 4096) -> Explanation:
-    """List each linear layer with its recipe and its forward kernel for `tokens` input rows."""
+    """List each linear layer and stack of experts, with its recipe and its forward kernel for
+    `tokens` input rows."""
     require_module(model)
     if isinstance(tokens, bool) or not isinstance(tokens, int) or tokens < 1:
         raise ValueError(f"tokens is {tokens!r}; pass a positive integer")
     layers, obstacles = selection.linears(model), selection.obstacles(model)
-    bypassed = bypassed_layers(model)
+    experts, bypassed = selection.experts(model), bypassed_layers(model)
     rows = []
     for name, module in model.named_modules():
         if isinstance(module, QuantizedLayer) or (module in layers and pattern_of(module)):
             row = _converted(name, module, tokens)
             rows.append(replace(row, note=_BYPASSED) if module in bypassed else row)
         elif module in layers:
-            reason = obstacles.get(module) or _notes(module) or "convert has not seen it"
-            rows.append(Row(name, _shape(module), None, False, None, reason))
+            rows.append(Row(name, _shape(module), None, False, None, _reason(module, obstacles)))
+        elif module in experts:
+            rows += _stacks(name, module, tokens, obstacles)
         else:
             for key, (weight, reason) in selection.bare_weights(name, module).items():
                 rows.append(Row(key, tuple(weight.shape), None, False, None, reason))
@@ -88,7 +100,30 @@ def explain(model: nn.Module, *, tokens: int = 4096) -> Explanation:
     notes = {name: fusions.get(module) for name, module in model.named_modules()}
     explanation = Explanation(replace(row, fusion=notes.get(row.name)) for row in rows)
     explanation.norms = describe_norms(model)
+    explanation._share = _share(model)
     return explanation
+
+
+def _share(model: nn.Module) -> float:
+    layers = [module for module in model.modules() if isinstance(module, QuantizedModule)]
+    held = {id(weight) for layer in layers for weight in layer._held().values()}
+    sizes = {id(p): p.numel() for p in model.parameters() if not nn.parameter.is_lazy(p)}
+    return sum(sizes[key] for key in held & sizes.keys()) / max(sum(sizes.values()), 1)
+
+
+def _reason(layer: nn.Module, obstacles: dict[nn.Module, str]) -> str:
+    return obstacles.get(layer) or _notes(layer) or "convert has not seen it"
+
+
+def _stacks(name: str, layer: Any, tokens: int, obstacles: dict[nn.Module, str]) -> Iterator[Row]:
+    for key in stack_names(layer):
+        weight, path = getattr(layer, key, None), f"{name}.{key}".lstrip(".")
+        shape = () if weight is None else (weight.mT if layer.is_transposed else weight).shape
+        if isinstance(layer, QuantizedExperts):
+            frozen, kernel = codes_in(weight) is not None, layer._describe(tokens)
+            yield Row(path, tuple(shape), layer.recipe, frozen, kernel, _notes(layer))
+        else:
+            yield Row(path, tuple(shape), None, False, None, _reason(layer, obstacles))
 
 
 def _shape(layer: nn.Module) -> tuple[int, ...]:

@@ -7,8 +7,13 @@ from torch import nn
 from lineal import checkpoint
 from lineal.model.conversion import Model, adopt_packed
 from lineal.nn import freezing, selection, thawing
-from lineal.nn.linear import HOLDERS, QuantizedLayer, held_by, is_frozen, quantized_layers
+from lineal.nn.linear import QuantizedLayer
+from lineal.nn.module import HOLDERS, QuantizedModule, is_frozen, quantized_layers
 from lineal.nn.selection import NOTE
+from lineal.nn.stored import codes_in
+
+_Place = tuple[QuantizedModule, str]
+"""A layer, and the name of one of its weights."""
 
 
 def freeze(model: Model) -> Model:
@@ -24,7 +29,8 @@ def freeze(model: Model) -> Model:
     layers = {
         name: layer
         for name, layer in converted.items()
-        if not is_frozen(layer) and layer.recipe.format != "none" and layer not in adapters
+        if layer.recipe.format != "none" and layer not in adapters
+        if _places([layer], frozen=False)
     }
     for name, layer in layers.items():
         freezing.require_changeable(name or "the layer", layer, "freeze")
@@ -33,7 +39,7 @@ def freeze(model: Model) -> Model:
         module.__dict__[NOTE] = f"not frozen: its weight is tied to {holder}"
     free = [layer for layer in layers.values() if layer not in tied]
     adopt_packed([*free])
-    _replace_weights(free, freezing.frozen_weight)
+    _replace_weights(_places(free, frozen=False), freezing.frozen_weight)
     freezing.take_sharded_states(model)
     checkpoint.keep_savable(model)
     return model
@@ -49,22 +55,38 @@ def unfreeze(model: Model) -> Model:
     layers = {n: m for n, m in quantized_layers(model, "unfreeze").items() if is_frozen(m)}
     for name, layer in layers.items():
         freezing.require_changeable(name or "the layer", layer, "unfreeze")
-    weights = {id(held_by(layer)) for layer in layers.values()}
-    thawed = dict.fromkeys([*layers.values(), *(m for m in HOLDERS if id(held_by(m)) in weights)])
-    _replace_weights(thawed, freezing.thawed_weight)
-    for layer in thawed:
-        freezing.calibrate(layer, None, None)
+    own = _places(layers.values(), frozen=True)
+    weights = set(map(_identity, own))
+    tied = [place for place in _places(HOLDERS, frozen=True) if _identity(place) in weights]
+    _replace_weights(own + tied, freezing.thawed_weight)
+    for layer, _ in own + tied:
         thawing.note(layer)
+        if isinstance(layer, QuantizedLayer):
+            freezing.calibrate(layer, None, None)
     return model
 
 
+def _places(layers: Iterable[QuantizedModule], *, frozen: bool) -> list[_Place]:
+    return [
+        (layer, name)
+        for layer in layers
+        for name, weight in layer._held().items()
+        if (codes_in(weight) is not None) == frozen
+    ]
+
+
+def _identity(place: _Place) -> int:
+    layer, name = place
+    return id(layer._parameters[name])
+
+
 def _replace_weights(
-    layers: Iterable[QuantizedLayer], replacement: Callable[[QuantizedLayer], nn.Parameter]
+    places: list[_Place], replacement: Callable[[QuantizedModule, str], nn.Parameter]
 ) -> None:
     """Each weight is released before the next is made, so a model that fits can freeze."""
     made: dict[tuple[object, ...], nn.Parameter] = {}
-    keys = {m: (id(held_by(m)), m.recipe.format, m._stores_transposed) for m in layers}
-    for layer, key in keys.items():
+    keys = {(m, n): (_identity((m, n)), m.recipe.format, m._stores_transposed) for m, n in places}
+    for (layer, name), key in keys.items():
         if key not in made:
-            made[key] = replacement(layer)
-        freezing.set_weight(layer, made[key])
+            made[key] = replacement(layer, name)
+        freezing.set_weight(layer, made[key], name)

@@ -61,6 +61,19 @@ def _slice(weight: Codes, dim: int = 0, start: Any = None, stop: Any = None, ste
     return weight.cut(dim, start, max(start, stop))
 
 
+def _select(weight: Codes, dim: int, index: int) -> Any:
+    """A loop over experts must not cost the whole stack for each."""
+    if not weight.is_stack or dim % 3 or not -len(weight) <= index < len(weight):
+        return NotImplemented
+    return weight.matrix(index % len(weight))
+
+
+def _unbind(weight: Codes, dim: int = 0) -> Any:
+    if not weight.is_stack or dim % 3:
+        return NotImplemented
+    return [weight.matrix(index) for index in range(len(weight))]
+
+
 def _split(weight: Codes, size: int, dim: int = 0) -> Any:
     starts = range(0, weight.shape[dim], max(size, 1))
     return [aten.slice(weight, dim, start, start + size) for start in starts] or NotImplemented
@@ -121,6 +134,8 @@ def _add(weight: Codes, *args: Any, **kwargs: Any) -> Any:
 _ON_CODES: dict[Any, Callable[..., Any]] = {
     aten.detach.default: _detach,
     aten.slice.Tensor: _slice,
+    aten.select.int: _select,
+    aten.unbind.int: _unbind,
     aten.split.Tensor: _split,
     aten._to_copy.default: _to_copy,
     aten.empty_like.default: _empty_like,

@@ -1,5 +1,6 @@
 """FP8 codes and their scales in the shape of one tensor: reading, cutting and writing them."""
 
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -34,7 +35,8 @@ _OVERWRITES = (aten.copy_, aten.fill_, aten.zero_, aten.normal_, aten.uniform_, 
 class Codes(Computed):
     """Has the shape and dtype of the weight that it was.
 
-    Without a pattern, kept blocks are one matrix of all their rows: that is a rank's shard.
+    With three dimensions and no pattern, its matrices lie one below another in one operand. They
+    are a stack of experts, or a rank's shard of kept blocks.
     """
 
     _data: Tensor
@@ -43,9 +45,9 @@ class Codes(Computed):
     _scaling: Scaling
     _geometry: tuple[tuple[int, int], tuple[int, int]] | None
     _transposed: bool
-    """The tensor is [K, N], as in transformers' Conv1D."""
+    """Each matrix is [K, N], as in transformers' Conv1D."""
     _gathered_scaling: Scaling | None = None
-    """For a shard of FSDP2, that of the weight that it came from."""
+    """For a shard of FSDP2, that of the weight that it came from. A stack's never changes."""
     _place: "tuple[Codes, tuple[tuple[int, int, int], ...]] | None" = None
     """For a range, the tensor that it was cut from and the arguments of each `narrow`."""
     _borrows_scales = False
@@ -75,9 +77,21 @@ class Codes(Computed):
         is_alike = self._scaling == self._gathered_scaling and not self._transposed
         return self._gathered_scaling is not None and not (is_alike and self.dim() == 2)
 
+    @property
+    def is_stack(self) -> bool:
+        return self.dim() == 3 and self._index is None and self._gathered_scaling is None
+
+    def axis_of(self, dim: int) -> int:
+        """The operand's axis for a dimension. Of three dimensions, only the first has one."""
+        return 0 if self.dim() == 3 else dim ^ self._transposed
+
+    def upright(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """A shape like this tensor's with each matrix as [N, K], or back."""
+        return (*shape[:-2], shape[-1], shape[-2]) if self._transposed else tuple(shape)
+
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        values = _values_of(self.operand, dtype or self.dtype)
-        return values.T.contiguous() if self._transposed else values.view(self.shape)
+        values = _values_of(self.operand, dtype or self.dtype).view(self.upright(self.shape))
+        return values.mT.contiguous() if self._transposed else values
 
     _read = dequantize
 
@@ -93,10 +107,11 @@ class Codes(Computed):
 
     def like(self: Kind, operand: Operand, dtype: torch.dtype | None = None) -> Kind:
         """Other codes in this tensor's form."""
-        shape = tuple(operand.data.shape)[:: -1 if self._transposed else 1]
+        shape = tuple(operand.data.shape)
         if len(shape) < self.dim():
-            shape = (shape[0] // self.shape[1], *self.shape[1:])
-        weight = self.wrap(operand, shape, dtype or self.dtype, self._transposed)
+            height = self.upright(self.shape)[1]
+            shape = (shape[0] // height, height, shape[1])
+        weight = self.wrap(operand, self.upright(shape), dtype or self.dtype, self._transposed)
         weight._gathered_scaling = self._gathered_scaling
         return weight
 
@@ -105,16 +120,23 @@ class Codes(Computed):
 
     def cut(self: Kind, dim: int, start: int, stop: int) -> Kind:
         """A range of the tensor, with the same values."""
-        operand, axis, height = self.operand, dim ^ self._transposed, 1
+        operand, axis, height = self.operand, self.axis_of(dim), 1
         if self.dim() == 3:
-            operand, height = pieces.stacked(operand), self.shape[1]
+            operand, height = pieces.stacked(operand), self.upright(self.shape)[1]
         span = axis, start * height, stop * height
         piece = self.like(pieces.cut(operand, *span))
         owns = self._index is None and pieces.owns_scales(operand, *span)
         whole, ranges = self._place or (self, ())
-        piece._place = whole, (*ranges, (dim, start, stop - start))
+        piece._place = whole, (*ranges, (dim - self.dim(), start, stop - start))
         piece._borrows_scales = self._borrows_scales or not owns
         return piece
+
+    def matrix(self: Kind, index: int) -> Kind:
+        """One matrix of a stack, on the same memory."""
+        one = self.cut(0, index, index + 1)
+        matrix = self.wrap(one.operand, self.shape[1:], self.dtype, self._transposed)
+        matrix._place, matrix._borrows_scales = one._place, one._borrows_scales
+        return matrix
 
     def take_codes(self, source: "Codes") -> bool:
         """Copy codes as they are, as far as the scales allow. False if only the values can pass."""
@@ -138,7 +160,7 @@ class Codes(Computed):
         values, operand = values.detach().to(self.device), self.operand
         if self._borrows_scales:
             return self.write_range(values, func)
-        matrix = values.T if self._transposed else values.reshape(operand.data.shape)
+        matrix = (values.mT if self._transposed else values).reshape(operand.data.shape)
         new = _quantized_like(operand, matrix)
         if (adapter := merging_layer()) is not None:
             # Scales that no longer differ by powers of two would round again in each gather.

@@ -38,15 +38,16 @@ class Shardable(Codes):
                 "a frozen weight is sharded along its first dimension; return Shard(0) or None "
                 "for it from shard_placement_fn"
             )
-        scaling, axis = pieces.stacked(self.operand).scaling, int(self._transposed)
+        scaling, axis = pieces.stacked(self.operand).scaling, self.axis_of(0)
         matrix, side = self._matrix_shape(size), pieces.extent(scaling, axis)
         # No scale spans two ranks, so that each can write its own.
-        if (not self._transposed) if side == WHOLE else matrix[axis] % side:
+        if (axis == 0) if side == WHOLE else matrix[axis] % side:
             scaling = pieces.refined(scaling, axis)
         data = torch.zeros(matrix, dtype=torch.uint8, device=self.device).view(E4M3)
         scale = torch.ones(scaling.scale_shape(*matrix), device=self.device)
         shard = self.like(Operand(data, scale.to(scaling.scale_dtype), scaling))
-        shard._gathered_scaling = self._gathered_scaling or self._scaling
+        if not self.is_stack:
+            shard._gathered_scaling = self._gathered_scaling or self._scaling
         return shard
 
     def narrow(self, dim: int, start: Any, length: Any) -> Tensor:
@@ -59,7 +60,7 @@ class Shardable(Codes):
         self, mesh: Any, shape: torch.Size, stride: Any, module: Any, policy: Any
     ) -> tuple[tuple[Tensor, ...], _Whole]:
         whole, data = _Whole(shape, mesh.size(), module), self._data.view(torch.uint8)
-        data = (data.T if self._transposed else data).flatten()
+        data = (data.T if self.axis_of(0) else data).flatten()
         scale = self._scale.contiguous().view(torch.uint8)
         if whole.ranks == 1:  # FSDP2 then passes on only the first tensor.
             return (data,), whole
@@ -92,20 +93,22 @@ class Shardable(Codes):
         scales = scales or (self._scale.contiguous().view(torch.uint8),)
         scale = torch.cat([part.view(whole.ranks, -1) for part in scales], 1)[:, : down * across]
         scale = scale.reshape(-1).view(scaling.scale_dtype).view(whole.ranks, down, -1)
-        data = data.view(E4M3).view(whole.ranks, -1, whole.shape[-1])
-        if self._transposed:
+        rows, columns = self._matrix_shape(whole.shape)
+        data = data.view(E4M3).view(whole.ranks, -1, rows if self.axis_of(0) else columns)
+        if self.axis_of(0):
             lengths = map(len, torch.empty(whole.shape[0], device="meta").split(whole.share[0]))
             shards = [Operand(x.T, s, scaling) for x, s in zip(data, scale, strict=True)]
             shards = [pieces.cut(x, 1, 0, n) for x, n in zip(shards, lengths, strict=False)]
             return pieces.join(shards, 1, target)
         padded = Operand(data.flatten(0, 1), scale.flatten(0, 1), scaling)
-        operand = pieces.cut(padded, 0, 0, math.prod(whole.shape[:-1]))
-        if len(whole.shape) == 3:
+        operand = pieces.cut(padded, 0, 0, rows)
+        if self.dim() == 3 and not self.is_stack:
             return pieces.unstacked(operand, whole.layer._pattern.to(data.device), target)
         return operand if scaling == target else pieces.join([operand], 0, target)
 
     def _matrix_shape(self, shape: Any) -> tuple[int, int]:
-        return (shape[1], shape[0]) if self._transposed else (math.prod(shape[:-1]), shape[-1])
+        *rows, columns = self.upright(shape)
+        return math.prod(rows), columns
 
     def _scale_bytes(self, whole: _Whole) -> tuple[int, int]:
         down, across = self._scaling.scale_shape(*self._matrix_shape(whole.share))

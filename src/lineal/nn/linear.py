@@ -1,9 +1,7 @@
 """The layer: `Linear`, and the mixin that gives any linear module the same parts in place."""
 
 import functools
-import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -12,19 +10,16 @@ from torch import Tensor, nn
 from lineal.core.blocks import describe, mask_of, require_block_fits
 from lineal.core.pattern import Pattern
 from lineal.core.recipe import Recipe, as_recipe
-from lineal.core.versions import PICKLE_VERSION, CheckpointError, require_known_version
+from lineal.core.versions import PICKLE_VERSION, require_known_version
 from lineal.nn import functional, sparsity, state, thawing
 from lineal.nn.cache import WeightCache
 from lineal.nn.callers import is_in_plain_save
-from lineal.nn.code_operators import keeping_codes
+from lineal.nn.module import QuantizedModule, change_class
 from lineal.nn.shared_input import SharedInput, shared_by
 from lineal.nn.sparse_weight import is_packed, unpack
 from lineal.nn.sparsity import BLOCKS
-from lineal.nn.stored import StoredWeight, codes_in
+from lineal.nn.stored import StoredWeight
 from lineal.nn.weight import InputRule, Weight, weight_of
-
-HOLDERS: "weakref.WeakSet[QuantizedLayer]" = weakref.WeakSet()
-"""Layers that were given a weight or copied, among which a part of a model finds its ties."""
 
 
 class Sharding(Protocol):
@@ -62,15 +57,11 @@ class Sharding(Protocol):
         """`chain.run` for these layers, the first of which has this sharding."""
 
 
-class QuantizedLayer(nn.Module):
-    """Replaces the forward of the linear class that follows it in the bases.
-
-    It is frozen if its weight is a `StoredWeight`. Each other feature is a part, or None.
-    """
+class QuantizedLayer(QuantizedModule):
+    """A linear layer. Each feature but being frozen is a part, or None."""
 
     weight: Tensor
     bias: Tensor | None
-    _recipe: Recipe
     _weight_cache: WeightCache
     _pattern: Pattern | None = None
     """With one, the layer holds the kept blocks of its [N, K] weight, as `weight_blocks`."""
@@ -78,23 +69,19 @@ class QuantizedLayer(nn.Module):
     _sharding: Sharding | None = None
     _plain_class: type[nn.Module] = nn.Linear
     _stores_transposed = False
-    """Whether `weight` is [K, N], as in transformers' Conv1D."""
 
-    @property
-    def recipe(self) -> Recipe:
-        """How this layer computes. Assign a Recipe or a format's name to change it."""
-        return self._recipe
+    def _caches(self) -> dict[str, WeightCache]:
+        return {weight_name(self): self._weight_cache}
 
-    @recipe.setter
-    def recipe(self, recipe: Recipe | str) -> None:
-        self._recipe = self._checked_recipe(as_recipe(recipe))
+    def _owns_shard(self, weight: Any) -> bool:
+        is_ours = self._sharding is not None and weight.device_mesh == self._sharding.mesh
+        return is_ours or all(at.is_replicate() for at in weight.placements)
+
+    def _prepare_state(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        state.prepare(self, state_dict, prefix, *rest)
 
     def _checked_recipe(self, recipe: Recipe) -> Recipe:
-        if is_frozen(self) and recipe.format != self._recipe.format:
-            raise ValueError(
-                f"a layer frozen as {self._recipe.format!r} cannot become {recipe.format!r}; "
-                "call lineal.unfreeze first, or convert the model from its original weights"
-            )
+        super()._checked_recipe(recipe)
         if (pattern := sparsity.pattern_of(self)) is not None:
             require_block_fits(pattern.block, recipe)
         return recipe
@@ -147,31 +134,17 @@ class QuantizedLayer(nn.Module):
                 "a sparse layer's weight cannot be replaced; use load_state_dict, or assign it "
                 "before lineal.sparse.sparsify"
             )
-        if name in ("weight", BLOCKS) and functional.is_sharded(value):
-            self._weight_cache.watch(value)
-        if name in ("weight", BLOCKS):
-            HOLDERS.add(self)
         super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
         pattern = sparsity.pattern_of(self)
-        notes = [super().extra_repr(), f"recipe={self._recipe}", "frozen" * is_frozen(self)]
-        notes += [describe(pattern) if pattern else "", str(self._input_rule or "")]
+        notes = [super().extra_repr(), pattern and describe(pattern), str(self._input_rule or "")]
         return ", ".join(filter(None, notes))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """Codes, scales and the pattern follow the layer's device, and outlive its casts."""
-        self._weight_cache.clear()
-        name, held, input_scale = weight_name(self), held_by(self), self._buffers.get("input_scale")
-        with keeping_codes():
-            if isinstance(held, StoredWeight):
-                held = _converted(held, fn)
-                self._parameters[name] = None
-            try:
-                super()._apply(fn, recurse)
-            finally:
-                if isinstance(held, StoredWeight):
-                    self._parameters[name] = held
+        """The input's scale and the pattern follow the layer's device, and outlive its casts."""
+        input_scale = self._buffers.get("input_scale")
+        super()._apply(fn, recurse)
         if input_scale is not None and self.input_scale.dtype != input_scale.dtype:
             self.input_scale: Tensor = input_scale.to(self.input_scale.device)
         if self._pattern is not None:
@@ -191,26 +164,12 @@ class QuantizedLayer(nn.Module):
             # Its from_pretrained would pass over the blocks, and leave the layer random.
             sparsity.widen(self, destination, prefix)
 
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
-    ) -> None:
-        self._weight_cache.clear()
-        # As the last hook, this sees the keys as the user's own hooks have left them.
-        with self.register_load_state_dict_pre_hook(state.prepare):
-            try:
-                super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
-            except CheckpointError as error:
-                rest[-1].append(str(error))
-
     def __getstate__(self) -> dict[str, Any]:
         attributes = dict(super().__getstate__())
         return attributes if self._pattern is None else sparsity.with_mask(attributes)
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         super().__setstate__(attributes)
-        HOLDERS.add(self)
-        if thawing.THAWED in attributes:
-            thawing.note(self)
         if "_mask" in attributes:
             sparsity.set_pattern(self, sparsity.pop_pattern(self.__dict__))
 
@@ -241,16 +200,6 @@ class Linear(QuantizedLayer, nn.Linear):  # type: ignore[misc]
         self._recipe, self._weight_cache = recipe, WeightCache()
 
 
-def _converted(weight: StoredWeight, fn: Callable[[Tensor], Tensor]) -> Tensor:
-    """torch would swap the tensor, which it cannot do once a compiler has seen it."""
-    with torch.no_grad():
-        new = fn(weight)
-    if new.is_meta != weight.is_meta:
-        return nn.Parameter(new, weight.requires_grad)
-    weight.data = new
-    return weight
-
-
 def weight_name(layer: nn.Module) -> str:
     return "weight" if getattr(layer, "_pattern", None) is None else BLOCKS
 
@@ -258,10 +207,6 @@ def weight_name(layer: nn.Module) -> str:
 def held_by(layer: nn.Module) -> nn.Parameter | None:
     """The Parameter with a linear layer's weight or kept blocks. None if that is computed."""
     return layer._parameters.get(weight_name(layer))
-
-
-def is_frozen(layer: nn.Module) -> bool:
-    return isinstance(layer, QuantizedLayer) and codes_in(held_by(layer)) is not None
 
 
 def conv1d_base(cls: type) -> type | None:
@@ -301,45 +246,7 @@ def make_quantized(module: nn.Module, recipe: Recipe | None = None) -> Quantized
     """
     if not isinstance(module, QuantizedLayer):
         plain_class: type = type(module)
-        module.__class__ = layer_class(plain_class)
-        module.__dict__.update(_weight_cache=WeightCache(), _recipe=as_recipe("none"))
-        if "_old_forward" in module.__dict__:
-            # A device map's hook keeps the method of the class that the layer had before.
-            module.__dict__["_old_forward"] = type(module).forward.__get__(module)
+        change_class(module, layer_class(plain_class), _weight_cache=WeightCache())
     layer: Any = module
     layer._recipe = recipe or layer._recipe
-    if functional.is_sharded(held_by(layer)):
-        layer._weight_cache.watch(held_by(layer))
     return layer
-
-
-def require_module(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}; pass a torch.nn.Module")
-
-
-def quantized_layers(model: nn.Module, action: str) -> dict[str, QuantizedLayer]:
-    require_module(model)
-    layers = {name: m for name, m in model.named_modules() if isinstance(m, QuantizedLayer)}
-    if not layers:
-        raise ValueError(f"the model has no layer to {action}; call lineal.convert(model) first")
-    return layers
-
-
-@contextmanager
-def reuse_weights(model: nn.Module) -> Iterator[None]:
-    """Quantize each weight of `model` once for all the calls inside this scope.
-
-    Optimizer steps, `load_state_dict`, `.to()` and in-place operations are noticed. A raw write,
-    such as one through `.data`, is not: make it outside the scope.
-    """
-    caches = [layer._weight_cache for layer in quantized_layers(model, "reuse").values()]
-    for cache in caches:
-        cache.clear()
-        cache.open_scopes += 1
-    try:
-        yield
-    finally:
-        for cache in caches:
-            cache.clear()
-            cache.open_scopes -= 1

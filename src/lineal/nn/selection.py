@@ -1,15 +1,18 @@
-"""Which modules of a model are linear layers, and which of them are left alone."""
+"""Which modules of a model are linear layers or experts, and which of them are left alone."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from lineal.nn.linear import QuantizedLayer, conv1d_base, held_by
+from lineal.nn.experts_layer import INTERFACE, is_experts, stack_names
+from lineal.nn.linear import conv1d_base
+from lineal.nn.module import QuantizedModule
 from lineal.nn.sparse_weight import is_packed
 
 Globs = str | Iterable[str]
@@ -27,9 +30,18 @@ _HEAD_ENDINGS = ("head", "classifier", "predictor", "score", "qa_outputs", "fc")
 
 def linears(model: nn.Module) -> dict[nn.Module, list[str]]:
     """Every linear layer, with all the names that lead to it."""
+    return _named_if(model, lambda m: isinstance(m, nn.Linear) or conv1d_base(type(m)) is not None)
+
+
+def experts(model: nn.Module) -> dict[nn.Module, list[str]]:
+    """The same for the modules with transformers' interface for experts."""
+    return _named_if(model, is_experts)
+
+
+def _named_if(model: nn.Module, wanted: Callable[[nn.Module], bool]) -> dict[nn.Module, list[str]]:
     found: dict[nn.Module, list[str]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, nn.Linear) or conv1d_base(type(module)):
+        if wanted(module):
             found.setdefault(module, []).append(name)
     return found
 
@@ -56,8 +68,12 @@ def matching(layers: dict[nn.Module, list[str]], globs: Globs, argument: str) ->
 
 
 def skipped(model: nn.Module, globs: Globs) -> set[nn.Module]:
-    """The layers that `skip` matches. It may also name the bare weights that `explain` lists."""
-    layers = linears(model)
+    """The layers that `skip` matches. It may also name the bare weights that `explain` lists, and
+    one stack stands for its module of experts."""
+    layers = linears(model) | {
+        module: [*names, *(f"{n}.{key}".lstrip(".") for n in names for key in stack_names(module))]
+        for module, names in experts(model).items()
+    }
     others = [(name, m) for name, m in model.named_modules() if m not in layers]
     bare = {m: list(weights) for name, m in others if (weights := bare_weights(name, m))}
     return matching(layers | bare, globs, "skip") - bare.keys()
@@ -78,7 +94,8 @@ def as_list(globs: Globs) -> list[str]:
 
 def obstacles(model: nn.Module) -> dict[nn.Module, str]:
     """The layers that cannot be converted, with the reason."""
-    found = {layer: reason for layer in linears(model) if (reason := _obstacle(layer))}
+    layers = linears(model) | experts(model)
+    found = {layer: reason for layer in layers if (reason := _obstacle(layer))}
     for module in model.modules():
         # A subclass's own forward usually ends in torch's.
         if isinstance(module, nn.MultiheadAttention) and hasattr(module, "out_proj"):
@@ -120,7 +137,7 @@ def bare_weights(name: str, module: nn.Module) -> dict[str, tuple[Tensor, str]]:
     if isinstance(module, nn.MultiheadAttention):
         reason = "nn.MultiheadAttention multiplies by it directly"
     elif "expert" in kind or "expert" in name.rpartition(".")[2]:
-        reason = "fused experts are not linear layers"
+        reason = "fused experts without transformers' interface for them"
     elif "router" in kind:
         reason = "a mixture-of-experts router"
     else:
@@ -147,13 +164,14 @@ def holders(model: nn.Module) -> dict[int, dict[str, nn.Module]]:
     return found
 
 
-def tied_elsewhere(model: nn.Module, layers: Collection[nn.Module]) -> dict[nn.Module, str]:
+def tied_elsewhere(model: nn.Module, layers: Collection[Any]) -> dict[nn.Module, str]:
     """Those of `layers` whose weight another module holds too, with its name there."""
     found = holders(model)
     return {
         layer: name
         for layer in layers
-        for name, module in found[id(held_by(layer))].items()
+        for weight in layer._held().values()
+        for name, module in found[id(weight)].items()
         if module not in layers
     }
 
@@ -192,10 +210,12 @@ def _is_from_transformers(module: nn.Module | None) -> bool:
 
 
 def _obstacle(layer: nn.Module) -> str | None:
-    if isinstance(layer, QuantizedLayer):
+    if isinstance(layer, QuantizedModule):
         return None
-    base = conv1d_base(type(layer)) or nn.Linear
-    if type(layer).forward is not getattr(base, "forward", None):
+    base, forward = conv1d_base(type(layer)) or nn.Linear, type(layer).forward
+    # The interface's forward takes the name of the one that it wraps, but not its globals.
+    is_interface = getattr(forward, "__globals__", {}).get("__name__") == INTERFACE
+    if forward is not getattr(base, "forward", None) and not is_interface:
         return f"{type(layer).__name__} has its own forward"
     if "forward" in layer.__dict__:
         return "its forward was replaced, as by a device_map's hooks; convert before that"
@@ -203,6 +223,10 @@ def _obstacle(layer: nn.Module) -> str | None:
         return "its weight is parametrized; convert before that"
     if isinstance(layer, nn.modules.lazy.LazyModuleMixin):
         return "it is lazy; run the model once before convert"
+    if is_experts(layer):
+        stacks = [getattr(layer, name, None) for name in stack_names(layer)]
+        is_plain = all(isinstance(x, Tensor) and x.dim() == 3 and x.itemsize > 1 for x in stacks)
+        return None if is_plain else "another library has quantized its weights"
     if is_packed(layer.weight):
         return None if base is nn.Linear else "its sparse weight is transposed; use sparsify"
     if getattr(layer.weight, "layout", None) != torch.strided:

@@ -15,7 +15,7 @@ from lineal.core.blocks import covers, same_pattern, to_blocks, to_matrix
 from lineal.core.formats import E4M3, E8M0, FLOAT_DTYPES, FORMATS, Scaling
 from lineal.core.operand import Operand, plain
 from lineal.core.pattern import Pattern
-from lineal.core.recipe import as_recipe, weight_scaling
+from lineal.core.recipe import as_recipe, stack_scaling, weight_scaling
 from lineal.core.versions import CheckpointError, described, require_known_version
 from lineal.nn import sparse_state, sparsity
 from lineal.nn.callers import FSDP
@@ -55,10 +55,31 @@ def prepare(layer: Any, state_dict: dict[str, Any], prefix: str, metadata: Any, 
     if fits and layer._sharding is not None:
         layer._sharding.follow_checkpoint(layer, key, state_dict[key], sent)
     match_placements(layer, state_dict, prefix)
-    if not fits:
+    _prepare_copy(ours, state_dict, key, assigns)
+
+
+def prepare_stacks(
+    layer: Any, state_dict: dict[str, Any], prefix: str, metadata: Any, *_: Any
+) -> None:
+    """The same for experts."""
+    match_placements(layer, state_dict, prefix)
+    for name, ours in layer._held().items():
+        key = prefix + name
+        if getattr(state_dict.get(key), "itemsize", None) == 1:
+            raise CheckpointError(
+                f"{key} is {described(state_dict[key])}, which are codes and no values; open "
+                "their folder with lineal.load"
+            )
+        if ours is not None:
+            _prepare_copy(ours, state_dict, key, metadata.get("assign_to_params_buffers"))
+
+
+def _prepare_copy(ours: Tensor, state_dict: dict[str, Any], key: str, assigns: bool) -> None:
+    """A weight stays master or frozen, also where torch assigns the entry in place of copying."""
+    theirs = state_dict.get(key)
+    if not isinstance(theirs, Tensor) or theirs.shape != ours.shape:
         return
-    theirs = state_dict[key]
-    if codes is None:
+    if codes_in(ours) is None:
         if isinstance(theirs, StoredWeight):
             state_dict[key] = theirs.dequantize(ours.dtype)
     elif assigns:
@@ -110,18 +131,20 @@ def match_placements(module: nn.Module, state_dict: dict[str, Any], prefix: str,
 
 
 def quantized(layer: Any, master: Tensor) -> Operand:
-    """The rowwise copy of a layer's plain matrix or kept blocks."""
-    pattern, scaling = sparsity.pattern_of(layer), weight_scaling(layer.recipe)
-    if pattern is not None:
-        pattern = pattern.to(master.device)
-    elif layer._stores_transposed:
-        master = master.T
-    return ops.quantize_one(master.detach(), scaling, pattern=pattern)
+    """The rowwise copy of a layer's plain matrix, kept blocks or stack."""
+    return as_codes(layer, master).operand
 
 
 def as_codes(layer: Any, master: Tensor) -> StoredWeight:
-    transposed = layer._stores_transposed and master.dim() == 2
-    return stored(quantized(layer, master), master.dtype, transposed)
+    pattern, scaling, experts = sparsity.pattern_of(layer), weight_scaling(layer.recipe), None
+    transposed = layer._stores_transposed and pattern is None
+    master = master.detach().mT if transposed else master.detach()
+    if pattern is not None:
+        pattern = pattern.to(master.device)
+    elif master.dim() == 3:
+        scaling, experts = stack_scaling(layer.recipe, master.shape), len(master)
+    operand = ops.quantize_one(master, scaling, pattern=pattern)
+    return stored(operand, master.dtype, transposed, experts)
 
 
 def checked_input_scale(key: str, scale: object) -> Tensor:

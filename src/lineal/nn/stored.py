@@ -107,16 +107,23 @@ class StoredWeight(Shardable):
         return StoredWeight.wrap(operand, shape, dtype, transposed)
 
 
-def stored(operand: Operand, dtype: torch.dtype, transposed: bool = False) -> StoredWeight:
-    """`operand` as a tensor on the same memory."""
-    shape = operand.data.shape[:: -1 if transposed else 1]
+def stored(
+    operand: Operand, dtype: torch.dtype, transposed: bool = False, experts: int | None = None
+) -> StoredWeight:
+    """`operand` as a tensor on the same memory; with `experts`, as a stack of so many matrices."""
+    *stack, rows, columns = operand.data.shape
+    if experts is not None:
+        stack, rows = [experts], rows // max(experts, 1)
+    shape = (*stack, columns, rows) if transposed else (*stack, rows, columns)
     return StoredWeight.wrap(operand, shape, dtype, transposed)
 
 
-def frozen(operand: Operand, dtype: torch.dtype, transposed: bool = False) -> nn.Parameter:
+def frozen(
+    operand: Operand, dtype: torch.dtype, transposed: bool = False, experts: int | None = None
+) -> nn.Parameter:
     """The Parameter of a frozen layer, with memory of its own."""
     with torch.inference_mode(False):
-        return nn.Parameter(stored(owned(operand), dtype, transposed), requires_grad=False)
+        return nn.Parameter(stored(owned(operand), dtype, transposed, experts), requires_grad=False)
 
 
 def codes_in(tensor: Tensor | None) -> StoredWeight | None:

@@ -12,7 +12,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from lineal import ops
 from lineal.core import updates
 from lineal.core.blocks import to_blocks, to_matrix
-from lineal.core.recipe import weight_scaling
+from lineal.core.formats import Scaling
+from lineal.core.recipe import stack_scaling, weight_scaling
 from lineal.nn import sparsity
 from lineal.nn.callers import merging_layer
 from lineal.nn.functional import is_sharded
@@ -62,7 +63,7 @@ def _scatter(layer: Any) -> None:
         if is_sharded(weight):
             from lineal.nn import sharded
 
-            with sharded.as_in_a_call(weight, layer._sharding is not None) as local:
+            with sharded.as_in_a_call(weight, vars(layer).get("_sharding") is not None) as local:
                 _scatter_local(layer, local)
         else:
             _scatter_local(layer, weight)
@@ -71,9 +72,16 @@ def _scatter(layer: Any) -> None:
 def _scatter_local(layer: Any, weight: Tensor) -> None:
     pattern: Any = sparsity.pattern_of(layer)
     weight = getattr(weight, "_blocks", weight)
-    if is_blocks := weight.dim() == 3:
+    if pattern is not None:
         matrix = to_matrix(weight, pattern := pattern.to(weight.device))
-    else:
-        matrix = weight = weight.T if layer._stores_transposed else weight
-    matrix = updates.scattered(matrix, ops.quantize_one(matrix, weight_scaling(layer.recipe)))
-    weight.copy_(to_blocks(matrix, pattern) if is_blocks else matrix)
+        weight.copy_(to_blocks(_scattered(matrix, weight_scaling(layer.recipe)), pattern))
+        return
+    weight = weight.mT if layer._stores_transposed else weight
+    if weight.dim() == 2:
+        weight.copy_(_scattered(weight, weight_scaling(layer.recipe)))
+    for matrix in weight if weight.dim() == 3 else ():
+        matrix.copy_(_scattered(matrix, stack_scaling(layer.recipe, weight.shape)))
+
+
+def _scattered(matrix: Tensor, scaling: Scaling) -> Tensor:
+    return updates.scattered(matrix, ops.quantize_one(matrix, scaling))

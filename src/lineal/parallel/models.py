@@ -15,7 +15,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from lineal.core.formats import require_choice
 from lineal.nn import selection
 from lineal.nn.freezing import take_sharded_states
-from lineal.nn.linear import require_module
+from lineal.nn.module import require_module
 from lineal.parallel import adapters, failures
 from lineal.parallel.choice import transport_for
 from lineal.parallel.replicas import (

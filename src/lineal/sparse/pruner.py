@@ -16,7 +16,8 @@ from torch.utils.hooks import RemovableHandle
 from lineal.core.blocks import Block, block_grid, checked_block, pattern_on, to_blocks
 from lineal.core.versions import described
 from lineal.nn import selection
-from lineal.nn.linear import conv1d_base, require_module
+from lineal.nn.linear import conv1d_base
+from lineal.nn.module import require_module
 from lineal.nn.sparsity import pattern_of
 from lineal.sparse.sparsification import matrix_of, pack_layers, require_packable, unpackable
 

@@ -25,7 +25,8 @@ from lineal.core.versions import CheckpointError
 from lineal.model.conversion import Model, adopt_packed, hook_bypassed_layers
 from lineal.nn import selection, sparse_state, state
 from lineal.nn.functional import is_sharded
-from lineal.nn.linear import QuantizedLayer, conv1d_base, make_quantized, require_module
+from lineal.nn.linear import QuantizedLayer, conv1d_base, make_quantized
+from lineal.nn.module import require_module
 from lineal.nn.selection import NOTE, SPARSE_NOTE
 from lineal.nn.sparse_weight import is_packed, packed, unpack
 from lineal.nn.sparsity import BLOCKS, HEADER, MASK, PatternKeys, make_sparse, refill

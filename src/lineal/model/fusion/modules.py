@@ -14,7 +14,7 @@ from lineal.model.fusion.groups import Group, find_groups, members
 from lineal.model.fusion.tracing import PLAIN_FORWARD, plain_forward
 from lineal.model.fusion.units import Verified, verify
 from lineal.nn.hooks import is_ordinary
-from lineal.nn.linear import quantized_layers
+from lineal.nn.module import quantized_layers
 from lineal.nn.shared_input import Scope
 
 NOTE = "_lineal_fusion_note"
