@@ -9,7 +9,7 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 
-from lineal.kernels import dispatch
+from lineal.kernels import dispatch as dispatch
 from lineal.kernels.gpu import Gpu
 from lineal.kernels.launch import Kernel
 
@@ -39,7 +39,7 @@ def targeting(capability, family=None):
     gpu = Gpu(family or FAMILY[capability], 132)
     with (
         mock.patch.object(triton.runtime.driver, "_active", OfflineDriver(capability)),
-        mock.patch.object(dispatch, "gpu_of", lambda device: gpu),
+        mock.patch("lineal.kernels.gpu.gpu_of", lambda device: gpu),
     ):
         yield
 

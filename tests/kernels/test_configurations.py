@@ -11,7 +11,25 @@ from lineal.core.operand import empty_operand
 from lineal.core.pattern import BLOCK_SIZES
 from lineal.kernels import plan
 from lineal.kernels.gpu import Gpu, families_for, force_family
-from lineal.tools.selftest.catalogue import FEW, LARGE, NARROW, PROBES, SMALL, SOME, SPARSE
+from lineal.tools.selftest.catalogue import (
+    FEW,
+    FEW_EACH,
+    LARGE,
+    MANY_EACH,
+    NARROW,
+    PROBES,
+    SMALL,
+    SOME,
+    SOME_EACH,
+    SPARSE,
+)
+from lineal.tools.selftest.grouped import (
+    GroupedProbe,
+    RouteProbe,
+    RowsProbe,
+    SegmentedProbe,
+    StackProbe,
+)
 from lineal.tools.selftest.probes import (
     GatedProbe,
     MatmulProbe,
@@ -77,6 +95,33 @@ def one_launch_probes():
         yield OneLaunchProbe(a, b, (5, 208, 2320))
 
 
+def grouped_probes():
+    """The ones that `lineal check` leaves out."""
+    yield from (RouteProbe(3000, 512, 10), RouteProbe(1, 3, 1))
+    yield from (RowsProbe("row", "plain", rowwise=False), RowsProbe("row", "gathered", True, False))
+    yield RowsProbe("row", "gated", rowwise=False, activation="gelu_tanh")
+    yield from (RowsProbe("row", "gradient", True, False, columns) for columns in (768, 14336))
+    yield RowsProbe("row", "gated", True, False, 14336)
+    yield RowsProbe("row", "gradient", activation="gelu")
+    yield from (RowsProbe(name, "gradient") for name in ("1x128", "mx"))
+    yield StackProbe("row", "surveyed", (40, 14336))
+    yield from (StackProbe("row", "together"), StackProbe("128x128", "together", (256, 384)))
+    yield from (StackProbe(name, "frozen") for name in ("1x128", "mx"))
+    for a, b, n in [("1x128", "128x128", 384), ("1x128", "1x128", 200), ("none", "row", 200)]:
+        yield from (GroupedProbe(a, b, sizes, n) for sizes in (FEW_EACH, SOME_EACH, MANY_EACH))
+    yield from (GroupedProbe("mx", "mx", sizes) for sizes in (FEW_EACH, MANY_EACH))
+    yield from (
+        GroupedProbe("1x128", "1x128", MANY_EACH),
+        GroupedProbe("row", "row", MANY_EACH, 201),
+    )
+    yield GroupedProbe("row", "row", MANY_EACH, accumulate="fast", dtype=torch.float32)
+    yield from (SegmentedProbe(name) for name in ("1x128", "none"))
+    yield from (
+        SegmentedProbe("mx", (72, 200)),
+        SegmentedProbe("none", (72, 1), dtype=torch.float32),
+    )
+
+
 def matmul_probes():
     sizes = [(side, side) for side in BLOCK_SIZES]
     for (a, b), accumulate, dtype in itertools.product(LAYER_PAIRS, ACCUMULATIONS, DTYPES):
@@ -129,7 +174,16 @@ def probes_for(family):
     extra += [SumProbe(1), SumProbe(2, torch.float16), SumProbe(17, torch.float32)]
     extra += [MatmulProbe("none", "row", (101, 200, 1296), bias=True), *one_launch_probes()]
     return list(
-        dict.fromkeys([*PROBES, *quantize_probes(), *fused_probes(), *distinct.values(), *extra])
+        dict.fromkeys(
+            [
+                *PROBES,
+                *quantize_probes(),
+                *fused_probes(),
+                *grouped_probes(),
+                *distinct.values(),
+                *extra,
+            ]
+        )
     )
 
 

@@ -19,7 +19,7 @@ from lineal.core.operand import Operand, plain
 def tabulate(ends: Tensor, rows: int, groups: Groups) -> None:
     edges = [0, *ends.tolist()]
     blocks: list[tuple[int, int, int]] = []
-    spans = [(0, 0)]
+    firsts = [(0, 0)]
     for group, (start, end) in enumerate(itertools.pairwise(edges)):
         if not start <= end <= rows:
             raise ValueError(
@@ -27,9 +27,9 @@ def tabulate(ends: Tensor, rows: int, groups: Groups) -> None:
                 "sum of the groups' sizes"
             )
         blocks += [(row, min(row + BLOCK, end), group) for row in range(start, end, BLOCK)]
-        spans.append((end, len(blocks)))
+        firsts.append((end, len(blocks)))
     blocks += [(0, 0, 0)] * (len(groups.blocks) - len(blocks))
-    for table, entries in zip(groups, (spans, blocks), strict=True):
+    for table, entries in zip(groups, (firsts, blocks), strict=True):
         table.copy_(torch.tensor(entries, device="cpu").view(table.shape))
 
 
@@ -56,13 +56,13 @@ def quantize_rows(
     dweights: Tensor | None,
 ) -> None:
     """Fill the copies. Given `dh`, also add the routing weights' gradient to `dweights`."""
-    for group, (start, end), (first, last) in _spans(groups):
-        matrix = _values(rows, slice(start, end), dweights)
+    for group, (start, end), (first, last) in spans(groups):
+        matrix = values(rows, slice(start, end), dweights)
         if rowwise is not None:
-            reference.quantize(matrix, _part(rowwise, start, end), None, None)
+            reference.quantize(matrix, part(rowwise, start, end), None, None)
         if columnwise is not None:
             padded = F.pad(matrix, (0, 0, 0, last - first - len(matrix)))
-            reference.quantize(padded, None, _segment(columnwise, group, first, last), None)
+            reference.quantize(padded, None, segment(columnwise, group, first, last), None)
 
 
 @torch.no_grad()
@@ -88,8 +88,8 @@ def grouped_matmul_nt(
 ) -> None:
     """Each group's rows of `a` times its matrix in the stack `b`. Later rows stay unwritten."""
     n = out.shape[1]
-    for group, (start, end), _ in _spans(groups):
-        left, right = _part(a, start, end), _part(b, group * n, (group + 1) * n)
+    for group, (start, end), _ in spans(groups):
+        left, right = part(a, start, end), part(b, group * n, (group + 1) * n)
         addend = None if bias is None else bias[group]
         reference.matmul_nt(left, right, addend, out[start:end], accumulate)
 
@@ -99,8 +99,8 @@ def segmented_matmul_nt(
 ) -> None:
     """`out[g]` is the product of group g's segments of two columnwise copies."""
     out.zero_()
-    for group, _, columns in _spans(groups):
-        left, right = _segment(a, group, *columns), _segment(b, group, *columns)
+    for group, _, columns in spans(groups):
+        left, right = segment(a, group, *columns), segment(b, group, *columns)
         reference.matmul_nt(left, right, None, out[group], accumulate)
 
 
@@ -119,14 +119,14 @@ def combine(rows: Tensor, places: Tensor, groups: Groups, out: Tensor) -> None:
     out.copy_(total)
 
 
-def _spans(groups: Groups) -> Iterator[tuple[int, tuple[int, int], tuple[int, int]]]:
+def spans(groups: Groups) -> Iterator[tuple[int, tuple[int, int], tuple[int, int]]]:
     """Each group that has rows, with them and with its columns in a columnwise copy."""
     for group, (start, end) in enumerate(itertools.pairwise(groups.spans.tolist())):
         if start[0] < end[0]:
             yield group, (start[0], end[0]), (start[1] * BLOCK, end[1] * BLOCK)
 
 
-def _values(rows: Rows, span: slice, dweights: Tensor | None) -> Tensor:
+def values(rows: Rows, span: slice, dweights: Tensor | None) -> Tensor:
     matrix = rows.matrix[span if rows.tokens is None else rows.tokens[span]]
     if rows.weights is None or rows.slots is None:
         return matrix
@@ -138,13 +138,13 @@ def _values(rows: Rows, span: slice, dweights: Tensor | None) -> Tensor:
     return (torch.cat(results, 1).float() * rows.weights[slots, None]).to(matrix.dtype)
 
 
-def _part(operand: Operand, start: int, end: int) -> Operand:
+def part(operand: Operand, start: int, end: int) -> Operand:
     if operand.scale is None:
         return plain(operand.data[start:end])
     return pieces.cut(operand, 0, start, end)
 
 
-def _segment(operand: Operand, group: int, first: int, last: int) -> Operand:
+def segment(operand: Operand, group: int, first: int, last: int) -> Operand:
     data, scale, scaling, _ = operand
     if scale is None:
         return plain(data[:, first:last])

@@ -9,8 +9,9 @@ from lineal.core.formats import SCALINGS, Scaling
 from lineal.core.operand import Copies, Operand, has_aligned_rows, plain, present, scale_of
 from lineal.core.pattern import Pattern
 from lineal.kernels import blocks, gated, matmul, norm, summation
+from lineal.kernels import grouped as grouped
 from lineal.kernels.dequantize import dequantize as launch_dequantize
-from lineal.kernels.gpu import Gpu, gpu_of
+from lineal.kernels.gpu import gpu_for
 from lineal.kernels.plan import (
     dense_is_faster,
     plan_few_rows,
@@ -27,7 +28,7 @@ def quantize(
     x: Tensor, rowwise: Operand | None, columnwise: Operand | None, amax_limit: float | None
 ) -> None:
     if present(rowwise or columnwise).pattern is None:
-        launch_quantize(x.resolve_neg(), rowwise, columnwise, amax_limit, _gpu(x))
+        launch_quantize(x.resolve_neg(), rowwise, columnwise, amax_limit, gpu_for(x))
         return
     for values, copy in ((x, rowwise), (x.mT, columnwise)):
         if copy is None or copy.pattern is None:
@@ -36,13 +37,13 @@ def quantize(
             quantize(values.flatten(0, 1), _stacked(copy), None, None)
         else:
             blocks.quantize_blocks(
-                values, copy.data, scale_of(copy), copy.scaling, copy.pattern, _gpu(x)
+                values, copy.data, scale_of(copy), copy.scaling, copy.pattern, gpu_for(x)
             )
 
 
 def quantize_static(x: Tensor, scale: Tensor, data: Tensor) -> None:
     copy = Operand(data, torch.empty_like(scale), SCALINGS["tensor"])
-    launch_quantize(x, copy, None, None, _gpu(x), scale)
+    launch_quantize(x, copy, None, None, gpu_for(x), scale)
 
 
 def transpose(operand: Operand, out: Operand) -> None:
@@ -52,20 +53,22 @@ def transpose(operand: Operand, out: Operand) -> None:
         dequantize(operand, values)
         quantize(values, None, out, None)
     else:
-        launch_quantize(data, None, out, None, _gpu(data), x_scales=scale_of(operand).contiguous())
+        launch_quantize(
+            data, None, out, None, gpu_for(data), x_scales=scale_of(operand).contiguous()
+        )
 
 
 def write_gated(
     gate: Tensor, up: Tensor, dh: Tensor | None, activation: str, outs: Sequence[Tensor]
 ) -> None:
-    gated.write_gated(gate, up, dh, activation, outs, _gpu(gate))
+    gated.write_gated(gate, up, dh, activation, outs, gpu_for(gate))
 
 
 def quantize_gated(
     gate: Tensor, up: Tensor, dh: Tensor | None, activation: str, outs: Sequence[Copies]
 ) -> None:
     up_copies = (None, None) if dh is None else outs[1]
-    gated.quantize_gated(gate, up, dh, activation, outs[0], up_copies, _gpu(gate))
+    gated.quantize_gated(gate, up, dh, activation, outs[0], up_copies, gpu_for(gate))
 
 
 def quantize_normed(
@@ -77,17 +80,17 @@ def quantize_normed(
     inverse_rms: Tensor,
     rowwise: Operand | None,
 ) -> None:
-    norm.quantize_normed(x, weight, eps, form, out, inverse_rms, rowwise, _gpu(x))
+    norm.quantize_normed(x, weight, eps, form, out, inverse_rms, rowwise, gpu_for(x))
 
 
 def dequantize(operand: Operand, out: Tensor) -> None:
     data, _, scaling, pattern = operand
     if pattern is None:
-        launch_dequantize(operand, out, _gpu(out))
+        launch_dequantize(operand, out, gpu_for(out))
     elif scaling.power_of_two:
         dequantize(_stacked(operand), out.flatten(0, 1))
     else:
-        blocks.dequantize_blocks(data, out, scale_of(operand), scaling, pattern, _gpu(out))
+        blocks.dequantize_blocks(data, out, scale_of(operand), scaling, pattern, gpu_for(out))
 
 
 def sum_in_order(terms: Sequence[Tensor], out: Tensor) -> None:
@@ -98,7 +101,7 @@ def matmul_nt(a: Operand, b: Operand, bias: Tensor | None, out: Tensor, accumula
     if b.pattern is not None:
         _sparse_matmul_nt(a, b, b.pattern, bias, out, accumulate)
         return
-    gpu, (m, n) = _gpu(out), out.shape
+    gpu, (m, n) = gpu_for(out), out.shape
     plan = plan_matmul(m, n, a.data.shape[1], matmul.product_of(a, b, accumulate), gpu)
     matmul.run(a, b, bias, out, plan, gpu)
 
@@ -107,7 +110,7 @@ def linear_in_one_launch(
     x: Tensor, scaling: Scaling, weight: Operand, bias: Tensor | None, out: Tensor, accumulate: str
 ) -> bool:
     """Quantize the matrix `x` and multiply, and say whether one launch could do that."""
-    gpu, a = _gpu(out), Operand(x, None, scaling)
+    gpu, a = gpu_for(out), Operand(x, None, scaling)
     (m, k), n, product = x.shape, out.shape[1], matmul.product_of(a, weight, accumulate)
     plan = plan_few_rows(m, n, k, product, gpu, quantizes=True)
     if plan is not None:
@@ -125,7 +128,7 @@ def async_matmul_nt(
     expired: Tensor,
     accumulate: str,
 ) -> None:
-    gpu, (m, n) = _gpu(out), out.shape
+    gpu, (m, n) = gpu_for(out), out.shape
     waits = arrivals(signals, m, pivot, timeout, expired)
     product = matmul.product_of(a, b, accumulate)
     plan = plan_signals(m, n, product, gpu)
@@ -154,7 +157,7 @@ def async_matmul_nt(
 def _sparse_matmul_nt(
     a: Operand, b: Operand, pattern: Pattern, bias: Tensor | None, out: Tensor, accumulate: str
 ) -> None:
-    gpu = _gpu(out)
+    gpu = gpu_for(out)
     plan = plan_sparse(out.shape[0], pattern.block, matmul.product_of(a, b, accumulate), gpu)
     expands = dense_is_faster(plan, out.shape[0], pattern.density)
     if expands and not b.scaling.power_of_two:
@@ -169,7 +172,7 @@ def _sparse_matmul_nt(
 def sampled_matmul_nt(
     a: Operand, b: Operand, pattern: Pattern, out: Tensor, accumulate: str
 ) -> None:
-    gpu = _gpu(out)
+    gpu = gpu_for(out)
     plan = plan_sampled(pattern.block, matmul.product_of(a, b, accumulate), gpu)
     if dense_is_faster(plan, a.data.shape[1], pattern.density):
         dense = out.new_empty(pattern.shape)
@@ -205,10 +208,3 @@ def _stacked(operand: Operand) -> Operand:
     if scale is not None and scaling.power_of_two:
         scale = scale.contiguous().flatten(0, 1)
     return Operand(data.contiguous().flatten(0, 1), scale, scaling)
-
-
-def _gpu(tensor: Tensor) -> Gpu:
-    gpu = gpu_of(tensor.device)
-    if gpu is None:
-        raise RuntimeError(f"no kernel runs on {tensor.device}")
-    return gpu

@@ -93,7 +93,7 @@ def _reciprocal(x):
 
 
 @gluon.jit
-def _openness(x, ACTIVATION: gl.constexpr):
+def openness(x, ACTIVATION: gl.constexpr):
     """Each activation is x * p(x). This gives p and its derivative."""
     if ACTIVATION == "silu":
         p = _reciprocal(1.0 + _exp(x, -1.0))
@@ -114,7 +114,7 @@ def _openness(x, ACTIVATION: gl.constexpr):
 
 
 @gluon.jit
-def _paired(x):
+def paired(x):
     """Keep 16-bit values two to a register, as if they had been loaded. Apart, they would spill."""
     if x.dtype.primitive_bitwidth == 16:
         x = gl.inline_asm_elementwise(
@@ -133,15 +133,15 @@ def _gated_tile(gate, up, dh, rows, columns, index, ACTIVATION: gl.constexpr, C:
     offsets = row * columns + column
     factor = gl.load(up + offsets, inside & (result == 0), 0.0 if dh is None else 1.0)
     if dh is not None:
-        factor = _paired(factor * gl.load(dh + offsets, inside, 0.0))
+        factor = paired(factor * gl.load(dh + offsets, inside, 0.0))
     x = gl.load(gate + offsets, inside, 0.0).to(gl.float32)
-    p, slope = _openness(x, ACTIVATION)
+    p, slope = openness(x, ACTIVATION)
     if dh is None:
         tile = (x * p).to(DTYPE) * factor
     else:
         other = gl.where(result == 0, p + x * slope, (x * p).to(DTYPE).to(gl.float32))
         tile = (other * factor.to(gl.float32)).to(DTYPE)
-    return _paired(tile).to(gl.float32), origin, result
+    return paired(tile).to(gl.float32), origin, result
 
 
 @gluon.jit(do_not_specialize=["rows"])
@@ -247,7 +247,7 @@ def _write_kernel(
     index = gl.program_id(0).to(gl.int64) * ELEMENTS + index
     inside = index < size
     x, factor = gl.load(gate + index, inside).to(gl.float32), gl.load(up + index, inside)
-    p, slope = _openness(x, ACTIVATION)
+    p, slope = openness(x, ACTIVATION)
     opened = (x * p).to(DTYPE)
     if dh is None:
         gl.store(first + index, opened * factor, inside)

@@ -35,6 +35,13 @@ def gpu_of(device: torch.device) -> Gpu | None:
     )
 
 
+def gpu_for(tensor: torch.Tensor) -> Gpu:
+    gpu = gpu_of(tensor.device)
+    if gpu is None:
+        raise RuntimeError(f"no kernel runs on {tensor.device}")
+    return gpu
+
+
 def families_for(device: torch.device) -> tuple[str, ...]:
     """The kernel families that this device can run, its own first."""
     if device.type != "cuda" or torch.version.hip:

@@ -34,7 +34,7 @@ def run(
     """`walk` holds the kernels' keyword arguments for a plan that is not simply dense."""
     a, b = _aligned(a), _aligned(b)
     if isinstance(plan, FewRowPlan):
-        matmul_few_rows.matmul_nt(a, b, bias, out, plan)
+        matmul_few_rows.matmul_nt(a, b, bias, out, plan, **walk)
     elif not isinstance(plan, HopperPlan):
         matmul_portable.matmul_nt(a, b, bias, out, plan, gpu, **walk)
     elif plan.rebases:

@@ -13,10 +13,12 @@ import triton.language as tl
 from torch import Tensor
 
 from lineal.core.formats import Scaling
+from lineal.core.groups import Groups
 from lineal.core.operand import Operand
 from lineal.core.pattern import Pattern
 from lineal.kernels.elements import decode, follow_previous_kernel, scale_value, tile_position
 from lineal.kernels.gpu import Gpu
+from lineal.kernels.groups import Tables, block_at, group_arguments, segment_of
 from lineal.kernels.launch import Constants, Kernel, Options
 from lineal.kernels.patterns import PATTERN_SIZES, pattern_arguments, pattern_arrays
 from lineal.kernels.plan import PortablePlan
@@ -67,6 +69,7 @@ def matmul_nt(
     gpu: Gpu,
     *,
     pattern: Pattern | None = None,
+    groups: Groups | None = None,
     transposed: tuple[bool, bool] = (False, False),
 ) -> None:
     """`out = a @ b.T + bias`; the arguments are those of the Hopper matmul."""
@@ -83,6 +86,15 @@ def matmul_nt(
         _SAMPLED(device, tiles, options, *operands, out, *pattern.shape, k, config)
         return
     m, n = out.shape
+    if groups is not None:
+        is_segmented = plan.walk == "segmented"
+        m //= groups.number if is_segmented else 1
+        down = groups.number * -(-m // plan.tile_m) if is_segmented else len(groups.blocks)
+        _GROUPS(
+            *(device, down * -(-n // plan.tile_n), options, *_side(a), *_side(b)),
+            *(*group_arguments(groups), bias, out, m, n, k, is_segmented, config),
+        )
+        return
     tiles = -(-m // plan.tile_m) * -(-n // block[0]) * (block[0] // plan.tile_n)
     bias_stride = 0 if bias is None else bias.stride(0)
     _MATMUL(device, tiles, options, *operands, bias, bias_stride, out, m, n, k, config)
@@ -407,5 +419,91 @@ def _sampled_kernel(
     tl.store(pointers, tl.where(a_inside & b_inside, total, 0.0).to(out.dtype.element_ty))
 
 
+@triton.jit
+def _from_column(side, first, COLUMNS: tl.constexpr):
+    scales = side.scales + first // COLUMNS * side.scale_step if COLUMNS else side.scales
+    return _Side(side.rows + first * side.step, side.step, scales, side.scale_step)
+
+
+@triton.jit(do_not_specialize=[*_SCALE_STRIDES, "number", "m", "k"])
+def _groups_kernel(
+    a,
+    a_pitch,
+    a_scales,
+    a_scale_stride,
+    a_scale_step,
+    b,
+    b_pitch,
+    b_scales,
+    b_scale_stride,
+    b_scale_step,
+    spans,
+    blocks,
+    number,
+    bias,
+    out,
+    m,
+    n,
+    k,
+    SEGMENTED: tl.constexpr,
+    C: tl.constexpr,
+):
+    """One tile of a group's [m, n] from its segment of K; or the tiles down one block of rows."""
+    follow_previous_kernel(C.overlaps)
+    tables, tiles_across = Tables(spans, blocks, number), tl.cdiv(n, C.tile_n)
+    down = tl.program_id(0) // tiles_across
+    column = tl.program_id(0) % tiles_across * C.tile_n + tl.arange(0, C.tile_n)
+    if SEGMENTED:
+        group, first = down // tl.cdiv(m, C.tile_m), down % tl.cdiv(m, C.tile_m) * C.tile_m
+        end = tl.minimum(first + C.tile_m, m)
+        depth, k = segment_of(tables, group)
+        out += group.to(tl.int64) * m * n
+    else:
+        first, end, group = block_at(tables, down)
+    b_row = tl.minimum(column, n - 1)
+    in_stack = group * n + b_row
+    # A columnwise copy has its groups side by side, and only scales of whole segments are stacked.
+    STACKS: tl.constexpr = SEGMENTED and C.a_scale_columns == 0
+    right = _side_at(
+        b,
+        b_pitch,
+        b_scales,
+        b_scale_stride,
+        b_scale_step,
+        b_row if SEGMENTED else in_stack,
+        in_stack if STACKS or not SEGMENTED else b_row,
+        C.b_transposed,
+        C.b_scale_rows,
+        C,
+    )
+    if SEGMENTED:
+        right = _from_column(right, depth, C.b_scale_columns)
+    for start in tl.range(first, end, C.tile_m, num_stages=1, disable_licm=True):
+        row = start + tl.arange(0, C.tile_m)
+        a_row = tl.minimum(row, end - 1)
+        left = _side_at(
+            a,
+            a_pitch,
+            a_scales,
+            a_scale_stride,
+            a_scale_step,
+            row if C.a_transposed else a_row,
+            group * m + a_row if STACKS else a_row,
+            C.a_transposed,
+            C.a_scale_rows,
+            C,
+        )
+        if SEGMENTED:
+            left = _from_column(left, depth, C.a_scale_columns)
+        exists = (row < end)[None, :]
+        total = _sum_dense(left, right, k, exists, None, C)
+        total *= _final_factor(left, right, a_scales is not None, b_scales is not None, C)
+        if bias is not None:
+            total += tl.load(bias + in_stack).to(tl.float32)[:, None]
+        pointers = out + row.to(tl.int64)[None, :] * n + column[:, None]
+        tl.store(pointers, total.to(out.dtype.element_ty), exists & (column < n)[:, None])
+
+
+_GROUPS = Kernel(_groups_kernel)
 _MATMUL = Kernel(_matmul_kernel)
 _SAMPLED = Kernel(_sampled_kernel)

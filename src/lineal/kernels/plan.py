@@ -23,6 +23,8 @@ NARROWEST_TILE = 128
 """Columns in a quantizer's tile."""
 LONGEST_ROW = 32768
 """The row that 16 warps can hold in registers, at 64 elements a thread."""
+LONGEST_SURVEYED_ROW = 16384
+"""The same, beside the next row and each column's amax."""
 _HOST_BOUND_WEIGHTS = 32 << 20
 """An H100 streams this many in the time that its host spends on a replayed call."""
 _STEP_NANOSECONDS = {

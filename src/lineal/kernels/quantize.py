@@ -59,7 +59,7 @@ def quantize(
 
 
 @gluon.jit
-def _load_tile(x, x_scales, rows, columns, row_stride, column_stride, index, C: gl.constexpr):
+def load_tile(x, x_scales, rows, columns, row_stride, column_stride, index, C: gl.constexpr):
     origin, row, column, inside = tile_at(index, rows, columns, C)
     tile = gl.load(x + row * row_stride + column * column_stride, inside, 0)
     if x_scales is not None:
@@ -78,7 +78,7 @@ def _amax_kernel(
 ):
     follow_previous_kernel(C.overlaps)
     index = gl.program_id(0)
-    tile, origin = _load_tile(x, x_scales, rows, columns, row_stride, column_stride, index, C)
+    tile, origin = load_tile(x, x_scales, rows, columns, row_stride, column_stride, index, C)
     raise_amaxes(tile, origin, rows, columns, row_amax, column_amax, C)
 
 
@@ -111,7 +111,7 @@ def _quantize_kernel(
     if row_amax is not None or column_amax is not None:
         # Start with what the amax pass read last, which is still in L2.
         index = gl.num_programs(0) - 1 - index
-    tile, origin = _load_tile(x, x_scales, rows, columns, row_stride, column_stride, index, C)
+    tile, origin = load_tile(x, x_scales, rows, columns, row_stride, column_stride, index, C)
     along = copy_of(
         rowwise, rowwise_pitch, rowwise_scales, rowwise_scale_stride, rowwise_scale_step, row_amax
     )

@@ -120,7 +120,7 @@ def tile_at(index, rows, columns, C: gl.constexpr):
 
 
 @gluon.jit
-def _raise_amax(amax, magnitudes, first, length, AXIS: gl.constexpr):
+def raise_amax(amax, magnitudes, first, length, AXIS: gl.constexpr):
     """A maximum of integers gives the same bits in any order."""
     LAYOUT: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
     largest = gl.convert_layout(gl.max(magnitudes, AXIS), LAYOUT)
@@ -136,9 +136,9 @@ def raise_amaxes(tile, origin, rows, columns, row_amax, column_amax, C: gl.const
         gl.atomic_max(row_amax, gl.max(magnitudes.reshape((C.rows * C.columns,)), 0), sem="relaxed")
     else:
         if row_amax is not None:
-            _raise_amax(row_amax, magnitudes, origin[0], rows, 1)
+            raise_amax(row_amax, magnitudes, origin[0], rows, 1)
         if column_amax is not None:
-            _raise_amax(column_amax, magnitudes, origin[1], columns, 0)
+            raise_amax(column_amax, magnitudes, origin[1], columns, 0)
 
 
 @gluon.jit

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from lineal.core.formats import SCALINGS, UNSCALED, Scaling
+from lineal.core.formats import UNSCALED, Scaling
 from lineal.core.groups import Groups, Rows, padded_columns
 from lineal.core.operand import Copies, Operand, plain, present
 from lineal.core.recipe import activation_scaling
@@ -119,10 +119,10 @@ class _Stage:
 
     def forward(self, x: Rows, turns: bool) -> tuple[Tensor, Tensor | None]:
         """The output; and, if backward `turns` the weight, what saves that a pass over it."""
-        stack, survey = self.stack, None
-        by_row = stack.form.scaling == SCALINGS["row"]
-        if turns and by_row and stack.data is None and stack.master.stride(2) == 1:  # type: ignore[union-attr]
-            rowwise, survey = ops.quantize_and_survey(stack.master)  # type: ignore[arg-type]
+        stack, master, survey = self.stack, self.stack.master, None
+        is_due = turns and stack.data is None
+        if is_due and master is not None and ops.can_survey(master, stack.form.scaling):
+            rowwise, survey = ops.quantize_and_survey(master)
         else:
             rowwise = stack.rowwise(self.dtype)
         rows = present(self.copies(x, True, False)[0][0])
@@ -132,11 +132,11 @@ class _Stage:
         return self._copies(rows, self.scaling, rowwise, columnwise)
 
     def input_gradient(self, dy: Copies, survey: Tensor | None, combines: bool) -> Tensor:
-        master = self.stack.master
+        master, scaling = self.stack.master, self.stack.form.scaling
         if survey is None or master is None:
             turned = self.stack.columnwise(self.dtype)
         else:
-            turned = present(ops.quantize_stack(master, SCALINGS["row"], False, True, survey)[1])
+            turned = present(ops.quantize_stack(master, scaling, False, True, survey)[1])
         return self._product(present(dy[0]), turned, None, combines)
 
     def gradients(self, dy: Rows, dy_columns: Operand | None, x: Rows) -> list[Tensor | None]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from lineal.core.formats import SCALINGS, UNSCALED, WHOLE, Scaling
 from lineal.core.groups import BLOCK, Groups, Routing, Rows, empty_groups, padded_columns
 from lineal.core.operand import Copies, Operand, empty_operand, plain, scale_of
-from lineal.kernels.plan import NARROWEST_TILE
+from lineal.kernels.plan import LONGEST_SURVEYED_ROW, NARROWEST_TILE
 from lineal.ops.dispatch import grouped_backend_for as backend_for
 from lineal.ops.dispatch import operator
 
@@ -62,6 +62,10 @@ def quantize_stack(
         return along, plain(stack.mT.flatten(0, 1)) if columnwise else None
     made = _quantize_stack(stack, scaling, rowwise, columnwise, column_amax)
     return _copies(made, scaling, rowwise, columnwise)
+
+
+def can_survey(stack: Tensor, scaling: Scaling) -> bool:
+    return scaling == _BY_ROW and stack.stride(2) == 1 and stack.shape[2] <= LONGEST_SURVEYED_ROW
 
 
 def quantize_and_survey(stack: Tensor) -> tuple[Operand, Tensor]:
@@ -130,7 +134,7 @@ def _quantize_rows(
 ) -> list[Tensor]:
     (height, width), matrix = rows.shape, rows.matrix
     along = empty_operand(height, width, scaling, matrix.device) if rowwise else None
-    down = _empty_columnwise(width, groups, scaling) if columnwise else None
+    down = empty_columnwise(width, groups, scaling) if columnwise else None
     dweights = []
     if rows.dh is not None:
         # One term for each tile of the gate, since floats must not be added by atomics.
@@ -169,7 +173,7 @@ def _transpose_stack(operand: Operand, number: int) -> list[Tensor]:
     return _tensors(out)
 
 
-def _empty_columnwise(columns: int, groups: Groups, scaling: Scaling) -> Operand:
+def empty_columnwise(columns: int, groups: Groups, scaling: Scaling) -> Operand:
     """The scales start as zeros: no tile writes those of an empty group, or of mere padding."""
     device = groups.blocks.device
     copy = empty_operand(columns, BLOCK * groups.blocks.shape[0], scaling, device)

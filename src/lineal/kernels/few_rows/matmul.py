@@ -9,6 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from lineal.core.formats import UNSCALED, Scaling
+from lineal.core.groups import Groups
 from lineal.core.operand import Operand
 from lineal.kernels.elements import prefetch, start_next_kernel, wait_for_previous_kernel
 from lineal.kernels.few_rows.pieces import (
@@ -20,6 +21,7 @@ from lineal.kernels.few_rows.pieces import (
     unpack,
 )
 from lineal.kernels.few_rows.quantizer import quantize, row_scales
+from lineal.kernels.groups import Tables, block_at, group_arguments
 from lineal.kernels.launch import Constants, Kernel, Options
 from lineal.kernels.plan import FewRowPlan
 
@@ -41,18 +43,26 @@ class _Config(Constants):
     rebases: bool
 
 
-def matmul_nt(a: Operand, b: Operand, bias: Tensor | None, out: Tensor, plan: FewRowPlan) -> None:
+def matmul_nt(
+    a: Operand,
+    b: Operand,
+    bias: Tensor | None,
+    out: Tensor,
+    plan: FewRowPlan,
+    groups: Groups | None = None,
+) -> None:
     """`out = a @ b.T + bias`, for aligned rows whose length is a multiple of 16.
 
     An `a` that has a scaling but no scales yet is quantized on the way, to the same bits.
+    With `groups`, b and the bias are stacks.
     """
     m, n = out.shape
     config = _config(plan, a.scaling, b.scaling, a.scale is None and a.scaling != UNSCALED)
-    tiles = -(-m // plan.tile_m) * -(-n // plan.tile_n)
+    tiles = (len(groups.blocks) if groups else -(-m // plan.tile_m)) * -(-n // plan.tile_n)
     _MATMUL(
         *(out.get_device(), tiles, Options(plan.warps, 1, True, plan.registers)),
         *(*_side(a), *_side(b), bias, 0 if bias is None else bias.stride(0), out),
-        *(m, n, a.data.shape[1], config),
+        *(*group_arguments(groups), m, n, a.data.shape[1], config),
     )
 
 
@@ -152,44 +162,9 @@ def _out_layout(tile_n, warps):
     return gl.BlockedLayout([1, 1, 1], [1, lanes, 32 // lanes], [1, 1, warps], [1, 2, 0])
 
 
-@gluon.jit(
-    do_not_specialize=[
-        *("a_scale_stride", "a_scale_step", "b_scale_stride", "bias_stride"),
-        *("m", "n", "k"),
-    ],
-    do_not_specialize_on_alignment=["a_scale", "b_scale", "bias", "out"],
-)
-def _few_row_kernel(
-    a_data,
-    a_pitch,
-    a_scale,
-    a_scale_stride,
-    a_scale_step,
-    b_data,
-    b_pitch,
-    b_scale,
-    b_scale_stride,
-    b_scale_step,
-    bias,
-    bias_stride,
-    out,
-    m,
-    n,
-    k,
-    C: gl.constexpr,
-):
-    """One tile of out [m, n] = a [m, k] @ b [n, k].T."""
+@gluon.jit
+def _write_tile(a, b, bias, bias_stride, out, n, k, C: gl.constexpr):
     WARPS: gl.constexpr = gl.num_warps()
-    # Neighbouring programs read the same weight, and all but the first find it in L2.
-    down = gl.cdiv(m, C.tile_m) if C.stacks else 1
-    first_row = gl.program_id(0) % down * C.tile_m
-    first_column = gl.program_id(0) // down * C.tile_n
-    a_scales = () if a_scale is None else (a_scale,)
-    a = Side(a_data, a_pitch, a_scales, a_scale_stride, a_scale_step, first_row, m)
-    b = Side(b_data, b_pitch, (b_scale,), b_scale_stride, b_scale_step, first_column, n)
-    _warm_cache(a, b, k, C)
-    wait_for_previous_kernel()
-
     PARTS: gl.constexpr = _out_layout(C.tile_n, WARPS)
     OUT: gl.constexpr = gl.SliceLayout(0, PARTS)
     column = (b.first + gl.arange(0, C.tile_n, gl.SliceLayout(1, OUT))[:, None]).to(gl.int64)
@@ -209,7 +184,7 @@ def _few_row_kernel(
     if not HOLDS:
         row_factor, column_factor = _whole_scales(a, b, row, column, C)
     if bias is not None:
-        addend = gl.load(bias + column * bias_stride, column < n)
+        addend = gl.load(bias + column * bias_stride, column < b.rows)
     if C.rule != "none" and C.a_block == 0:
         computed = of_rows[0]  # type: ignore[misc]
         row_factor = gl.convert_layout(computed.reshape((1, C.tile_m)), OUT)
@@ -217,7 +192,60 @@ def _few_row_kernel(
     y = gl.sum(gl.convert_layout(total, PARTS), 0) * (row_factor * column_factor)
     if bias is not None:
         y += addend.to(gl.float32)
-    gl.store(out + row * n + column, y.to(out.dtype.element_ty), (row < m) & (column < n))
+    gl.store(out + row * n + column, y.to(out.dtype.element_ty), (row < a.rows) & (column < b.rows))
+
+
+@gluon.jit(
+    do_not_specialize=[
+        *("a_scale_stride", "a_scale_step", "b_scale_stride", "bias_stride"),
+        *("number", "m", "n", "k"),
+    ],
+    do_not_specialize_on_alignment=["a_scale", "b_scale", "bias", "out"],
+)
+def _few_row_kernel(
+    a_data,
+    a_pitch,
+    a_scale,
+    a_scale_stride,
+    a_scale_step,
+    b_data,
+    b_pitch,
+    b_scale,
+    b_scale_stride,
+    b_scale_step,
+    bias,
+    bias_stride,
+    out,
+    spans,
+    blocks,
+    number,
+    m,
+    n,
+    k,
+    C: gl.constexpr,
+):
+    """One tile of out [m, n] = a [m, k] @ b [n, k].T; or those down one block of grouped rows."""
+    a_scales = () if a_scale is None else (a_scale,)
+    if spans is None:
+        # Neighbouring programs read the same weight, and all but the first find it in L2.
+        down = gl.cdiv(m, C.tile_m) if C.stacks else 1
+        first_row = gl.program_id(0) % down * C.tile_m
+        first_column = gl.program_id(0) // down * C.tile_n
+        a = Side(a_data, a_pitch, a_scales, a_scale_stride, a_scale_step, first_row, m)
+        b = Side(b_data, b_pitch, (b_scale,), b_scale_stride, b_scale_step, first_column, n)
+        _warm_cache(a, b, k, C)
+        wait_for_previous_kernel()
+        _write_tile(a, b, bias, bias_stride, out, n, k, C)
+    else:
+        wait_for_previous_kernel()
+        across = gl.cdiv(n, C.tile_n)
+        first, end, group = block_at(Tables(spans, blocks, number), gl.program_id(0) // across)
+        above = group * n
+        column = above + gl.program_id(0) % across * C.tile_n
+        b = Side(b_data, b_pitch, (b_scale,), b_scale_stride, b_scale_step, column, above + n)
+        for row in range(first, end, C.tile_m):
+            a = Side(a_data, a_pitch, a_scales, a_scale_stride, a_scale_step, row, end)
+            _write_tile(a, b, bias, bias_stride, out - above, n, k, C)
 
 
 _MATMUL = Kernel(_few_row_kernel)

@@ -6,6 +6,9 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from lineal.kernels.compat import barrier, tma_store
 
+_NOWHERE = gl.constexpr(2**31 - 128)
+"""A row past the end of any output."""
+
 
 @gluon.constexpr_function
 def is_pointer(kind):
@@ -27,20 +30,35 @@ def split_columns(pieces, WIDTH: gl.constexpr):
 
 
 @gluon.jit
-def store_piece(out, buffers, piece, first_row, first_column, problem, INDEX: gl.constexpr):
+def _store_directly(out, piece, at, end, n):
+    LAYOUT: gl.constexpr = piece.type.layout
+    row = at[0] + gl.arange(0, piece.shape[0], gl.SliceLayout(1, LAYOUT))[:, None]
+    column = at[1] + gl.arange(0, piece.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
+    gl.store(out + row.to(gl.int64) * n + column, piece, (row < end) & (column < n))
+
+
+@gluon.jit
+def store_piece(out, out_data, buffers, piece, at, end, problem, INDEX: gl.constexpr):
+    """Write the rows before `end`. With `out_data`, that may be before the end of `out`."""
     if is_pointer(out.type):
         # The copy engine cannot write rows that start off a 16-byte boundary.
-        LAYOUT: gl.constexpr = piece.type.layout
-        row = first_row + gl.arange(0, 64, gl.SliceLayout(1, LAYOUT))[:, None]
-        column = first_column + gl.arange(0, piece.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
-        pointers = out + row.to(gl.int64) * problem.n + column
-        gl.store(pointers, piece.to(out.dtype.element_ty), (row < problem.m) & (column < problem.n))
+        _store_directly(out, piece.to(out.dtype.element_ty), at, end, problem.n)
     else:
-        buffer = buffers.index(INDEX % buffers.shape[0])
+        buffer, row = buffers.index(INDEX % buffers.shape[0]), at[0]
         narrow = piece.to(out.dtype)
         tma.store_wait(buffers.shape[0] - 1)
         barrier()
         buffer.store(narrow)
         fence_async_shared()
         barrier()
-        tma_store(out, [first_row, first_column], buffer)
+        if len(out_data) > 0:
+            # The copy engine would write another group's rows. It gets none, since leaving
+            # its store out would upset the count of those in flight.
+            row = gl.where(row + 64 <= end, row, _NOWHERE)
+        tma_store(out, [row, at[1]], buffer)
+        if len(out_data) > 0:  # noqa: SIM102
+            if (row == _NOWHERE) & (at[0] < end):
+                VECTOR: gl.constexpr = piece.shape[1] // 8
+                ROWS: gl.constexpr = gl.BlockedLayout([1, VECTOR], [4, 8], [4, 1], [1, 0])
+                n = problem.n // VECTOR * VECTOR  # It is; now the compiler knows.
+                _store_directly(out_data[0], buffer.load(ROWS), at, end, n)

@@ -5,50 +5,54 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
 from lineal.kernels.elements import scale_value, wait_for_previous_kernel
+from lineal.kernels.groups import Tables, blocks_in_use
 from lineal.kernels.hopper.epilogue import is_pointer, split_columns, store_piece
 from lineal.kernels.hopper.loader import load, warm_cache
 from lineal.kernels.hopper.shared import (
     Problem,
     Ring,
     Vector,
+    corner,
     entry_pointers,
     flat_layout,
     lane_layout,
     sum_layout,
 )
 from lineal.kernels.hopper.sums import sum_directly, sum_promoted
-from lineal.kernels.hopper.walk import Order, first_turn, next_turn, tile_of
+from lineal.kernels.hopper.walk import Order, first_turn, next_turn, tile_of, vectors_of
 from lineal.kernels.patterns import PATTERN_SIZES, pattern_arrays
 from lineal.kernels.signals import Arrivals
 
 
 @gluon.jit
-def _consume(out, a_scales, b_scales, bias, ring, problem, FIRST: gl.constexpr, C: gl.constexpr):
-    """Compute the half of each tile that begins at its row FIRST."""
-    PARTS: gl.constexpr = C.tile_m // 128
+def _consume(out, out_data, vectors, ring, problem, HALF: gl.constexpr, C: gl.constexpr):
+    """Compute the first or the second HALF of each tile."""
+    AT: gl.constexpr = corner(HALF, C.tile_m, C.tile_n, C.width)
     DIRECT: gl.constexpr = is_pointer(out.type)
     WIDTH: gl.constexpr = 32 if DIRECT else out.block_type.shape[1]
-    PIECES: gl.constexpr = C.tile_n // WIDTH
+    PIECES: gl.constexpr = C.width // WIDTH
     PIECE: gl.constexpr = sum_layout(WIDTH, ring.b.dtype)
     PER_ROW: gl.constexpr = gl.SliceLayout(1, PIECE)
     PER_COLUMN: gl.constexpr = gl.SliceLayout(0, PIECE)
     SIGNALS: gl.constexpr = C.walk == "signals"
-    SCALES_A: gl.constexpr = len(a_scales) > 0 and not C.blockwise
-    SCALES_B: gl.constexpr = len(b_scales) > 0 and not C.blockwise
-    HAS_BIAS: gl.constexpr = len(bias) > 0
+    SCALES_A: gl.constexpr = len(vectors[0]) > 0 and not C.blockwise
+    SCALES_B: gl.constexpr = len(vectors[1]) > 0 and not C.blockwise
+    HAS_BIAS: gl.constexpr = len(vectors[2]) > 0
     buffers = ()
     if not DIRECT:
         buffers = gl.allocate_shared_memory(out.dtype, [C.buffers, 64, WIDTH], out.layout)
     if SCALES_B:
-        column_scales = gl.allocate_shared_memory(gl.float32, [C.tile_n], flat_layout())
+        column_scales = gl.allocate_shared_memory(gl.float32, [C.width], flat_layout())
     if HAS_BIAS:
-        addends = gl.allocate_shared_memory(gl.float32, [C.tile_n], flat_layout())
+        addends = gl.allocate_shared_memory(gl.float32, [C.width], flat_layout())
 
     stage, phase = 0, 0
     turn, distance = first_turn()
     while turn < problem.tiles:
         tile = tile_of(turn, problem, C)
         turn, distance = next_turn(turn, distance)
+        a_scales, b_scales, bias = vectors_of(vectors[0], vectors[1], vectors[2], tile, problem, C)
+        left = tile.column + AT[1]
         if SIGNALS:
             # The row scales arrive with the rows, which a full first stage proves to be there.
             mbarrier.wait(ring.full.index(stage), phase)
@@ -56,23 +60,21 @@ def _consume(out, a_scales, b_scales, bias, ring, problem, FIRST: gl.constexpr, 
         # These loads hide behind the sum, and take few registers until shared memory spreads them.
         if SCALES_A:
             row_scales = ()
-            for part in gl.static_range(PARTS):
-                first = tile.row + FIRST + 64 * part
+            for part in gl.static_range(C.parts):
+                first = tile.row + AT[0] + 64 * part
                 pointers = entry_pointers(a_scales, first, problem.m, 64, PER_ROW)
                 row_scales += (gl.load(pointers, volatile=SIGNALS),)
         if SCALES_B:
-            b_scale = gl.load(
-                entry_pointers(b_scales, tile.column, problem.n, C.tile_n, lane_layout(4))
-            )
+            b_scale = gl.load(entry_pointers(b_scales, left, problem.n, C.width, lane_layout(4)))
         if HAS_BIAS:
-            addend = gl.load(entry_pointers(bias, tile.column, problem.n, C.tile_n, lane_layout(4)))
+            addend = gl.load(entry_pointers(bias, left, problem.n, C.width, lane_layout(4)))
 
         if C.promotes:
             totals, stage, phase = sum_promoted(
-                ring, stage, phase, tile.steps, problem.m < 0, FIRST, C
+                ring, stage, phase, tile.steps, problem.m < 0, AT, C
             )
         else:
-            totals, stage, phase = sum_directly(ring, stage, phase, tile.steps, FIRST, C)
+            totals, stage, phase = sum_directly(ring, stage, phase, tile.steps, AT, C)
 
         if SCALES_B:
             column_scales.store(scale_value(b_scale))
@@ -85,7 +87,7 @@ def _consume(out, a_scales, b_scales, bias, ring, problem, FIRST: gl.constexpr, 
                 column_factor = health
             if SCALES_B:
                 column_factor = column_scales.slice(index * WIDTH, WIDTH).load(PER_COLUMN)[None, :]
-            for part in gl.static_range(PARTS):
+            for part in gl.static_range(C.parts):
                 piece = gl.convert_layout(pieces[part * PIECES + index], PIECE, assert_trivial=True)
                 row_factor = gl.full((1, 1), 1.0, gl.float32, PIECE)
                 if SIGNALS and SCALES_B:
@@ -96,8 +98,9 @@ def _consume(out, a_scales, b_scales, bias, ring, problem, FIRST: gl.constexpr, 
                 piece *= row_factor * column_factor
                 if HAS_BIAS:
                     piece += addends.slice(index * WIDTH, WIDTH).load(PER_COLUMN)[None, :]
-                row, column = tile.out_row + FIRST + 64 * part, tile.out_column + index * WIDTH
-                store_piece(out, buffers, piece, row, column, problem, index * PARTS + part)
+                at = tile.out_row + AT[0] + 64 * part, tile.out_column + AT[1] + index * WIDTH
+                end = tile.out_end if len(problem.groups) > 0 else problem.m
+                store_piece(out, out_data, buffers, piece, at, end, problem, index * C.parts + part)
     if not DIRECT:
         tma.store_wait(0)
         buffers._keep_alive()  # type: ignore[attr-defined]
@@ -127,7 +130,7 @@ def _make_ring(a, b, LOADER_WARPS: gl.constexpr, C: gl.constexpr):
 @gluon.jit(
     do_not_specialize=[
         *("a_shift", "a_stride", "a_step", "b_shift", "b_stride", "b_step", "bias_stride"),
-        *("runs_if", "chunk_rows", "pivot", "m", "n", "k", "tiles", *PATTERN_SIZES),
+        *("runs_if", "number", "chunk_rows", "pivot", "m", "n", "k", "tiles", *PATTERN_SIZES),
         *(*Order._fields, "b_pitch", "warm_rows"),
     ],
     do_not_specialize_on_alignment=["a_scale", "b_scale", "bias", "flags", "expired"],
@@ -152,6 +155,10 @@ def matmul_kernel(
     pattern_offset,
     block_rows,
     kept,
+    spans,
+    blocks,
+    number,
+    out_data,
     flags,
     chunk_rows,
     pivot,
@@ -166,6 +173,7 @@ def matmul_kernel(
     per_band,
     per_height,
     per_last_height,
+    per_output,
     b_data,
     b_pitch,
     warm_rows,
@@ -181,7 +189,9 @@ def matmul_kernel(
     a_scales = () if a_scale is None else Vector(a_scale, a_shift, a_stride, a_step)
     b_scales = () if b_scale is None else Vector(b_scale, b_shift, b_stride, b_step)
     biases = () if bias is None else Vector(bias, gl.to_tensor(0), bias_stride, gl.to_tensor(0))
-    pattern, signals = (), ()
+    pattern, signals, groups = (), (), ()
+    if spans is not None:
+        groups = Tables(spans, blocks, number)
     if pattern_index is not None:
         pattern = pattern_arrays(pattern_index, pattern_offset, block_rows, kept)
     if flags is not None:
@@ -190,12 +200,18 @@ def matmul_kernel(
     wait_for_previous_kernel()
     if gate is not None:
         tiles = gl.where(gl.load(gate) == runs_if, tiles, 0)
-    order = Order(height, band, per_band, per_height, per_last_height)
-    problem = Problem(m, n, k, tiles, order, pattern, signals)
+    if C.walk == "grouped":
+        tiles = blocks_in_use(groups) * gl.cdiv(n, C.tile_n)
+    order = Order(height, band, per_band, per_height, per_last_height, per_output)
+    problem, vectors = (
+        Problem(m, n, k, tiles, order, pattern, signals, groups),
+        (a_scales, b_scales, biases),
+    )
+    edges = () if out_data is None else (out_data,)
     gl.warp_specialize(
         [
-            (_consume, (out, a_scales, b_scales, biases, ring, problem, 0, C)),
-            (_consume, (out, a_scales, b_scales, biases, ring, problem, C.tile_m // 2, C)),
+            (_consume, (out, edges, vectors, ring, problem, 0, C)),
+            (_consume, (out, edges, vectors, ring, problem, 1, C)),
             (load, (a, b, a_scales, b_scales, ring, problem, C)),
         ],
         [4, LOADER_WARPS],

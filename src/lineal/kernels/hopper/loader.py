@@ -7,8 +7,8 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from lineal.kernels.compat import barrier, copy_to_shared, tma_load
 from lineal.kernels.elements import prefetch, start_next_kernel
-from lineal.kernels.hopper.shared import advance, entry_pointers, lane_layout
-from lineal.kernels.hopper.walk import first_turn, next_turn, step_of, tile_of
+from lineal.kernels.hopper.shared import advance, entry_pointers, from_row, lane_layout
+from lineal.kernels.hopper.walk import first_turn, next_turn, step_of, tile_of, vectors_of
 from lineal.kernels.signals import deadline_after, wait_for_flags
 
 
@@ -72,13 +72,12 @@ def load(a, b, a_scales, b_scales, ring, problem, C: gl.constexpr):
             ring.health.index(stage).store(gl.zeros((64,), gl.float32, LANES) + health)
             barrier()
         if C.blockwise:
+            of_b = vectors_of(a_scales, b_scales, (), tile, problem, C)[1]
             a_pointers = entry_pointers(a_scales, tile.row, problem.m, C.tile_m, LANES)
         if C.combines_scales:
-            b_pointer = (
-                b_scales.base + (tile.column >> b_scales.shift).to(gl.int64) * b_scales.stride
-            )
+            b_pointer = from_row(of_b, tile.column).base
         if COPIES_SCALES:
-            b_pointers = entry_pointers(b_scales, tile.column, problem.n, C.tile_n, LANES)
+            b_pointers = entry_pointers(of_b, tile.column, problem.n, C.tile_n, LANES)
         for step in range(tile.steps):
             depth, b_at = step_of(step, tile, problem, C)
             a_at = (depth, tile.row) if C.a_transposed else (tile.row, depth)
@@ -88,12 +87,18 @@ def load(a, b, a_scales, b_scales, ring, problem, C: gl.constexpr):
             if C.combines_scales:
                 a_scale = gl.load(a_pointers + block * a_scales.step, volatile=SIGNALS)
                 b_scale = gl.load(b_pointer + block * b_scales.step)
+                if C.width < C.tile_n:
+                    second = b_pointer + gl.where(tile.column + C.width < problem.n, of_b.stride, 0)
+                    second_scale = gl.load(second + block * b_scales.step)
             mbarrier.wait(ring.empty.index(stage), phase)
             mbarrier.expect(arrived, a.block_type.nbytes + b.block_type.nbytes)
             tma_load(a, a_at, arrived, ring.a.index(stage))
             tma_load(b, b_at, arrived, ring.b.index(stage))
             if C.combines_scales:
                 ring.a_scales.index(stage).store(a_scale * b_scale)
+                if C.width < C.tile_n:
+                    # The second consumer's products go where b's scales would.
+                    ring.b_scales.index(stage).slice(0, C.tile_m).store(a_scale * second_scale)
                 barrier()
                 mbarrier.arrive(arrived)
             if COPIES_SCALES:

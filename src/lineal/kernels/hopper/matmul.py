@@ -5,9 +5,11 @@ import functools
 from torch import Tensor
 
 from lineal.core.formats import WHOLE
+from lineal.core.groups import Groups
 from lineal.core.operand import Operand, has_aligned_rows
 from lineal.core.pattern import Pattern
 from lineal.kernels.gpu import Gpu
+from lineal.kernels.groups import group_arguments
 from lineal.kernels.hopper.kernel import matmul_kernel
 from lineal.kernels.hopper.shared import Config
 from lineal.kernels.hopper.walk import order_of
@@ -36,6 +38,7 @@ def matmul_nt(
     *,
     gate: tuple[Tensor | None, int] = (None, 0),
     pattern: Pattern | None = None,
+    groups: Groups | None = None,
     signals: Arrivals = NO_ARRIVALS,
     transposed: tuple[bool, bool] = (False, False),
 ) -> None:
@@ -44,10 +47,13 @@ def matmul_nt(
     Args:
         gate: a flag on the device and a number; the kernel works only if they are equal.
         pattern: by `plan.walk`, that of b or of out, which is then its blocks one below another.
+        groups: by `plan.walk`, those of the rows or of K; b or out is then a stack, as one matrix.
         transposed: whether a's and b's data is stored with K going down; 16-bit types only.
     """
     sampled, sparse = plan.walk == "sampled", plan.walk == "sparse"
     m, n = pattern.shape if pattern and sampled else out.shape
+    outputs = groups.number if groups and plan.walk == "segmented" else 1
+    m //= outputs
     blockwise = a.scaling.columns != WHOLE or b.scaling.columns != WHOLE
     config = _config(
         plan,
@@ -59,7 +65,9 @@ def matmul_nt(
         (b.scale is not None and not blockwise) + (bias is not None),
     )
     down, across = -(-m // plan.tile_m), -(-n // plan.tile_n)
-    tiles = pattern.kept if pattern and sampled else down * across
+    if groups and plan.walk == "grouped":
+        down = len(groups.blocks)  # At most.
+    tiles = pattern.kept if pattern and sampled else outputs * down * across
     multiprocessors, group, waits = gpu.multiprocessors, plan.group, plan.walk == "signals"
     if waits:
         multiprocessors = max(multiprocessors - _FREE_MULTIPROCESSORS, 1)
@@ -67,14 +75,16 @@ def matmul_nt(
     # Only a single wave is short enough to feel its start.
     warms = plan.walk == "dense" and gate[0] is None and not transposed[1]
     warm_rows = min(n, _MOST_WARM_ROWS) if tiles <= multiprocessors else 0
+    is_aligned = has_aligned_rows(out)
     _MATMUL(
         *(out.get_device(), min(tiles, multiprocessors), Options(4, 1, not waits)),
         _tiled(a.data, plan.tile_m, config.depth, transposed[0]),
         _tiled(b.data, plan.tile_n, config.depth, transposed[1]),
-        Tiled(out, 64, _LINE // out.itemsize) if has_aligned_rows(out) else out,
+        Tiled(out, 64, _LINE // out.itemsize) if is_aligned else out,
         *(*_scales(a), *_scales(b), bias, 0 if bias is None else bias.stride(0), *gate),
-        *(*pattern_arguments(pattern), *signals),
-        *(m, n, a.data.shape[not transposed[0]], tiles, *order_of(down, across, group)),
+        *(*pattern_arguments(pattern), *group_arguments(groups)),
+        *(out if groups and is_aligned else None, *signals),
+        *(m, n, a.data.shape[not transposed[0]], tiles, *order_of(down, across, group, outputs)),
         *(b.data if warms else None, b.data.stride(0), warm_rows, config),
     )
 
@@ -99,10 +109,13 @@ def _config(
     stages = min(free // stage, _MOST_STAGES)
     # A tile of one piece would use the same buffer twice in a row.
     buffers = 2 if free - stages * stage >= buffer and plan.tile_m * plan.tile_n > 128 * 64 else 1
-    combines_scales = shared_b_scale and plan.tile_m == 256 and plan.walk != "sparse"
+    # Promotion needs parts of 128 columns.
+    width = min(plan.tile_n, 128) if plan.promotes else plan.tile_n
+    parts = plan.tile_m * plan.tile_n // (2 * 64 * width)
+    combines_scales = shared_b_scale and parts == 2 and plan.walk != "sparse"
     return Config(
-        *(plan.walk, plan.tile_m, plan.tile_n, depth, block_k, stages, plan.promotes),
-        *(blockwise, shared_b_scale, combines_scales, *transposed, buffers),
+        *(plan.walk, plan.tile_m, plan.tile_n, parts, width, depth, block_k, stages),
+        *(plan.promotes, blockwise, shared_b_scale, combines_scales, *transposed, buffers),
     )
 
 

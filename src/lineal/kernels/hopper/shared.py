@@ -15,9 +15,14 @@ class Config(Constants):
 
     walk: str
     """"dense"; "signals": a's rows arrive in chunks; "sparse": b holds a pattern's blocks;
-    "sampled": only a pattern's blocks of the output are computed."""
+    "sampled": only a pattern's blocks of the output are computed; "grouped": each group of a's rows
+    has its own b; "segmented": each group's segment of K has its own output."""
     tile_m: int
     tile_n: int
+    parts: int
+    """Of 64 rows each, that a consumer holds."""
+    width: int
+    """A consumer's columns. With half of the tile's it has all its rows, and else half of those."""
     depth: int
     """Elements of K in a stage."""
     block_k: int
@@ -54,6 +59,7 @@ class Problem(NamedTuple):
     order: Any
     pattern: Any
     signals: Any
+    groups: Any
 
 
 class Vector(NamedTuple):
@@ -63,6 +69,12 @@ class Vector(NamedTuple):
     shift: Any
     stride: Any
     step: Any
+
+
+@gluon.constexpr_function
+def corner(half, tile_m, tile_n, width):
+    """A consumer's first row and column in the tile."""
+    return (0, half * width) if width < tile_n else (half * tile_m // 2, 0)
 
 
 @gluon.constexpr_function
@@ -79,6 +91,16 @@ def lane_layout(warps):
 @gluon.constexpr_function
 def flat_layout():
     return gl.SwizzledSharedLayout(1, 1, 1, [0])
+
+
+@gluon.jit
+def from_row(vector, row):
+    """The part of a stack's vector that begins at this row."""
+    if len(vector) == 0:
+        return vector
+    else:
+        base = vector.base + (row >> vector.shift).to(gl.int64) * vector.stride
+        return Vector(base, vector.shift, vector.stride, vector.step)
 
 
 @gluon.jit

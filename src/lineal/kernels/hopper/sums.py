@@ -1,4 +1,5 @@
 """A consumer's loop along K. Its rows form parts of 64, the height of one instruction.
+AT is its first row and column in the tile.
 
 The FP8 instruction truncates its sum. To promote it, a consumer multiplies one part by one
 stage, waits, and adds the result to fp32 registers; meanwhile the other consumer has the tensor
@@ -26,27 +27,31 @@ def _rows(ring, stage, FIRST: gl.constexpr, C: gl.constexpr):
 
 
 @gluon.jit
-def _columns(ring, stage, C: gl.constexpr):
-    return ring.b.index(stage) if C.b_transposed else ring.b.index(stage).permute((1, 0))
+def _columns(ring, stage, FIRST: gl.constexpr, C: gl.constexpr):
+    if C.b_transposed:
+        return ring.b.index(stage)
+    else:
+        return ring.b.index(stage).slice(FIRST, C.width).permute((1, 0))
 
 
 @gluon.jit
-def sum_directly(ring, stage, phase, steps, FIRST: gl.constexpr, C: gl.constexpr):
+def sum_directly(ring, stage, phase, steps, AT: gl.constexpr, C: gl.constexpr):
     """Leave the sums to the instruction, and keep one stage's multiplies in flight."""
-    PARTS: gl.constexpr = C.tile_m // 128
-    SUMS: gl.constexpr = sum_layout(C.tile_n, ring.b.dtype)
+    SUMS: gl.constexpr = sum_layout(C.width, ring.b.dtype)
     totals = ()
-    for _ in gl.static_range(PARTS):
-        totals += (warpgroup_mma_init(gl.zeros((64, C.tile_n), gl.float32, SUMS)),)
+    for _ in gl.static_range(C.parts):
+        totals += (warpgroup_mma_init(gl.zeros((64, C.width), gl.float32, SUMS)),)
     for step in range(steps):
         mbarrier.wait(ring.full.index(stage), phase)
         started = ()
-        for part in gl.static_range(PARTS):
-            rows = _rows(ring, stage, FIRST + 64 * part, C)
-            started += (warpgroup_mma(rows, _columns(ring, stage, C), totals[part], is_async=True),)
-        waited = _wait(PARTS, started)
+        for part in gl.static_range(C.parts):
+            rows = _rows(ring, stage, AT[0] + 64 * part, C)
+            started += (
+                warpgroup_mma(rows, _columns(ring, stage, AT[1], C), totals[part], is_async=True),
+            )
+        waited = _wait(C.parts, started)
         totals = ()
-        for part in gl.static_range(PARTS):
+        for part in gl.static_range(C.parts):
             totals += (warpgroup_mma_init(waited[part]),)
         mbarrier.arrive(ring.empty.index((stage + C.stages - 1) % C.stages), pred=step > 0)
         stage, phase = advance(stage, phase, C.stages)
@@ -73,18 +78,20 @@ def _in_order(ASSEMBLY: gl.constexpr, CONSTRAINTS: gl.constexpr, operands):
 
 
 @gluon.jit
-def _load_scales(ring, stage, FIRST: gl.constexpr, SUMS: gl.constexpr, C: gl.constexpr):
-    a_scales = ()
-    for part in gl.static_range(C.tile_m // 128):
-        rows = ring.a_scales.index(stage).slice(FIRST + 64 * part, 64)
+def _load_scales(ring, stage, AT: gl.constexpr, SUMS: gl.constexpr, C: gl.constexpr):
+    a_scales, of_rows = (), ring.b_scales if C.combines_scales and AT[1] > 0 else ring.a_scales
+    for part in gl.static_range(C.parts):
+        rows = of_rows.index(stage).slice(AT[0] + 64 * part, 64)
         a_scales += (rows.load(gl.SliceLayout(1, SUMS))[:, None],)
     if C.combines_scales:
         b_scale = ()
     elif C.shared_b_scale:
         # Any 64 of the equal scales will do, and this layout takes two loads.
-        b_scale = ring.b_scales.index(stage).slice(0, 64).load(gl.SliceLayout(1, SUMS))[:, None]
+        b_scale = ring.b_scales.index(stage).slice(AT[1], 64).load(gl.SliceLayout(1, SUMS))[:, None]
     else:
-        b_scale = ring.b_scales.index(stage).load(gl.SliceLayout(0, SUMS))[None, :]
+        b_scale = (
+            ring.b_scales.index(stage).slice(AT[1], C.width).load(gl.SliceLayout(0, SUMS))[None, :]
+        )
     return a_scales, b_scale
 
 
@@ -102,29 +109,31 @@ def _end_basic_block(never):
 
 
 @gluon.jit
-def sum_promoted(ring, stage, phase, steps, never, FIRST: gl.constexpr, C: gl.constexpr):
+def sum_promoted(ring, stage, phase, steps, never, AT: gl.constexpr, C: gl.constexpr):
     """Add each stage's products to fp32 sums, times that stage's scales if they vary along K."""
-    PARTS: gl.constexpr = C.tile_m // 128
-    SUMS: gl.constexpr = sum_layout(C.tile_n, ring.b.dtype)
+    SUMS: gl.constexpr = sum_layout(C.width, ring.b.dtype)
     totals = ()
-    for _ in gl.static_range(PARTS):
-        totals += (gl.zeros((64, C.tile_n), gl.float32, SUMS),)
-    partial = gl.zeros((64, C.tile_n), gl.float32, SUMS)
+    for _ in gl.static_range(C.parts):
+        totals += (gl.zeros((64, C.width), gl.float32, SUMS),)
+    partial = gl.zeros((64, C.width), gl.float32, SUMS)
     for _step in range(steps):
         mbarrier.wait(ring.full.index(stage), phase)
         if C.blockwise:
-            a_scales, b_scale = _load_scales(ring, stage, FIRST, SUMS, C)
+            a_scales, b_scale = _load_scales(ring, stage, AT, SUMS, C)
         updated = ()
-        for part in gl.static_range(PARTS):
-            rows, columns = _rows(ring, stage, FIRST + 64 * part, C), _columns(ring, stage, C)
+        for part in gl.static_range(C.parts):
+            rows, columns = (
+                _rows(ring, stage, AT[0] + 64 * part, C),
+                _columns(ring, stage, AT[1], C),
+            )
             # Naming the last result, which is not read, keeps this one in the same registers.
             pending = warpgroup_mma(rows, columns, partial, use_acc=False, is_async=True)
             partial = warpgroup_mma_wait(0, (pending,))
-            if C.blockwise and PARTS == 2 and part == (0 if C.shared_b_scale else 1):
+            if C.blockwise and C.parts == 2 and part == (0 if C.shared_b_scale else 1):
                 # Else other work lands between the multiplies and stalls them, by 3 to 9 %.
                 # Row scales and short tiles gain nothing from this.
                 _end_basic_block(never)
-            if part + 1 == PARTS:
+            if part + 1 == C.parts:
                 mbarrier.arrive(ring.empty.index(stage))
             if C.blockwise:
                 factor = a_scales[part]

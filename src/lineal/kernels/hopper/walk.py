@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from lineal.kernels.groups import block_at, blocks_in_use, segment_of
+from lineal.kernels.hopper.shared import from_row
+
 
 class Tile(NamedTuple):
     row: Any
@@ -15,8 +18,11 @@ class Tile(NamedTuple):
     out_row: Any
     out_column: Any
     entry: Any
-    """The pattern's first entry for this tile."""
+    """The pattern's first entry for this tile, or where its segment of K begins."""
     steps: Any
+    out_end: Any
+    """With groups, the rows from here on are another's."""
+    group: Any
 
 
 class Order(NamedTuple):
@@ -31,12 +37,14 @@ class Order(NamedTuple):
     per_band: Any
     per_height: Any
     per_last_height: Any
+    per_output: Any
+    """For the tiles down one of several outputs, which lie one below another."""
 
 
 @functools.lru_cache(maxsize=1024)
-def order_of(tiles_down: int, tiles_across: int, height: int) -> Order:
-    band, last_height = height * tiles_across, tiles_down % height or height
-    return Order(height, band, *map(_reciprocal, (band, height, last_height)))
+def order_of(tiles_down: int, tiles_across: int, height: int, outputs: int) -> Order:
+    band, last_height = height * tiles_across, outputs * tiles_down % height or height
+    return Order(height, band, *map(_reciprocal, (band, height, last_height, tiles_down)))
 
 
 def _reciprocal(divisor: int) -> int:
@@ -64,11 +72,15 @@ def next_turn(index, distance):
 
 
 @gluon.jit
-def _position(index, tiles_down, order):
+def _position(index, tiles_down, order, KNOWN: gl.constexpr = True):
+    """Unless the host has KNOWN `tiles_down`, the last band takes a real division."""
     band = _divide(index, order.per_band)
     first, within = band * order.height, index - band * order.band
     is_last = tiles_down - first < order.height
-    across = _divide(within, gl.where(is_last, order.per_last_height, order.per_height))
+    across = _divide(within, gl.where(is_last & KNOWN, order.per_last_height, order.per_height))
+    if not KNOWN:  # noqa: SIM102
+        if is_last:
+            across = within // (tiles_down - first)
     return first + within - across * gl.minimum(tiles_down - first, order.height), across
 
 
@@ -87,7 +99,20 @@ def tile_of(index, problem, C: gl.constexpr):
         slot = gl.load(problem.pattern.walk + index)
         row = gl.load(problem.pattern.rows + slot) * C.tile_m
         column = gl.load(problem.pattern.columns + slot) * C.tile_n
-        tile = Tile(row, column, slot * C.tile_m, gl.to_tensor(0), entry, steps)
+        tile = Tile(row, column, slot * C.tile_m, gl.to_tensor(0), entry, steps, 0, 0)
+    elif C.walk == "grouped":
+        block, across = _position(index, blocks_in_use(problem.groups), problem.order, False)
+        row, end, group = block_at(problem.groups, block)
+        column = across * C.tile_n
+        tile = Tile(row, column, row, column, entry, gl.maximum(steps, 1), end, group)
+    elif C.walk == "segmented":
+        tiles_down = _count(problem.m, C.tile_m)
+        down, across = _position(index, problem.groups.number * tiles_down, problem.order)
+        group = _divide(down, problem.order.per_output)
+        entry, length = segment_of(problem.groups, group)
+        row, column = (down - group * tiles_down) * C.tile_m, across * C.tile_n
+        first, steps = group * problem.m, _count(length, C.depth)
+        tile = Tile(row, column, first + row, column, entry, steps, first + problem.m, group)
     else:
         tiles_down = _count(problem.m, C.tile_m)
         down, across = _position(index, tiles_down, problem.order)
@@ -102,8 +127,19 @@ def tile_of(index, problem, C: gl.constexpr):
         # and writes some rows a second time, with the same bits.
         row = gl.minimum(down * C.tile_m, gl.maximum(problem.m - C.tile_m, 0))
         column = across * C.tile_n
-        tile = Tile(row, column, row, column, entry, steps)
+        tile = Tile(row, column, row, column, entry, steps, 0, 0)
     return tile
+
+
+@gluon.jit
+def vectors_of(a_scales, b_scales, bias, tile, problem, C: gl.constexpr):
+    """Those of the tile's group. Scales that change along K are found by their place in it."""
+    if C.walk == "grouped" or (C.walk == "segmented" and not C.blockwise):
+        first = tile.group * problem.n
+        b_scales, bias = from_row(b_scales, first), from_row(bias, first)
+        if C.walk == "segmented":
+            a_scales = from_row(a_scales, tile.group * problem.m)
+    return a_scales, b_scales, bias
 
 
 @gluon.jit
@@ -119,6 +155,10 @@ def step_of(step, tile, problem, C: gl.constexpr):
         else:
             b_at = (slot * C.tile_n, within)
     else:
-        depth = step * C.depth
-        b_at = (depth, tile.column) if C.b_transposed else (tile.column, depth)
+        depth, row = step * C.depth, tile.column
+        if C.walk == "segmented":
+            depth += tile.entry
+        if C.walk == "grouped":
+            row += tile.group * problem.n
+        b_at = (depth, row) if C.b_transposed else (row, depth)
     return depth, b_at

@@ -1,5 +1,12 @@
 """The probes of `lineal check`: every kernel and every walk, on shapes with ragged edges."""
 
+from lineal.tools.selftest.grouped import (
+    GroupedProbe,
+    RouteProbe,
+    RowsProbe,
+    SegmentedProbe,
+    StackProbe,
+)
 from lineal.tools.selftest.probes import (
     GatedProbe,
     MatmulProbe,
@@ -17,6 +24,9 @@ FEW, SOME, NARROW = (13, 208, 912), (50, 3600, 912), (250, 2320, 400)
 SMALL, LARGE = (300, 3600, 912), (2600, 2448, 400)
 """M, N, K for each of an H100's tile sizes. On the last, each program computes several tiles."""
 SPARSE = (300, 1296, 912)
+FEW_EACH, SOME_EACH = (1, 0, 19, 0, 2, 0, 0, 1), (70, 0, 19, 1, 0, 30)
+MANY_EACH = (0, 2600, 1, 64, 0, 129, 700)
+"""Sizes of groups, for each kernel."""
 
 PROBES: tuple[Probe, ...] = (
     QuantizeProbe("row"),
@@ -53,4 +63,11 @@ PROBES: tuple[Probe, ...] = (
     MatmulProbe("none", "none", (912, 400, 300), walk="sampled", transposed=True),
     MatmulProbe("row", "row", (912, 400, 300), walk="sampled", block=(64, 64)),
     MatmulProbe("row", "row", (912, 400, 2600), walk="sampled", block=(32, 32), density=0.9),
+    *(RouteProbe(tokens) for tokens in (13, 9000)),
+    *(RowsProbe("row", front) for front in ("gathered", "gradient")),
+    RowsProbe("row", "gated", columnwise=False),
+    *(StackProbe("row", source) for source in ("surveyed", "frozen")),
+    *(GroupedProbe("row", "row", sizes) for sizes in (FEW_EACH, SOME_EACH, MANY_EACH)),
+    GroupedProbe("1x128", "128x128", MANY_EACH, 1152),
+    SegmentedProbe("row"),
 )

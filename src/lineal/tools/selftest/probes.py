@@ -1,29 +1,34 @@
 """Probes: each launches kernels on poisoned memory, and then verifies what they wrote."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from lineal.core import reference
 from lineal.core.blocks import dense_operand, to_blocks
-from lineal.core.formats import SCALINGS, UNSCALED, Scaling
+from lineal.core.formats import SCALINGS, UNSCALED
 from lineal.core.operand import Operand, empty_operand, plain, scale_of, with_aligned_rows
-from lineal.core.pattern import Pattern, pattern_of
 from lineal.kernels import replay
 from lineal.tools.bench.checks import (
-    ACCUMULATION_ERROR,
-    as_bits,
     bits_check,
-    reference_copy,
     reference_values,
     require_all,
 )
-
-Verify = Callable[[], None]
-"""Raises `WrongResult` unless the launch was right."""
+from lineal.tools.selftest.evidence import (
+    Verify,
+    operand_of,
+    poison,
+    poisoned,
+    poisoned_copy,
+    random_matrix,
+    random_pattern,
+    verify_bits,
+    verify_product,
+    verify_rounded,
+)
 
 _CHUNKS, _PIVOT, _SIGNAL_SECONDS = 5, 2, 1.0
 _REPLAYS = 10
@@ -44,21 +49,21 @@ class QuantizeProbe:
         return f"quantize {self.scaling}, {' and '.join(copies)}, {self.shape[0]}x{self.shape[1]}"
 
     def launch(self, backend: ModuleType, device: torch.device) -> Verify:
-        x, scaling = _random(*self.shape, self.dtype, device), SCALINGS[self.scaling]
+        x, scaling = random_matrix(*self.shape, self.dtype, device), SCALINGS[self.scaling]
         x[1], x[2, :32], x[3, 5] = 0, x[2, :32] * 2.0**-12, 2.0**10
         sources = (x if self.rowwise else None, x.T if self.columnwise else None)
         copies = [
-            None if side is None else _poisoned_copy(len(side), side.shape[1], scaling, device)
+            None if side is None else poisoned_copy(len(side), side.shape[1], scaling, device)
             for side in sources
         ]
         backend.quantize(x, *copies, None)
         made = [(c, s) for c, s in zip(copies, sources, strict=True) if c and s is not None]
-        values = _poisoned(made[0][1].shape, self.dtype, device)
+        values = poisoned(made[0][1].shape, self.dtype, device)
         backend.dequantize(made[0][0], values)
 
         def verify() -> None:
             for copy, source in made:
-                _verify_bits(copy, source)
+                verify_bits(copy, source)
             bits_check({"the values": reference_values(made[0][0], self.dtype)})([values])
 
         return verify
@@ -74,10 +79,10 @@ class TransposeProbe:
         return f"transpose {self.scaling}"
 
     def launch(self, backend: ModuleType, device: torch.device) -> Verify:
-        source = _operand(_random(300, 400, torch.bfloat16, device), self.scaling)
-        copy = _poisoned_copy(400, 300, source.scaling, device)
+        source = operand_of(random_matrix(300, 400, torch.bfloat16, device), self.scaling)
+        copy = poisoned_copy(400, 300, source.scaling, device)
         backend.transpose(source, copy)
-        return lambda: _verify_bits(copy, reference_values(source, torch.bfloat16).T)
+        return lambda: verify_bits(copy, reference_values(source, torch.bfloat16).T)
 
 
 @dataclass(frozen=True)
@@ -91,13 +96,13 @@ class QuantizeBlocksProbe:
         return f"quantize {self.scaling}, blocks of {self.block[0]}x{self.block[1]}"
 
     def launch(self, backend: ModuleType, device: torch.device) -> Verify:
-        pattern, dtype = _pattern((300, 400), self.block, 0.6, device), torch.bfloat16
-        blocks = to_blocks(_random(*pattern.shape, dtype, device), pattern)
+        pattern, dtype = random_pattern((300, 400), self.block, 0.6, device), torch.bfloat16
+        blocks = to_blocks(random_matrix(*pattern.shape, dtype, device), pattern)
         got, expected = (
             empty_operand(*pattern.shape, SCALINGS[self.scaling], device, pattern) for _ in range(2)
         )
-        values = _poisoned(blocks.shape, dtype, device)
-        _poison(got)
+        values = poisoned(blocks.shape, dtype, device)
+        poison(got)
         backend.quantize(blocks, got, None, None)
         backend.dequantize(got, values)
 
@@ -139,14 +144,14 @@ class MatmulProbe:
 
     def launch(self, backend: ModuleType, device: torch.device) -> Verify:
         m, n, k = self.shape
-        left, right = (_random(rows, k, self.dtype, device) for rows in (m, n))
+        left, right = (random_matrix(rows, k, self.dtype, device) for rows in (m, n))
         if self.uneven:
             right[:, :32] *= 2.0**-20
         if self.transposed and self.walk == "sampled":
             left, right = (with_aligned_rows(side.T).T for side in (left, right))
-        a, b = _operand(left, self.a), _operand(right, self.b)
-        bias = _random(1, n, self.dtype, device)[0] if self.bias else None
-        out, pattern = _poisoned((m, n), self.dtype, device), None
+        a, b = operand_of(left, self.a), operand_of(right, self.b)
+        bias = random_matrix(1, n, self.dtype, device)[0] if self.bias else None
+        out, pattern = poisoned((m, n), self.dtype, device), None
         if self.walk == "dense":
             backend.matmul_nt(a, b, bias, out, self.accumulate)
         elif self.walk == "signals":
@@ -160,15 +165,19 @@ class MatmulProbe:
             backend.matmul_nt(a, blocks, bias, out, self.accumulate)
             b = dense_operand(blocks)
         else:
-            pattern = _pattern((m, n), self.block, self.density, device)
-            out = _poisoned((pattern.kept, *self.block), self.dtype, device)
+            pattern = random_pattern((m, n), self.block, self.density, device)
+            out = poisoned((pattern.kept, *self.block), self.dtype, device)
             backend.sampled_matmul_nt(a, b, pattern, out, self.accumulate)
-        return lambda: _verify_product(out, a, b, bias, pattern)
+        return lambda: verify_product(out, a, b, bias, pattern)
 
     def _sparse(self, matrix: Tensor) -> Operand:
-        pattern = _pattern((len(matrix), matrix.shape[1]), self.block, self.density, matrix.device)
+        pattern = random_pattern(
+            (len(matrix), matrix.shape[1]), self.block, self.density, matrix.device
+        )
         if self.transposed:
-            pattern = _pattern(pattern.T.shape, pattern.T.block, self.density, matrix.device).T
+            pattern = random_pattern(
+                pattern.T.shape, pattern.T.block, self.density, matrix.device
+            ).T
             blocks = to_blocks(matrix.T, pattern.T).mT
         else:
             blocks = to_blocks(matrix, pattern)
@@ -193,18 +202,20 @@ class OneLaunchProbe:
         return f"quantize {self.a} and multiply by {self.b} in one launch, {size}"
 
     def launch(self, backend: ModuleType, device: torch.device) -> Verify:
-        x, weight = (_random(rows, self.shape[2], self.dtype, device) for rows in self.shape[:2])
+        x, weight = (
+            random_matrix(rows, self.shape[2], self.dtype, device) for rows in self.shape[:2]
+        )
         # Blocks that MXFP8 shifts with rounding, that it cannot shift, and that are zero.
         x[0, 32:96] *= 2.0**-7
         x[-1, :32], x[-1, 128:256] = x[-1, :32] * 2.0**-12, 0
-        a, b = _operand(x, self.a), _operand(weight, self.b)
-        got, expected = (_poisoned((len(x), len(weight)), torch.float32, device) for _ in range(2))
+        a, b = operand_of(x, self.a), operand_of(weight, self.b)
+        got, expected = (poisoned((len(x), len(weight)), torch.float32, device) for _ in range(2))
         backend.matmul_nt(a, b, None, expected, "precise")
         if not backend.linear_in_one_launch(x, a.scaling, b, None, got, "precise"):
-            return lambda: _verify_product(expected, a, b, None, None)
+            return lambda: verify_product(expected, a, b, None, None)
 
         def verify() -> None:
-            _verify_product(expected, a, b, None, None)
+            verify_product(expected, a, b, None, None)
             bits_check({"the product": expected})([got])
 
         return verify
@@ -227,16 +238,16 @@ class GatedProbe:
 
     def launch(self, backend: ModuleType, device: torch.device) -> Verify:
         (rows, columns), scaling = self.shape, SCALINGS[self.scaling]
-        gate, up, dh = _random(3 * rows, columns, torch.bfloat16, device).split(rows)
+        gate, up, dh = random_matrix(3 * rows, columns, torch.bfloat16, device).split(rows)
         copies = [
             (
-                _poisoned_copy(rows, columns, scaling, device),
-                _poisoned_copy(columns, rows, scaling, device) if self.columnwise else None,
+                poisoned_copy(rows, columns, scaling, device),
+                poisoned_copy(columns, rows, scaling, device) if self.columnwise else None,
             )
             for _ in range(1 + self.gradients)
         ]
         source = gate, up, dh if self.gradients else None, self.activation
-        written = [_poisoned(gate.shape, gate.dtype, device) for _ in copies]
+        written = [poisoned(gate.shape, gate.dtype, device) for _ in copies]
         backend.quantize_gated(*source, copies)
         backend.write_gated(*source, written)
 
@@ -245,9 +256,9 @@ class GatedProbe:
             for (rowwise, columnwise), values, result in zip(copies, written, results, strict=True):
                 bound = result.abs() * 2.0**-6 + result.abs().amax() * 2.0**-17
                 require_all((values - result).abs() <= bound, "unquantized values are off")
-                _verify_rounded(rowwise, result)
+                verify_rounded(rowwise, result)
                 if columnwise is not None:
-                    _verify_rounded(columnwise, result.T)
+                    verify_rounded(columnwise, result.T)
 
         return verify
 
@@ -264,11 +275,11 @@ class NormProbe:
         return f"RMSNorm {self.form} of {self.columns} columns to {self.scaling}"
 
     def launch(self, backend: ModuleType, device: torch.device) -> Verify:
-        x, weight = _random(34, self.columns, torch.bfloat16, device).split(33)
+        x, weight = random_matrix(34, self.columns, torch.bfloat16, device).split(33)
         scaling, source = SCALINGS[self.scaling], (x, weight[0], 1e-5, self.form)
-        copy = None if scaling == UNSCALED else _poisoned_copy(33, self.columns, scaling, device)
+        copy = None if scaling == UNSCALED else poisoned_copy(33, self.columns, scaling, device)
         got, expected = (
-            (_poisoned(x.shape, x.dtype, device), _poisoned((33,), torch.float32, device))
+            (poisoned(x.shape, x.dtype, device), poisoned((33,), torch.float32, device))
             for _ in range(2)
         )
         backend.quantize_normed(*source, *got, copy)
@@ -278,7 +289,7 @@ class NormProbe:
             for ours, theirs, error in zip(got, expected, (2.0**-6, 2.0**-20), strict=True):
                 require_all((ours - theirs).abs() <= theirs.abs() * error, "values are off")
             if copy is not None:
-                _verify_bits(copy, got[0])
+                verify_bits(copy, got[0])
 
         return verify
 
@@ -294,8 +305,8 @@ class SumProbe:
         return f"sum of {self.terms} terms, {str(self.dtype).removeprefix('torch.')}"
 
     def launch(self, backend: ModuleType, device: torch.device) -> Verify:
-        terms = _random(33 * self.terms, 250, self.dtype, device).split(33)
-        got, expected = (_poisoned(terms[0].shape, self.dtype, device) for _ in range(2))
+        terms = random_matrix(33 * self.terms, 250, self.dtype, device).split(33)
+        got, expected = (poisoned(terms[0].shape, self.dtype, device) for _ in range(2))
         backend.sum_in_order(terms, got)
         reference.sum_in_order(terms, expected)
         return lambda: bits_check({"the sum": expected})([got])
@@ -312,8 +323,8 @@ class ReplayProbe:
 
     def launch(self, backend: ModuleType, device: torch.device) -> Verify:
         (m, n, k), scaling = self.shape, SCALINGS["row"]
-        x, weight = (_random(rows, k, torch.bfloat16, device) for rows in (m, n))
-        b, outs = _operand(weight, "row"), _poisoned((2, m, n), x.dtype, device)
+        x, weight = (random_matrix(rows, k, torch.bfloat16, device) for rows in (m, n))
+        b, outs = operand_of(weight, "row"), poisoned((2, m, n), x.dtype, device)
 
         def work(_: None, tensors: list[Tensor]) -> list[Tensor]:
             x, data, scale, out = tensors
@@ -328,95 +339,10 @@ class ReplayProbe:
 
         def verify() -> None:
             for out in outs:
-                _verify_product(out, _operand(x, "row"), b, None, None)
+                verify_product(out, operand_of(x, "row"), b, None, None)
 
         return verify
 
 
-Probe = (
-    QuantizeProbe
-    | ReplayProbe
-    | SumProbe
-    | TransposeProbe
-    | QuantizeBlocksProbe
-    | MatmulProbe
-    | OneLaunchProbe
-    | GatedProbe
-    | NormProbe
-)
-
-
-def _verify_bits(copy: Operand, source: Tensor) -> None:
-    expected = reference_copy(source, copy.scaling)
-    if copy.scaling.rebased:
-        # A kernel may leave the rebasing to the matmul, which finds the same bytes.
-        copy, expected = reference.rebase(copy), reference.rebase(expected)
-    parts = {"the data": expected.data, "the scale": scale_of(expected)}
-    bits_check(parts)([copy.data, scale_of(copy)])
-
-
-def _verify_rounded(copy: Operand, source: Tensor) -> None:
-    """A kernel's `exp` differs from torch's in the last place. So the copy is held to E4M3's half
-    step and two of bf16, where a value that is tiny beside the largest may vanish."""
-    exact = source.double()
-    bound = exact.abs() * (2.0**-4 + 2.0**-6) + exact.abs().amax() * 2.0**-17
-    error = (reference_values(copy, torch.float64) - exact).abs()
-    require_all(error <= bound, "elements are further from the input than E4M3 rounds")
-
-
-def _verify_product(
-    got: Tensor, a: Operand, b: Operand, bias: Tensor | None, pattern: Pattern | None
-) -> None:
-    left, right = (
-        side.data.double() if side.scale is None else reference_values(side, torch.float64)
-        for side in (a, b)
-    )
-    exact, bound = left @ right.T, left.abs() @ right.abs().T * ACCUMULATION_ERROR
-    if bias is not None:
-        exact += bias
-    if pattern is not None:
-        exact, bound = (to_blocks(x, pattern) for x in (exact, bound))
-    bound += (exact.abs() + bound) * torch.finfo(got.dtype).eps / 2
-    require_all((got - exact).abs() <= bound, "elements are outside their bound against float64")
-
-
-def _random(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Normal data whose size drifts along both axes, so that a misplaced scale shows."""
-    generator = torch.Generator().manual_seed(rows)
-    down = torch.exp2(torch.rand(rows, 1, generator=generator) * 4 - 2)
-    across = torch.exp2(torch.sin(torch.arange(columns) / 37))
-    return (torch.randn(rows, columns, generator=generator) * down * across).to(device, dtype)
-
-
-def _operand(matrix: Tensor, name: str) -> Operand:
-    scaling = SCALINGS[name]
-    if scaling == UNSCALED:
-        return plain(matrix)
-    copy = reference_copy(matrix, scaling)
-    return reference.rebase(copy) if scaling.rebased else copy
-
-
-def _pattern(
-    shape: tuple[int, int], block: tuple[int, int], density: float, device: torch.device
-) -> Pattern:
-    """Random, but with a full last block row, an empty first one and so every extreme."""
-    grid = [-(-length // side) for length, side in zip(shape, block, strict=True)]
-    mask = torch.rand(grid, generator=torch.Generator().manual_seed(0)) < density
-    mask[0], mask[-1] = False, True
-    return pattern_of(mask.to(device), shape, block)
-
-
-def _poisoned(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.full(shape, torch.nan, dtype=dtype, device=device)
-
-
-def _poisoned_copy(rows: int, columns: int, scaling: Scaling, device: torch.device) -> Operand:
-    copy = empty_operand(rows, columns, scaling, device)
-    _poison(copy)
-    return copy
-
-
-def _poison(operand: Operand) -> None:
-    """Fresh memory may hold the right answer of an earlier probe. Set bits are NaN in any float."""
-    for part in (operand.data, scale_of(operand)):
-        as_bits(part).zero_().bitwise_not_()
+class Probe(Protocol):
+    def launch(self, backend: ModuleType, device: torch.device) -> Verify: ...
