@@ -198,12 +198,14 @@ def _rebuilt(
     """Undo `_parts`, for results of the given shapes."""
     results: list[Item] = []
     start = 0
-    for item, shape in zip(items, shapes, strict=True):
-        own = parts[start : start + len(_parts([item]))]
-        results.append(
-            own[0] if isinstance(item, Tensor) else quantized.from_parts(item, shape, own)
-        )
-        start += len(own)
+    for index, item in enumerate(items):
+        if isinstance(item, Tensor):
+            results.append(parts[start])
+            start += 1
+        else:
+            own = parts[start : start + len(quantized.parts_of(item))]
+            results.append(quantized.from_parts(item, shapes[index], own))
+            start += len(own)
     return results
 
 
@@ -291,10 +293,16 @@ def _integers(name: str, values: Sequence[int] | None) -> tuple[int, ...] | None
 
 
 def _require_lengths(name: str, sizes: Sequence[int] | None, peers: Peers) -> None:
-    if sizes is not None and (len(sizes) != peers.size or any(breaks(n >= 0) for n in sizes)):
+    if sizes is not None and (len(sizes) != peers.size or _has_negative(sizes)):
         raise ValueError(
             f"{name} is {list(sizes)}; give a length of 0 or more for each of {peers.size} ranks"
         )
+
+
+def _has_negative(sizes: Sequence[int]) -> bool:
+    if torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack():
+        return any(breaks(n >= 0) for n in sizes)
+    return min(sizes) < 0
 
 
 def _require_split(
