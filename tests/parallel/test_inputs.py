@@ -47,3 +47,18 @@ def test_batches_that_differ_are_an_error_at_once_in_the_first_calls_and_soon_in
     size, sequence_parallel
 ):
     ranks.run(own_batches, size, sequence_parallel)
+
+
+def compiled_batches(me):
+    model = lineal.parallelize(Classifier(), line(me), PLAN)
+    function = torch.compile(lambda batch: model(batch), backend="eager", fullgraph=True)
+    x, labels = tokens(), torch.randint(8, (2, 12))
+    function(Batch(x, labels))
+    with pytest.raises(ValueError, match="in this call, input tensor 1"):
+        function(Batch(x, labels + me.rank))
+    torch.compiler.reset()
+
+
+@ranks.at_sizes(2)
+def test_a_compiled_call_compares_the_same_tensors(size):
+    ranks.run(compiled_batches, size)

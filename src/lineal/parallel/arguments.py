@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 _TOKENS, _SEQUENCES = 8, 2
 _CONSTANTS = (int, float, str, slice, torch.dtype, torch.device)
@@ -20,8 +20,7 @@ def mapped(change: Callable[[Any], Any], value: Any) -> Any:
     """`tree_map`, which also opens dataclasses and a tokenizer's batch."""
 
     def leaf(x: Any) -> Any:
-        is_record = dataclasses.is_dataclass(type(x)) or isinstance(x, UserDict | SimpleNamespace)
-        if not is_record or not hasattr(x, "__dict__"):
+        if not _is_record(x):
             return change(x)
         x = copy.copy(x)
         vars(x).update(mapped(change, vars(x)))
@@ -31,9 +30,16 @@ def mapped(change: Callable[[Any], Any], value: Any) -> Any:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    found: list[Any] = []
-    mapped(lambda x: found.append(x) or x, value)  # type: ignore[func-returns-value]
-    return [x for x in found if isinstance(x, Tensor)]
+    """It opens what `mapped` does, in ways that the compiler can trace."""
+    found = []
+    for x in tree_leaves(value):
+        if isinstance(x, Tensor):
+            found.append(x)
+        elif dataclasses.is_dataclass(type(x)):
+            found += tensors_in([getattr(x, field.name, None) for field in dataclasses.fields(x)])
+        elif _is_record(x):
+            found += tensors_in(list(vars(x).values()))
+    return found
 
 
 def samples(call: Any, sequence_dim: int, ranks: int) -> Iterator[Callable[[], Any]]:
@@ -70,6 +76,11 @@ def samples(call: Any, sequence_dim: int, ranks: int) -> Iterator[Callable[[], A
         if all(len(x) == batch for x in tensors_in(call) if is_index(x)):
             yield partial(mapped, lambda x: few_sequences(_copied(x)), call)
     yield partial(mapped, _copied, call)
+
+
+def _is_record(x: Any) -> bool:
+    is_known = dataclasses.is_dataclass(type(x)) or isinstance(x, (UserDict, SimpleNamespace))
+    return is_known and hasattr(x, "__dict__")
 
 
 def _copied(x: Any) -> Any:

@@ -14,10 +14,10 @@ from torch._dynamo.variables.tensor import SymNodeVariable
 from torch._guards import active_fake_mode
 from torch._library.effects import EffectType
 from torch.distributed.device_mesh import DeviceMesh
-from torch.utils._pytree import tree_leaves
 
 from lineal.collectives.groups import resolve_group
 from lineal.parallel import randomness
+from lineal.parallel.arguments import tensors_in
 from lineal.parallel.eager import eager
 from lineal.parallel.inputs import Comparisons
 from lineal.parallel.rehearsal import SIZES
@@ -74,7 +74,7 @@ class Watch:
             return
         if torch.compiler.is_dynamo_compiling():
             comptime(_try_while_tracing)
-            tensors = [x.detach() for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+            tensors = [x.detach() for x in tensors_in((args, kwargs))]
             _keep_in_step(
                 self.mesh.get_group().group_name, self.mesh.device_type, tensors, self.draws
             )
