@@ -51,33 +51,31 @@ def replicas(model):
 
 def own_seeds(me, how):
     model, x = dropping(me, how == "sequence-parallel"), tokens()
-    optimizer, function = torch.optim.SGD(model.parameters(), 0.01), model
-    if how == "compiled":
-        function = torch.compile(lambda x: model(x), backend="aot_eager", fullgraph=True)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
     backends = {"cuda": "nccl"} if how == "without a backend for the host" else {"cpu": "gloo"}
     with mock.patch.object(randomness, "backends_of", lambda _: backends):
         for count in range(3):
             torch.manual_seed(10 * count + me.rank)
-            function(x).square().mean().backward()
+            model(x).square().mean().backward()
             optimizer.step()
-    torch.compiler.reset()
     return replicas(model)
 
 
 @ranks.at_sizes(2)
-@pytest.mark.parametrize(
-    "how", ["eager", "sequence-parallel", "compiled", "without a backend for the host"]
-)
+@pytest.mark.parametrize("how", ["eager", "sequence-parallel", "without a backend for the host"])
 def test_replicas_stay_equal_with_a_seed_for_each_rank(size, how):
     first, second = ranks.run(own_seeds, size, how)
     assert first and all(map(torch.equal, first, second))
 
 
-def masks(me, sequence_parallel):
+def masks(me, sequence_parallel, compiled=False):
     model, x, found = dropping(me, sequence_parallel), tokens(16).to(me.device), []
+    function = torch.compile(lambda x: model(x), backend="eager", disable=not compiled)
+    torch.manual_seed(me.rank * compiled)
     for _ in range(2):
-        model(x)
+        function(x)
         found += [(*block.masks, block.path.kept) for block in model.blocks]
+    torch.compiler.reset()
     return found
 
 
@@ -97,6 +95,35 @@ def assert_masks_follow_the_shares(sequence_parallel, first, second):
 @both_ways
 def test_with_one_seed_shares_have_their_own_masks_and_whole_tensors_one(size, sequence_parallel):
     assert_masks_follow_the_shares(sequence_parallel, *ranks.run(masks, size, sequence_parallel))
+
+
+@ranks.at_sizes(2)
+def test_the_compiler_gives_such_masks_too(size):
+    assert_masks_follow_the_shares(False, *ranks.run(masks, size, False, True))
+
+
+def one_graph(me):
+    x = tokens()
+
+    def compiled(model):
+        torch.compiler.reset()
+        return torch.compile(lambda x: model(x), backend="eager", fullgraph=True)(x)
+
+    with pytest.raises(Exception, match="compile without fullgraph=True, or set that dropout"):
+        compiled(model := dropping(me, False))
+    with (
+        mock.patch.object(randomness, "is_capturing", lambda _: True),
+        pytest.raises(RuntimeError, match="in place of your own CUDA graph"),
+    ):
+        model(x)
+    torch.manual_seed(me.rank)
+    model = nn.Sequential(Block(), nn.Dropout())
+    return compiled(lineal.parallelize(model, line(me), PLAN)).detach()
+
+
+@ranks.at_sizes(2)
+def test_one_graph_takes_dropout_of_whole_tensors_and_refuses_that_of_shares(size):
+    assert torch.equal(*ranks.run(one_graph, size))
 
 
 @ranks.on_one_gpu

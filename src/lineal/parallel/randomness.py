@@ -5,18 +5,17 @@ activation checkpointing, which saves that generator, recomputes either.
 """
 
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from lineal.collectives.groups import backends_of
-from lineal.parallel.eager import eager
 from lineal.parallel.replicas import device_of, owner_of
 
 _SEEDS = 2**56
@@ -24,6 +23,14 @@ _OWN = 0xA5
 """The byte above those seeds, while the numbers are a rank's own."""
 _STRIDE = 0x9E3779B97F4A7D
 """Between the ranks' seeds. It is odd, as the CPU's generator reads only the low 32 bits."""
+
+_NO_GRAPH = (
+    "dropout on a rank's share needs that rank's own random numbers, and a graph cannot switch to "
+    "them; {}, or set that dropout to 0"
+)
+_between_graphs = partial(
+    torch.compiler.disable, reason=_NO_GRAPH.format("compile without fullgraph=True")
+)
 
 _HOST_GROUPS: "weakref.WeakKeyDictionary[ProcessGroup, Any]" = weakref.WeakKeyDictionary()
 
@@ -51,14 +58,11 @@ def follow_first_rank(group: ProcessGroup, device: torch.device) -> None:
         generator.set_state(state.clone())
 
 
-@contextmanager
-def own_numbers(mesh: DeviceMesh, are_needed: bool) -> Iterator[None]:
-    if not are_needed or torch.compiler.is_compiling():
-        yield
-        return
+@_between_graphs
+def with_own_numbers(mesh: DeviceMesh, function: Callable[..., Tensor], *args: Any) -> Tensor:
     before = _switch(mesh, True)
     try:
-        yield
+        return function(*args)
     finally:
         _switch(mesh, before)
 
@@ -70,7 +74,6 @@ class Draws:
         self.mesh = mesh
         self.are_own: dict[bool, bool] = {}
         """For each value of `training` with which the module draws any."""
-        self.may_break_graph = False
         self.before: list[bool] = []
         module.register_forward_pre_hook(self.enter)
         module.register_forward_hook(self.leave, always_call=True)
@@ -80,22 +83,18 @@ class Draws:
         return owner_of(module, cls) or cls(module, mesh)
 
     def enter(self, module: nn.Module, *_: Any) -> None:
-        if self._acts(module):
+        if module.training in self.are_own:
             self._enter(self.are_own[module.training])
 
     def leave(self, module: nn.Module, *_: Any) -> None:
-        if self._acts(module):
+        if module.training in self.are_own:
             self._leave()
 
-    def _acts(self, module: nn.Module) -> bool:
-        is_eager = self.may_break_graph or not torch.compiler.is_compiling()
-        return is_eager and module.training in self.are_own
-
-    @eager
+    @_between_graphs
     def _enter(self, are_own: bool) -> None:
         self.before.append(_switch(self.mesh, are_own))
 
-    @eager
+    @_between_graphs
     def _leave(self) -> None:
         if self.before:
             _switch(self.mesh, self.before.pop())
@@ -106,8 +105,11 @@ def _switch(mesh: DeviceMesh, to_own: bool) -> bool:
 
 
 def _reseed(device: torch.device, rank: int, to_own: bool) -> bool:
-    """Returns whether the numbers were the rank's own. A capture cannot change the seed."""
+    """Returns whether the numbers were the rank's own."""
     if is_capturing(device):
+        if to_own:
+            cure = "in place of your own CUDA graph, use torch.compile(mode='reduce-overhead')"
+            raise RuntimeError(_NO_GRAPH.format(cure))
         return False
     generator, shift = generators(device)[-1], (rank + 1) * _STRIDE
     mark, seed = divmod(generator.initial_seed(), _SEEDS)

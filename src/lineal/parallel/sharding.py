@@ -125,7 +125,10 @@ class Sharding(NamedTuple):
         cuts: list[Any] = [layer._sharding for layer in layers]
         weights = [cut._with_local_adapter(w) for cut, w in zip(cuts, weights, strict=True)]
         if self.sequence_dim is not None:
-            return self._overlapped(layers[0], x, weights, activation)
+            call = layers[0], x, weights, activation
+            if _drops(weights):
+                return randomness.with_own_numbers(self.mesh, self._overlapped, *call)
+            return self._overlapped(*call)
         group, last, bias = self.mesh.get_group().group_name, cuts[-1], None
         if self.kind == "column":
             x = sharing.shared(layers[0], x, (group,), lambda x: borders.sum_gradient(x, group))
@@ -133,11 +136,10 @@ class Sharding(NamedTuple):
             x = borders.split(x, -1, group)
         if last.kind == "row":
             bias, weights[-1] = weights[-1].bias, weights[-1]._replace(bias=None)
-        with randomness.own_numbers(self.mesh, last.kind == "row" and _drops(weights[-1:])):
-            if activation is None:
-                y = functional.apply(x, weights[0], shared)
-            else:
-                y = chain.run(x, weights, activation, shared)
+        if last.kind == "row" and _drops(weights[-1:]):
+            y = randomness.with_own_numbers(self.mesh, _multiply, x, weights, activation, shared)
+        else:
+            y = _multiply(x, weights, activation, shared)
         if last.kind == "row":
             y = borders.sum_terms(y, group)
             return y if bias is None else y + bias.to(y.dtype)
@@ -149,11 +151,10 @@ class Sharding(NamedTuple):
     ) -> Tensor:
         dim: Any = self.sequence_dim
         exchange = Exchange(dim, self.mesh.get_group(), layer.recipe, None, self.transport)
-        with randomness.own_numbers(self.mesh, _drops(weights)):
-            if self.kind == "row":
-                return exchange.scatter(x, weights[0], "sum")
-            key = (exchange, input_scaling(weights[:2]), chain.autocast_dtype(x))
-            return sharing.shared(layer, x, key, exchange.gather).project(weights, activation)
+        if self.kind == "row":
+            return exchange.scatter(x, weights[0], "sum")
+        key = (exchange, input_scaling(weights[:2]), chain.autocast_dtype(x))
+        return sharing.shared(layer, x, key, exchange.gather).project(weights, activation)
 
     def _with_local_adapter(self, weight: Weight) -> Weight:
         """Every rank holds a whole adapter, uses a part of it, and gets a term of its gradient."""
@@ -186,6 +187,14 @@ class Sharding(NamedTuple):
             if schedule.feeds_kernel(transport, layout, weight_scaling(recipe), recipe.accumulate):
                 overlap = "overlapped inside one kernel"
         return f"{start}: {exchange} by {transport.name}, {overlap}"
+
+
+def _multiply(
+    x: Tensor, weights: Sequence[Weight], activation: str | None, shared: SharedInput | None
+) -> Tensor:
+    if activation is None:
+        return functional.apply(x, weights[0], shared)
+    return chain.run(x, weights, activation, shared)
 
 
 def _drops(weights: Sequence[Weight]) -> bool:

@@ -72,12 +72,16 @@ class Trial:
             self.draws = True
             with torch.no_grad():
                 ours, theirs = (run(other, listens=True).draws for other in (whole, None))
-            for module, shapes in ours.items():
-                draws = Draws.of(module, self.mesh)
-                draws.are_own[module.training] = not any(s in theirs[module] for s in shapes)
-                draws.may_break_graph = self.sequence_dim is not None
+            self._give_numbers({m: not any(s in theirs[m] for s in ours[m]) for m in ours})
             whole = run(None, is_calm=True)
         return whole, run(whole, is_calm=is_calm)
+
+    def _give_numbers(self, are_own: dict[nn.Module, bool]) -> None:
+        """A switch ends a compiled graph, so there is none until some module draws for a share."""
+        earlier = [draws for module in self.names if (draws := owner_of(module, Draws))]
+        if any(are_own.values()) or any(draws.are_own for draws in earlier):
+            for module, is_own in are_own.items():
+                Draws.of(module, self.mesh).are_own[module.training] = is_own
 
     def _first_that_runs(self, call: Any) -> tuple[Callable[[], Any], Rehearsal]:
         dim = -2 if self.sequence_dim is None else self.sequence_dim
