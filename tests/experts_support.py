@@ -1,10 +1,12 @@
 """Tiny mixtures of experts from transformers, and their modules of experts alone."""
 
+import importlib
+
 import pytest
 import torch
 from support import BF16
 
-EXPERTS, TOP = 4, 2
+EXPERTS, TOP = 5, 2
 KINDS = ("qwen3_moe", "mixtral", "deepseek_v3", "gpt_oss")
 _EXTRAS = {
     "qwen3_moe": {"num_experts": EXPERTS, "head_dim": 32},
@@ -48,7 +50,13 @@ def experts_of(model):
 
 def stacks(kind="qwen3_moe", device="cpu", seed=0, dtype=BF16, width=72, inner=40, **options):
     """The experts alone. Their sides are no multiples of 16."""
-    return experts_of(mixture(kind, device, seed, dtype, width=width, inner=inner, **options))
+    if seed is not None:
+        torch.manual_seed(seed)
+    module = importlib.import_module(f"transformers.models.{kind}.modeling_{kind}")
+    (cls,) = (cls for name, cls in vars(module).items() if name.endswith("Experts"))
+    experts = cls(config_of(kind, width, inner, experts_implementation="eager", **options))
+    _fill(experts)
+    return experts.to(device, dtype)
 
 
 def _fill(experts):

@@ -1,12 +1,29 @@
 """Small models of every kind of weight. No side is a multiple of 128, nor of three."""
 
 import torch
+from experts_support import EXPERTS, TOP, stacks
 from support import BF16
 from torch import nn
 
 import lineal
 
-KINDS = ("dense", "conv1d", "sparse")
+KINDS = ("dense", "conv1d", "sparse", "experts")
+
+
+class Mixture(nn.Module):
+    """Experts that are stored transposed and have biases, behind a fixed routing."""
+
+    def __init__(self, count=EXPERTS):
+        super().__init__()
+        self.experts = stacks("gpt_oss", seed=None, width=100, inner=40, num_local_experts=count)
+
+    @property
+    def weight(self):
+        return self.experts.gate_up_proj
+
+    def forward(self, x):
+        shares, index = x[:, : self.experts.num_experts].detach().sigmoid().topk(TOP)
+        return self.experts(x, index, shares)
 
 
 def plain(kind="dense", seed=0, dtype=BF16):
@@ -16,6 +33,8 @@ def plain(kind="dense", seed=0, dtype=BF16):
         from transformers.pytorch_utils import Conv1D
 
         return nn.Sequential(Conv1D(280, 100), nn.ReLU(), Conv1D(40, 280)).to(dtype)
+    if kind == "experts":
+        return nn.Sequential(Mixture(), nn.ReLU(), nn.Linear(100, 40)).to(dtype)
     model = nn.Sequential(nn.Linear(100, 280), nn.ReLU(), nn.Linear(280, 40)).to(dtype)
     if kind == "sparse":
         down, across = torch.arange(280) // 32, torch.arange(100) // 32
@@ -28,6 +47,8 @@ def build(kind="dense", format="fp8", seed=0, frozen=True, dtype=BF16):
     if kind == "sparse":
         lineal.sparse.sparsify(model, 32, skip="2")
     lineal.convert(model, format)
+    if format == "fp8-tensor" and isinstance(model[0], Mixture):
+        lineal.convert(model[0], "fp8")
     return lineal.freeze(model) if frozen else model
 
 

@@ -14,7 +14,7 @@ from support import (
     training_step,
 )
 from torch import nn
-from weights_support import KINDS, build, inputs, plain
+from weights_support import build, inputs, plain
 
 import lineal
 
@@ -24,7 +24,7 @@ def rows(model):
 
 
 @every_format
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["dense", "conv1d", "sparse"])
 def test_an_unfrozen_model_trains_from_the_dequantized_values(kind, format):
     model, expected = build(kind, format), build(kind, format, frozen=False)
     with torch.no_grad():

@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 from experts_support import EXPERTS, error, output, routed, stacks
-from support import BF16, assert_same_bits, rounded
+from support import BF16, E4M3, assert_same_bits, assert_same_results, rounded
 from torch import nn
 
 import lineal
@@ -83,3 +83,116 @@ def test_states_pass_between_plain_converted_and_frozen_experts(kind, assign, de
         target.load_state_dict(source.state_dict(), assign=assign)
         assert_same_bits(target.down_proj.clone(), source.down_proj.clone())
     assert type(target.down_proj) is nn.Parameter
+
+
+def other_experts(name, kind, **sizes):
+    """From an architecture that only some releases of transformers have."""
+    transformers = pytest.importorskip("transformers")
+    module = pytest.importorskip(f"transformers.models.{kind}.modeling_{kind}")
+    config = transformers.AutoConfig.for_model(kind, experts_implementation="eager", **sizes)
+    experts = getattr(module, name)(config)
+    for weight in experts.parameters():
+        weight.data = torch.randn(weight.shape) / 8
+    return experts
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "count"),
+    [
+        ("NemotronHExperts", "nemotron_h", "n_routed_experts"),
+        ("ErgoExperts", "ergo", "num_experts"),
+    ],
+    ids=["no gate", "a norm after the expert"],
+)
+def test_other_kinds_of_experts_are_right(name, kind, count, device):
+    sizes = {"hidden_size": 64, "moe_intermediate_size": 48, count: EXPERTS}
+    assert_follows_float64(
+        other_experts(name, kind, num_experts_per_tok=2, **sizes).to(device, BF16)
+    )
+
+
+@pytest.mark.parametrize("activation", ["silu", "swish", "gelu", "gelu_pytorch_tanh", "relu2"])
+def test_a_gate_is_fused_only_while_it_is_known(activation, device):
+    experts = stacks(device=device, hidden_act=activation)
+    assert_follows_float64(experts)
+    assert ("fused gate" in lineal.explain(experts)[0].kernel) == (activation != "relu2")
+    with experts.act_fn.register_forward_hook(lambda module, x, y: y * 0):
+        assert not output(experts).any()
+    experts._apply_gate = lambda wide: wide.chunk(2, 1)[0] * 0
+    assert not output(experts).any()
+
+
+@both_layouts
+def test_an_index_past_the_last_expert_means_none(kind, device):
+    experts = frozen(kind, device)
+    x, index, shares = routed(experts)
+    elsewhere = index % 2 == 0
+    expected = experts(x, index, shares.masked_fill(elsewhere, 0))
+    assert torch.equal(experts(x, index.masked_fill(elsewhere, EXPERTS), shares), expected)
+
+
+@both_layouts
+@pytest.mark.parametrize("format", ["fp8", "fp8-block"])
+def test_experts_can_be_pushed_one_by_one(kind, format, device):
+    sizes = {"width": 128, "inner": 128}
+    source, server = stacks(kind, device, **sizes), frozen(kind, device, format, seed=1, **sizes)
+    for key, stack in source.state_dict().items():
+        for e, matrix in enumerate(stack):
+            server.state_dict()[key][e] = matrix
+    assert_same_bits(output(server), output(lineal.convert(source, format)))
+
+
+@both_layouts
+def test_a_part_of_one_expert_can_be_written(kind, device):
+    experts = frozen(kind, device)
+    expected = experts.down_proj.clone()
+    for stack in (experts.down_proj, expected):
+        stack[1][:, 8:16].zero_()
+    assert error(experts.down_proj, expected) < 0.02
+    assert not experts.down_proj[1, :, 8:16].any()
+    assert torch.equal(experts.down_proj[2:], expected[2:])
+
+
+def test_bare_codes_are_not_taken_for_values():
+    state = {key: x.to(E4M3) for key, x in stacks().state_dict().items()}
+    for experts in (frozen(), lineal.convert(stacks())):
+        with pytest.raises(RuntimeError, match=r"lineal\.load"):
+            experts.load_state_dict(state)
+
+
+@both_layouts
+def test_unfrozen_experts_train_from_their_values(kind, device):
+    experts, expected = frozen(kind, device), lineal.convert(stacks(kind, device))
+    expected.load_state_dict(experts.state_dict())
+    assert_same_results(step(lineal.unfreeze(experts)), step(expected))
+
+
+@both_layouts
+def test_reused_stacks_are_quantized_once_and_follow_a_change(kind, device):
+    experts = lineal.convert(stacks(kind, device))
+    expected = step(experts)
+    with lineal.reuse_weights(experts):
+        assert_same_results(step(experts), expected)
+        experts.down_proj.data.zero_()  # A raw write, which only a new quantization would show.
+        assert_same_results(step(experts), expected)
+        with torch.no_grad():
+            experts.down_proj.neg_()
+        changed = output(experts)
+    assert_same_bits(changed, output(experts))
+
+
+@both_layouts
+def test_autocast_leaves_the_output_in_the_inputs_dtype(kind, device):
+    experts = stacks(kind, device, dtype=torch.float32)
+    exact = step(copy.deepcopy(experts).double())
+    with torch.autocast(device.type, BF16):
+        got = step(lineal.convert(experts))
+    assert {x.dtype for x in got} == {torch.float32}
+    assert max(map(error, got, exact)) < FP8_ERROR
+
+
+def test_the_format_none_is_transformers_own_and_one_scale_for_all_is_refused(device):
+    experts = lineal.convert(stacks(device=device), "none")
+    assert_same_results(step(lineal.freeze(experts)), step(stacks(device=device)))
+    with pytest.raises(ValueError, match='give them "fp8"'):
+        experts.recipe = "fp8-tensor"

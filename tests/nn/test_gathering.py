@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
-from weights_support import KINDS, build, inputs, plain
+from weights_support import KINDS, Mixture, build, inputs, plain
 
 import lineal
 from lineal.nn import freezing
@@ -51,6 +51,8 @@ def keep_a_narrow_layer(me):
         whole = nn.Sequential(nn.Linear(100, 2), nn.Linear(2, 40)).to(BF16)
         lineal.freeze(lineal.convert(whole, format))
         assert_computes_like(sharded(copy.deepcopy(whole), me), whole)
+    whole = lineal.freeze(lineal.convert(nn.Sequential(Mixture(2))))
+    assert_computes_like(sharded(copy.deepcopy(whole), me), whole)
 
 
 @ranks.sharing(3)
@@ -91,10 +93,12 @@ def follow_policies(me):
         assert_computes_like(sharded(copy.deepcopy(whole), me, offload_policy=offload), whole)
         model = sharded(copy.deepcopy(whole), me, reshard_after_forward=False)
         assert_computes_like(model, whole)
+    whole = build("sparse", "fp8-block")
     freezing.calibrate(whole[0], InputRule("tensor", static=True), torch.tensor([0.01]))
     assert_computes_like(sharded(copy.deepcopy(whole), me), whole)
-    with pytest.raises(TypeError, match="call unfreeze before"):
-        lineal.unfreeze(sharded(build(), me))
+    for kind in ("dense", "experts"):
+        with pytest.raises(TypeError, match="call unfreeze before"):
+            lineal.unfreeze(sharded(build(kind), me)[0])
     with pytest.raises(ValueError, match=r"Shard\(0\)"):
         sharded(build(), me, shard_placement_fn=lambda p: Shard(p.dim() - 1))
 
@@ -177,8 +181,8 @@ def test_a_frozen_model_takes_the_state_of_a_sharded_trainer(tmp_path):
     ranks.run(serve_a_trainer, 3, tmp_path)
 
 
-def negate_while_reusing(me):
-    model, whole = sharded(build(frozen=False), me), build(frozen=False)
+def negate_while_reusing(me, kind):
+    model, whole = sharded(build(kind, frozen=False), me), build(kind, frozen=False)
     with lineal.reuse_weights(model), torch.no_grad():
         model(inputs())
         model.reshard()
@@ -188,8 +192,9 @@ def negate_while_reusing(me):
 
 
 @ranks.sharing(2)
-def test_a_write_to_a_shard_is_seen_inside_reuse_weights():
-    ranks.run(negate_while_reusing, 2)
+@pytest.mark.parametrize("kind", ["dense", "experts"])
+def test_a_write_to_a_shard_is_seen_inside_reuse_weights(kind):
+    ranks.run(negate_while_reusing, 2, kind)
 
 
 def generate_and_adapt(me):

@@ -157,7 +157,7 @@ def broadcast_in_every_way(me):
             source = build(kind, frozen=frozen)
             fresh = lineal.convert(lineal.sparse.sparsify(plain(seed=1), 32))
             models = [build(kind, seed=1, frozen=frozen)]
-            models += [lineal.freeze(fresh) if frozen else fresh] * (kind != "conv1d")
+            models += [lineal.freeze(fresh) if frozen else fresh] * (kind in ("dense", "sparse"))
             for model in models:
                 state = get_model_state_dict(source) if me.rank == 0 else {}
                 set_model_state_dict(model, state, options=options)
@@ -338,7 +338,7 @@ def test_a_compiled_model_can_still_be_cast_moved_and_filled(kind, fresh_compile
     assert_computes_like(compiled, expected)
 
 
-@every_kind
+@pytest.mark.parametrize("kind", ["dense", "conv1d", "sparse"])
 def test_a_model_that_was_changed_in_inference_mode_passes_gradients_later(kind):
     expected = build(kind)
     with torch.inference_mode():

@@ -74,6 +74,12 @@ def _unbind(weight: Codes, dim: int = 0) -> Any:
     return [weight.matrix(index) for index in range(len(weight))]
 
 
+def _squeeze(weight: Codes, dim: int = 0) -> Any:
+    """transformers saves a stack as `chunk.squeeze()` of each expert."""
+    is_one = weight.is_stack and len(weight) == 1 and 1 not in weight.shape[1:]
+    return _select(weight, dim, 0) if is_one else NotImplemented
+
+
 def _split(weight: Codes, size: int, dim: int = 0) -> Any:
     starts = range(0, weight.shape[dim], max(size, 1))
     return [aten.slice(weight, dim, start, start + size) for start in starts] or NotImplemented
@@ -136,6 +142,8 @@ _ON_CODES: dict[Any, Callable[..., Any]] = {
     aten.slice.Tensor: _slice,
     aten.select.int: _select,
     aten.unbind.int: _unbind,
+    aten.squeeze.default: _squeeze,
+    aten.squeeze.dim: _squeeze,
     aten.split.Tensor: _split,
     aten._to_copy.default: _to_copy,
     aten.empty_like.default: _empty_like,

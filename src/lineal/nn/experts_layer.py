@@ -54,13 +54,15 @@ class QuantizedExperts(QuantizedModule):
     def _weight(self, name: str, x: Tensor | None) -> Weight:
         """None stands for an input that is yet to be made."""
         stack, cache = getattr(self, name), self._weight_caches[name]
-        bias = getattr(self, f"{name}_bias") if self.has_bias else None
-        weight = weight_of(stack, bias, self._recipe, transposed=self.is_transposed)
+        weight = self._uncached(name, stack)
         if weight.master is None or not cache.begin_call(stack, None):
             return weight
-        return cache.filled(
-            weight, stack, torch.is_grad_enabled() and (x is None or x.requires_grad)
-        )
+        needs_dx = torch.is_grad_enabled() and (x is None or x.requires_grad)
+        return cache.filled(weight, stack, needs_dx)
+
+    def _uncached(self, name: str, stack: Tensor) -> Weight:
+        bias = getattr(self, f"{name}_bias") if self.has_bias else None
+        return weight_of(stack, bias, self._recipe, transposed=self.is_transposed)
 
     def _run(self, x: Tensor, index: Tensor, weights: Tensor, up: Weight, down: Weight) -> Tensor:
         if up.form.scaling is UNSCALED and up.form.adapter is None and down.form.adapter is None:
@@ -82,13 +84,13 @@ class QuantizedExperts(QuantizedModule):
 
     def _describe(self, tokens: int) -> str:
         """The kernel for so many tokens, in words for `explain`."""
-        stacks = [getattr(self, name) for name in self._weight_caches]
         if self._recipe.format == "none":
             return "transformers' own implementation"
+        stacks = {name: getattr(self, name) for name in self._weight_caches}
         with torch.no_grad():
-            up, down = self._weights(None)
-        rows = tokens * (getattr(self.config, "num_experts_per_tok", None) or 1)
-        return experts.describe(up, down, self._gate(), rows, stacks[0].dtype, stacks[0].device)
+            up, down = (self._uncached(n, x) for n, x in stacks.items())
+        top, like = getattr(self.config, "num_experts_per_tok", None) or 1, stacks["down_proj"]
+        return experts.describe(up, down, self._gate(), tokens * top, like.dtype, like.device)
 
     @property
     def _stores_transposed(self) -> bool:  # type: ignore[override]

@@ -202,7 +202,10 @@ def _kept_in_fp32(module: nn.Module) -> Iterator[nn.Module]:
     """transformers matches any part of a weight's name, and diffusers whole parts."""
     form = "*{}*" if _is_from_transformers(module) else "*.{}.*"
     for glob in map(form.format, fp32_names(module)):
-        yield from (m for n, m in module.named_modules() if fnmatchcase(f".{n}.weight", glob))
+        for name, part in module.named_modules():
+            keys = stack_names(part) if is_experts(part) else ("weight",)
+            if any(fnmatchcase(f".{name}.{key}", glob) for key in keys):
+                yield part
 
 
 def _is_from_transformers(module: nn.Module | None) -> bool:

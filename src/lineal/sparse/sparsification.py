@@ -95,6 +95,8 @@ def sparsify(model: Model, block: Block = 64, *, skip: selection.Globs = ()) -> 
         if layer not in left and follow_checkpoint not in hooks:
             layer.register_load_state_dict_pre_hook(follow_checkpoint)
             PatternKeys(layer, (HEADER, MASK, BLOCKS), matrix_of(layer).device)
+    for experts in selection.experts(model):
+        experts.__dict__[SPARSE_NOTE] = "not packed: experts have no sparse kernel"
     return model
 
 

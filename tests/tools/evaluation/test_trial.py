@@ -125,3 +125,11 @@ def test_json_stays_valid_when_a_recipe_gives_nan(tmp_path, device):
     broken = trial._replace(accuracy=trial.accuracy._replace(kl_divergence=torch.nan))
     document = json.loads(as_json(report._replace(trials=[broken])))
     assert document["recipes"][0]["kl_divergence"] is None
+
+
+def test_experts_are_measured_as_one_layer(batch, device):
+    model = tiny_model("mixtral", num_local_experts=4, num_hidden_layers=1).to(device)
+    trial = try_recipe(model, "fp8", list(batch), batch, timed=False)
+    assert 0.02 < trial.accuracy.layer_errors["model.layers.0.mlp.experts"] < 0.1
+    assert list(trial.left_alone) == ["model.layers.0.mlp.gate.weight", "lm_head"]
+    assert trial.weight_bytes < 0.7 * 2 * model.num_parameters()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lineal.core.formats import UNSCALED
 from lineal.core.recipe import as_recipe, weight_scaling
 from lineal.model.conversion import convert
-from lineal.model.explanation import explain
+from lineal.model.explanation import Row, explain
 from lineal.model.freezing import freeze
 from lineal.nn.stored import codes_in
 from lineal.tools.evaluation import speed
@@ -49,19 +49,19 @@ def try_recipe(
     rows = explain(twin)
     is_quantized = weight_scaling(as_recipe(recipe)) != UNSCALED
     quantized = [row for row in rows if row.recipe is not None and is_quantized]
-    accuracy = measure_accuracy(
-        model, twin, [row.name for row in quantized], progress(windows, f"{recipe} accuracy")
-    )
-    uncalled = [row.name for row in quantized if row.name not in accuracy.layer_errors]
-    quantized = [row for row in quantized if row.name not in uncalled]
+    names = dict.fromkeys(map(_module_name, quantized))
+    accuracy = measure_accuracy(model, twin, names, progress(windows, f"{recipe} accuracy"))
+    uncalled = [row.name for row in quantized if _module_name(row) not in accuracy.layer_errors]
+    # The size of an expert's product depends on the routing, so only the whole model is timed.
+    linears = [row for row in quantized if row.name not in uncalled and len(row.shape) == 2]
     token_counts = {"accuracy": len(windows[0])}
     if timed:
         timings["prefill"] = _if_it_fits(speed.time_prefill, pair, batch)
         timings["decode"] = _if_it_fits(speed.time_decode, pair, batch)
         token_counts |= {"prefill": batch.numel(), "decode": 1}
-        shapes = measure_shapes(quantized, batch.numel(), model, twin)
+        shapes = measure_shapes(linears, batch.numel(), model, twin)
     else:
-        shapes = estimate_shapes(quantized, batch.numel())
+        shapes = estimate_shapes(linears, batch.numel())
     kernels = {work: _kernels(twin, tokens, uncalled) for work, tokens in token_counts.items()}
     left_alone = {row.name: row.note for row in rows if row.recipe is None}
     left_alone |= dict.fromkeys(uncalled, "converted, but the model never called it")
@@ -76,6 +76,11 @@ def weight_bytes(model: nn.Module) -> int:
         else codes._data.nbytes + codes._scale.nbytes
         for weight in model.parameters()
     )
+
+
+def _module_name(row: Row) -> str:
+    """A stack's row has the name of its Parameter."""
+    return row.name.rpartition(".")[0] if len(row.shape) == 3 else row.name
 
 
 def _sharing_tensors(model: nn.Module) -> nn.Module:
