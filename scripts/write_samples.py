@@ -233,6 +233,14 @@ def write_calibrated(folder: Path, static: bool) -> None:
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
 
 
+def write_mixture(plain: Path) -> None:
+    sizes = {"vocab_size": 16, "hidden_size": 32, "intermediate_size": 16, "num_local_experts": 2}
+    counts = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = transformers.MixtralConfig(**sizes, **counts)
+    filled(transformers.AutoModelForCausalLM.from_config(config, dtype=BF16)).save_pretrained(plain)
+    samples.command("quantize", plain, "folders/command-mixture")
+
+
 def write_folders(scratch: Path) -> None:
     plain, gpt2 = scratch / "plain", scratch / "gpt2"
     llama().save_pretrained(plain)
@@ -254,6 +262,7 @@ def write_folders(scratch: Path) -> None:
     prepared(llama(), "fp8-block", frozen=True).save_pretrained("folders/pretrained")
     model = prepared(holed(llama(), UP), "mxfp8", sparse=True, frozen=True)
     model.save_pretrained("folders/pretrained-sparse")
+    write_mixture(scratch / "mixture")
     samples.command("quantize", plain, "folders/command", "--recipe=mxfp8", "--skip=*.k_proj")
     samples.command("quantize", gpt2, "folders/command-gpt2", "--weight-only")
     for name in ("static", "limited"):

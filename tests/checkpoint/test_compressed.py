@@ -68,8 +68,9 @@ def open_theirs(folder, kind=transformers.LlamaForCausalLM, dtype=BF16):
 
 def assert_same_model(ours, theirs):
     for name in frozen_names(ours):
-        weight = ours.get_submodule(name).weight.clone()
-        assert_same_bits(weight, theirs.get_submodule(name).weight.to(weight.dtype))
+        key = name if ".experts." in name else f"{name}.weight"
+        weight = ours.get_parameter(key).clone()
+        assert_same_bits(weight, theirs.get_parameter(key).to(weight.dtype))
     assert relative_error(logits(ours), logits(theirs)) < 0.05
 
 

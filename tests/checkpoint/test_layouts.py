@@ -239,17 +239,3 @@ def test_a_layer_with_an_input_rule_compiles(calibrated, device):
     compiled = torch.compile(layer, backend="eager", fullgraph=True)
     for got, expected in zip(*(training_step(f, x, []) for f in (compiled, layer)), strict=True):
         assert_same_bits(got, expected)
-
-
-def test_fp8_experts_are_dequantized_with_a_warning(tmp_path):
-    experts = ("w1.weight", "w2.weight", "w3.weight")
-    stored = write_foreign(
-        tmp_path, tiny("mixtral"), BLOCKWISE, block_parts, ("_proj.weight", *experts)
-    )
-    with pytest.warns(UserWarning, match="6 FP8 weights .* fused experts"):
-        model = lineal.load(tmp_path)
-
-    key = "model.layers.0.block_sparse_moe.experts.1.w2.weight"
-    expected = stored[key].float() * spread(stored[f"{key}_scale_inv"], (128, 128), (128, 256))
-    assert_same_bits(model.model.layers[0].mlp.experts.down_proj[1], expected.to(BF16))
-    assert len(frozen_names(model)) == 4

@@ -7,6 +7,7 @@ import pytest
 import ranks
 import torch
 from checkpoint_support import logits, tensors_in, tiny
+from experts_support import stacks
 from support import BF16, assert_same_bits
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -119,6 +120,26 @@ def saves_a_transformers_model(me, folder):
 @ranks.sharing(2)
 def test_a_sharded_transformers_model_gives_the_folder_of_the_whole_one(tmp_path):
     ranks.run(saves_a_transformers_model, 2, tmp_path)
+
+
+def saves_experts(me, folder):
+    mesh = init_device_mesh("cpu", (me.size,))
+    cases = [("qwen3_moe", "fp8-block", 128, 3), ("gpt_oss", "mxfp8", 40, 4)]
+    for kind, recipe, inner, count in [*cases, ("mixtral", "fp8", 40, 1)]:
+        counts = dict.fromkeys(("num_experts", "num_local_experts"), count)
+        for freezes in (False, True):
+            experts = lineal.convert(stacks(kind, width=128, inner=inner, **counts), recipe)
+            here = folder / f"{kind}-{freezes}"
+            if me.rank == 0:
+                lineal.save(experts, here / "whole")
+            fully_shard(lineal.freeze(experts) if freezes else experts, mesh=mesh)
+            lineal.save(experts, here / "sharded")
+            assert_same_folders(here / "sharded", here / "whole")
+
+
+@ranks.sharing(2)
+def test_sharded_experts_give_the_bytes_of_the_whole_ones(tmp_path):
+    ranks.run(saves_experts, 2, tmp_path)
 
 
 def fails_together(me, folder):

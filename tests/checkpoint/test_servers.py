@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 from checkpoint_support import frozen, tensors_in, tiny
+from experts_support import mixture as sized_mixture
 from support import E4M3, FORMATS
 
 import lineal
@@ -28,6 +29,7 @@ EXPERTS = {
     "qwen3_moe": "mlp.experts",
 }
 """What the servers call them, whatever the folder does."""
+KERNELS_FOR_EXPERTS = (["channel", "token"], ["tensor", "tensor"], ["block", "group"])
 
 
 class Server:
@@ -72,6 +74,21 @@ class Server:
         is_cut = any(len(self.tensors[f"{name}.weight"]) % 128 for name in names[:-1])
         return all(group == first for group in rest) and not (is_blockwise and is_cut)
 
+    def takes_experts(self, block, parts=("gate_proj", "up_proj", "down_proj")):
+        """vLLM looks the first expert up by the folder's names, and SGLang by the usual ones."""
+        lookups = [f"{block}.0.{part}" for part in (*parts, "gate_proj", "up_proj", "down_proj")]
+        first, *rest = map(self.group, lookups)
+        names = [key[:-7] for key in self.tensors if re.fullmatch(rf"{block}\..*weight", key)]
+        if not names or {name.rpartition(".")[2] for name in names} != set(parts):
+            return False
+        if first is not None:
+            pair = [(first[key] or {}).get("strategy") for key in ("weights", "input_activations")]
+            is_mx = first["weights"].get("group_size") == 32
+            is_cut = pair[0] == "block" and len(self.tensors[f"{block}.0.{parts[0]}.weight"]) % 128
+            if is_cut or not (is_mx or pair in KERNELS_FOR_EXPERTS):
+                return False
+        return all(group == first for group in rest) and all(map(self.fits, names))
+
     def takes_the_llama(self):
         layers = [
             key.removesuffix(".weight") for key in self.tensors if key[-12:] == "_proj.weight"
@@ -81,14 +98,14 @@ class Server:
         return is_whole and all(map(self.stacks, stacks))
 
 
-def mixture(kind):
+def mixture(kind, layers=1):
     sizes = {
         "hidden_size": 32,
         "intermediate_size": 32,
         "moe_intermediate_size": 32,
         "head_dim": 16,
     }
-    counts = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_hidden_layers": 1}
+    counts = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_hidden_layers": layers}
     experts = {"num_local_experts": 2, "num_experts_per_tok": 1, "intermediate_size_mlp": 32}
     config = transformers.AutoConfig.for_model(kind, vocab_size=8, **sizes, **counts, **experts)
     return transformers.AutoModelForCausalLM.from_config(config)
@@ -96,10 +113,10 @@ def mixture(kind):
 
 @pytest.mark.parametrize("kind", EXPERTS)
 def test_unquantized_experts_and_routers_are_built_unquantized(kind, tmp_path):
-    model = mixture(kind)
+    model, skip = mixture(kind), ["--skip=*.experts"]
     model.save_pretrained(tmp_path / "plain")
-    assert main(["quantize", str(tmp_path / "plain"), str(tmp_path / "streamed")]) == 0
-    lineal.save(frozen(model), tmp_path / "saved")
+    assert main(["quantize", str(tmp_path / "plain"), str(tmp_path / "streamed"), *skip]) == 0
+    lineal.save(frozen(model, skip="*.experts"), tmp_path / "saved")
     model.save_pretrained(tmp_path / "own")
 
     for server in (Server(tmp_path / name) for name in ("streamed", "saved", "own")):
@@ -108,6 +125,46 @@ def test_unquantized_experts_and_routers_are_built_unquantized(kind, tmp_path):
         for key, tensor in server.tensors.items():
             if key.startswith(LAYER) and key.endswith(".weight") and tensor.dim() == 2:
                 assert server.fits(key.removesuffix(".weight")), key
+
+
+@pytest.mark.filterwarnings("ignore:transformers cannot use")
+@pytest.mark.parametrize("kind", ["mixtral", "granitemoe", "qwen3_moe"])
+def test_each_layer_of_experts_is_built_as_it_is_stored(kind, tmp_path):
+    model = lineal.convert(mixture(kind, layers=3), skip="*.experts")
+    lineal.convert(model, only="*.0.*.experts")
+    lineal.save(model, tmp_path / "one")
+    frozen(model, "mxfp8", only="*.1.*.experts").save_pretrained(tmp_path / "two")
+
+    parts = [("w1", "w3", "w2")] * (kind == "mixtral")
+    for name, count in (("one", 1), ("two", 2)):
+        server = Server(tmp_path / name)
+        blocks = [f"model.layers.{index}.{EXPERTS[kind]}" for index in range(3)]
+        assert all(server.takes_experts(block, *parts) for block in blocks[:count])
+        for part in ("gate_proj", "up_proj", "down_proj", *sum(parts, ())):
+            assert all(server.group(f"{block}.0.{part}") is None for block in blocks[count:])
+
+
+@pytest.mark.parametrize(
+    ("kind", "recipe", "inner", "fault"),
+    [
+        ("qwen3_moe", "fp8-block", 128, None),
+        ("qwen3_moe", "fp8-block", 192, "128 and 192, are not both multiples of 128"),
+        ("qwen3_moe", "mxfp8", 40, "multiples of 32"),
+        ("qwen3_moe", Recipe(weight_only=True), 32, "with unquantized inputs"),
+        ("gpt_oss", "fp8", 32, "only lineal.load .* interleaved gate"),
+    ],
+    ids=str,
+)
+def test_saving_warns_exactly_when_a_server_would_refuse_experts(
+    kind, recipe, inner, fault, tmp_path
+):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        lineal.save(frozen(sized_mixture(kind, inner=inner), recipe, only="*.experts"), tmp_path)
+    said = [str(warning.message) for warning in caught if warning.category is UserWarning]
+
+    assert Server(tmp_path).takes_experts(f"{LAYER}.mlp.experts") == (fault is None) == (not said)
+    assert all(re.search(fault, text) for text in said)
 
 
 def test_experts_that_are_linear_layers_are_ignored_a_whole_block_at_a_time(tmp_path):

@@ -46,6 +46,7 @@ def test_the_config_survives_its_dict():
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.filterwarnings("ignore:only lineal.load opens")
 def test_from_pretrained_gives_the_frozen_model_and_saves_it(kind, tmp_path):
     model = tiny(kind)
     model.save_pretrained(tmp_path / "plain")
@@ -92,6 +93,17 @@ def test_from_pretrained_makes_a_new_head_only_if_asked_and_leaves_it_trainable(
     model = load(tmp_path, quantization_config=LinealConfig(include="score", initialize="score"))
     assert len(frozen_names(model)) == 7 and model.score.weight.requires_grad
     assert lineal.explain(model)[-1].note == "not frozen: the checkpoint has no weight for it"
+
+
+def test_a_tensor_that_the_class_makes_fp32_is_not_rounded(tmp_path):
+    sizes = {"hidden_size": 32, "moe_intermediate_size": 32, "vocab_size": 8, "num_experts": 4}
+    counts = {"num_hidden_layers": 1, "num_dense_layers": 0, "num_attention_heads": 8}
+    config = transformers.Lfm2MoeConfig(layer_types=["full_attention"], **sizes, **counts)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    bias = model.model.layers[0].feed_forward.expert_bias.uniform_()
+    model.save_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path, quantization_config=LinealConfig())
+    assert_same_bits(loaded.model.layers[0].feed_forward.expert_bias, bias)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gpt_neox", "t5", "mixtral"])

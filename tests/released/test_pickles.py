@@ -97,6 +97,7 @@ def test_an_encoder_layer_does_not_bypass_its_converted_layers():
 
 
 @pytest.mark.parametrize("name", names("transformers/*.pt"))
+@pytest.mark.filterwarnings("ignore:.*cannot use this folder")
 def test_a_frozen_transformers_model_computes_and_saves_a_quantized_folder(name, tmp_path):
     model, tokens = pickled_again(reassembled(name)), torch.arange(16)[None]
     assert_as_released(observed(model), name)

@@ -7,6 +7,7 @@ import tempfile
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,9 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    Transpose,
     WeightConverter,
     WeightRenaming,
     dot_natural_key,
@@ -23,7 +27,7 @@ from transformers.core_model_loading import (
 )
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from lineal.checkpoint import extras
+from lineal.checkpoint import extras, stacks
 from lineal.checkpoint.matching import Match, Target, missing_error, require_plain
 from lineal.checkpoint.source import CONFIG, GENERATION, Source, Weights, copy_json, read_json
 from lineal.core.versions import CheckpointError
@@ -109,20 +113,51 @@ def skeleton(source: Source, trust_remote_code: bool) -> PreTrainedModel:
 
 
 def targets(model: PreTrainedModel, keys: Iterable[str], rules: Any = None) -> dict[str, Target]:
-    """Where transformers puts each stored key. Keys that the model has no use for are left out."""
-    rules = get_model_conversion_mapping(model) if rules is None else copy.deepcopy(rules)
+    """Where transformers puts each stored key. Keys that the model has no use for are left out.
+
+    The `rules` note whether they were used.
+    """
+    rules = get_model_conversion_mapping(model) if rules is None else rules
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     own, prefix = dict(model.state_dict()), model.base_model_prefix
     own |= {k.replace(HEADER, "weight"): v for k, v in own.items() if k.endswith(f".{HEADER}")}
-    found = {}
+    found, parts = {}, _parts(converters)
     for stored in sorted(keys, key=dot_natural_key):  # Some rules depend on the order.
         key, pattern = rename_source_key(stored, renamings, converters, prefix, own)
         if key not in own and stored in own:
             key, pattern = stored, None
         if key in own:
-            found[stored] = Target(key, pattern is not None)
+            found[stored] = Target(key) if pattern is None else Target(key, True, parts[pattern])
     return found
+
+
+def _parts(rules: Iterable[Any]) -> dict[str, int | None]:
+    """`Target.part` for each pattern by which these rules take a stored key."""
+    return {
+        pattern: index if all(map(_only_stacks, rule.operations)) else None
+        for rule in rules
+        for index, pattern in enumerate(rule.source_patterns)
+    }
+
+
+def _only_stacks(step: Any) -> bool:
+    if isinstance(step, Transpose):
+        return step.check_dims and {step.dim0, step.dim1} == {1, 2}
+    return (type(step), getattr(step, "dim", None)) in ((MergeModulelist, 0), (Concatenate, 1))
+
+
+def matrix_names(model: Any, modules: Iterable[str]) -> dict[str, stacks.Names]:
+    """For those of these experts that transformers reads one by one, the names that it expects."""
+    rules = [r for r in get_model_conversion_mapping(model) if isinstance(r, WeightConverter)]
+    rules = [rule for rule in rules if all(map(_only_stacks, rule.operations))]
+    return {
+        module: names
+        for module in modules
+        for names in stacks.NAMES
+        for rule in rules
+        if rule.rename_source_key(f"{module}.0.{names[2]}.weight")[1] is not None
+    }
 
 
 def plain_targets(model: PreTrainedModel, weights: Weights) -> dict[str, Target]:
@@ -145,7 +180,7 @@ def matrix_aliases(model: PreTrainedModel, stored: Mapping[str, Any]) -> list[tu
     in the model."""
     keys = [key for key, x in stored.items() if key.endswith(".weight") and len(x.shape) == 2]
     keys += [key.replace(HEADER, "weight") for key in stored if key.endswith(f".{HEADER}")]
-    found = targets(model, {*stored, *keys})
+    found = stacks.with_matrices(model, {*stored, *keys}, partial(targets, model))
     return [
         (key.rpartition(".")[0], (found[key].key if key in found else key).rpartition(".")[0])
         for key in keys
@@ -177,9 +212,9 @@ def built(like: PreTrainedModel, weights: Weights, found: Match, dtype: torch.dt
     """A new model with the stored tensors. The weights of the found layers are yet to be filled."""
     source = weights.source
     state: dict[str, Any] = {key: _Deferred(read) for key, read in found.reads.items()}
-    for name, layer in found.layers.items():
+    for key, layer in found.layers.items():
         # One element passes for the whole weight, and would show if it were ever used.
-        shape = like.get_parameter(f"{name}.weight").shape
+        shape = like.get_parameter(key).shape
         state[layer.weight] = torch.full((), torch.nan, dtype=dtype, device="cpu").expand(shape)
     config = copy.deepcopy(like.config)
     drop_quantization(config)
@@ -203,6 +238,9 @@ def built(like: PreTrainedModel, weights: Weights, found: Match, dtype: torch.dt
             f"the safetensors of {source.folder} give {key} the shape {tuple(shape)}, but the "
             f"model of config.json needs {tuple(needed)}; pass a whole checkpoint"
         )
+    # It has seen no single matrices of experts, and would not save them as such.
+    targets(like, weights.model_keys(), rules := get_model_conversion_mapping(like))
+    model._weight_conversions = [rule for rule in rules if rule.was_used()]
     model.name_or_path = model.config.name_or_path = source.name
     model.config._commit_hash = source.commit
     return model

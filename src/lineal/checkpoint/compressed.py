@@ -12,14 +12,17 @@ from lineal.checkpoint.scheme import Layout, Scheme, checked_limit, scheme_with
 from lineal.checkpoint.servers import HEADS
 from lineal.core.formats import FORMATS, require_choice
 from lineal.core.recipe import Recipe, weight_scaling
-from lineal.core.versions import FORMAT_VERSION, require_known_version
+from lineal.core.versions import FOLDER_VERSION, FORMAT_VERSION, require_known_version
 from lineal.nn.weight import InputRule
 
 METHOD = "compressed-tensors"
 PRIVATE_FORMAT = "needs-lineal-load"
 """Makes other readers refuse a folder whose tensors they would misread."""
+_NOT_FOR_TRANSFORMERS = "experts_need_lineal_load_or_a_server"
+"""transformers refuses a group with a key that it does not know, and servers pass over it."""
 
 _MX: dict[str, Any] = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
+_BY_ROWS: dict[str, Any] = {"strategy": "group", "group_size": 128}
 _WEIGHTS: dict[str, dict[str, Any]] = {
     "fp8": {"strategy": "channel"},
     "fp8-tensor": {"strategy": "tensor"},
@@ -30,7 +33,7 @@ _WEIGHTS: dict[str, dict[str, Any]] = {
 _INPUTS: dict[str, dict[str, Any]] = {
     "row": {"strategy": "token"},
     "tensor": {"strategy": "tensor"},
-    "1x128": {"strategy": "group", "group_size": 128},
+    "1x128": _BY_ROWS,
     "mx": _MX,
     "mx-ocp": _MX,
 }
@@ -40,7 +43,7 @@ _PLAIN_FORMATS = ("float-quantized", "naive-quantized", "mxfp8-quantized", "mixe
 
 def read(settings: dict[str, Any]) -> Layout:
     notes = settings.get("lineal", {})
-    require_known_version(notes.get("version", FORMAT_VERSION), 'its key "lineal"')
+    require_known_version(notes.get("version", FORMAT_VERSION), 'its key "lineal"', FOLDER_VERSION)
     if settings.get("transform_config"):
         raise ValueError("transform_config asks for rotations, which lineal does not apply")
     if (settings.get("sparsity_config") or {}).get("format", "dense") != "dense":
@@ -76,6 +79,7 @@ def write(
     has_masters: bool,
     tied: Mapping[str, Recipe],
     kv_cache: dict[str, Any] | None,
+    version: int,
 ) -> dict[str, Any]:
     """The settings for layers of these names and schemes."""
     members: dict[Scheme, list[str]] = {}
@@ -96,7 +100,7 @@ def write(
             "quantize_weight_grad": scheme.recipe.quantize_weight_grad,
         }
     formats = {group["format"] for group in groups.values()}
-    own = {"version": FORMAT_VERSION, "groups": notes, "masters": has_masters}
+    own = {"version": version, "groups": notes, "masters": has_masters}
     return {
         "quant_method": METHOD,
         "quantization_status": "compressed",
@@ -106,6 +110,12 @@ def write(
         "kv_cache_scheme": kv_cache,
         "lineal": own | ({"tied": {n: asdict(r) for n, r in tied.items()}} if tied else {}),
     }
+
+
+def for_servers_only(settings: dict[str, Any]) -> dict[str, Any]:
+    groups = settings["config_groups"].items()
+    marked = {name: group | {_NOT_FOR_TRANSFORMERS: True} for name, group in groups}
+    return settings | {"config_groups": marked}
 
 
 class _Patterns:
@@ -142,8 +152,10 @@ def _read_group(key: str, group: dict[str, Any], notes: dict[str, Any]) -> Schem
     weights, inputs = group.get("weights"), group.get("input_activations")
     if not weights:
         return Scheme(Recipe("none"))
+    format = _lookup(f"{key}.weights", weights, _WEIGHTS | {"1x128": _BY_ROWS})
+    by_rows = format == "1x128"
     recipe = Recipe(
-        _lookup(f"{key}.weights", weights, _WEIGHTS),
+        "fp8-block" if by_rows else format,
         notes.get("accumulate", "precise"),
         weight_only=not inputs,
         quantize_weight_grad=notes.get("quantize_weight_grad", True),
@@ -151,7 +163,7 @@ def _read_group(key: str, group: dict[str, Any], notes: dict[str, Any]) -> Schem
     if _WEIGHTS.get(notes.get("format", "")) == _WEIGHTS[recipe.format]:
         recipe = replace(recipe, format=notes["format"])
     if not inputs:
-        return Scheme(recipe)
+        return Scheme(recipe, by_rows=by_rows)
     scaling = _lookup(f"{key}.input_activations", inputs, _INPUTS)
     usual = FORMATS[recipe.format].activation.name
     is_static, limit = not inputs.get("dynamic"), notes.get("activation_scale_ub")
@@ -162,7 +174,7 @@ def _read_group(key: str, group: dict[str, Any], notes: dict[str, Any]) -> Schem
         is_static,
         None if limit is None else checked_limit("activation_scale_ub", limit),
     )
-    return scheme_with(recipe, rule)
+    return scheme_with(recipe, rule)._replace(by_rows=by_rows)
 
 
 def _lookup(key: str, arguments: dict[str, Any], known: dict[str, dict[str, Any]]) -> str:
@@ -197,8 +209,9 @@ def _write_group(scheme: Scheme) -> dict[str, Any]:
     rule = scheme.inputs or InputRule(FORMATS[recipe.format].activation.name)
     inputs = _E4M3 | _INPUTS[rule.scaling] | {"dynamic": not rule.static}
     plain = "naive-quantized" if recipe.weight_only else "float-quantized"
+    scales = _BY_ROWS if scheme.by_rows else _WEIGHTS[recipe.format]
     return {
-        "weights": _E4M3 | _WEIGHTS[recipe.format] | {"dynamic": False},
+        "weights": _E4M3 | scales | {"dynamic": False},
         "input_activations": None if recipe.weight_only else inputs,
         "output_activations": None,
         "format": "mxfp8-quantized" if weight_scaling(recipe).power_of_two else plain,

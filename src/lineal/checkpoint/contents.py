@@ -1,31 +1,39 @@
 """A module's tensors and settings, as a folder holds them."""
 
-from collections.abc import Collection, Iterable, Iterator
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lineal import ops
-from lineal.checkpoint import compressed, extras, servers
+from lineal.checkpoint import compressed, experts, extras, is_pretrained, servers, stacks
 from lineal.checkpoint.matching import dtype_in
-from lineal.checkpoint.scheme import scheme_with
+from lineal.checkpoint.scheme import Scheme, scheme_with
 from lineal.checkpoint.stored import is_finite, scale_to_store
 from lineal.core.blocks import mask_of
 from lineal.core.operand import Operand, plain
-from lineal.core.recipe import weight_scaling
-from lineal.core.versions import FORMAT_VERSION
+from lineal.core.recipe import stack_scaling, weight_scaling
+from lineal.core.versions import FOLDER_VERSION, FORMAT_VERSION
 from lineal.nn import selection, sparsity
+from lineal.nn.experts_layer import is_experts
 from lineal.nn.functional import is_sharded
-from lineal.nn.linear import QuantizedLayer, weight_name
+from lineal.nn.module import QuantizedModule
 from lineal.nn.sparsity import BLOCKS, HEADER, MASK, SCALE
 from lineal.nn.stored import StoredWeight
 
-Layers = dict[str, QuantizedLayer]
+Layers = dict[str, Any]
+"""Converted linear layers and experts, by their names."""
 Entry = tuple[list[str], Tensor | Operand]
 """A whole tensor or a layer's weight, with all its keys."""
 
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+class Contents(NamedTuple):
+    tensors: dict[str, Tensor]
+    schemes: dict[str, Scheme]
+    """By which each layer is stored."""
 
 
 def plain_name(name: str) -> str:
@@ -38,22 +46,45 @@ def named_layers(model: nn.Module) -> Layers:
     return {
         plain_name(name): layer
         for name, layer in model.named_modules(remove_duplicate=False)
-        if isinstance(layer, QuantizedLayer) and (layer.recipe.format != "none" or is_sparse(layer))
+        if isinstance(layer, QuantizedModule)
+        and (layer.recipe.format != "none" or is_sparse(layer))
     }
 
 
 def is_sparse(layer: Any) -> bool:
+    if is_experts(layer):
+        return False
     return (sparsity.pattern_of(layer) or getattr(layer._sharding, "pattern", None)) is not None
+
+
+def weight_keys(layers: Layers) -> Layers:
+    """The layers by the keys of their weights, of which experts have two."""
+    return {f"{name}.{key}": layer for name, layer in layers.items() for key in layer._held()}
+
+
+def schemes_of(layers: Layers) -> dict[str, Scheme]:
+    return {
+        name: experts.scheme_of(m) if is_experts(m) else scheme_with(m.recipe, m._input_rule)
+        for name, m in layers.items()
+    }
+
+
+def matrix_names(model: nn.Module, layers: Layers) -> dict[str, stacks.Names]:
+    """For those experts that transformers reads one by one, the names of their matrices."""
+    modules = [name for name, layer in layers.items() if is_experts(layer)]
+    if not (modules and is_pretrained(model)):
+        return {}
+    from lineal.checkpoint import architecture
+
+    return architecture.matrix_names(model, modules)
 
 
 def entries(state: dict[str, Tensor], layers: Layers, masters: Collection[str]) -> Iterator[Entry]:
     """One at a time, since a sharded one is gathered here. A dense master is a plain tensor."""
-    state, owners = {plain_name(key): tensor for key, tensor in state.items()}, {}
-    for name, layer in layers.items():
-        if name not in masters or is_sparse(layer):
-            owners[f"{name}.{weight_name(layer)}"] = layer
-        has_no_rule = scheme_with(layer.recipe, layer._input_rule).inputs is None
-        for part in (HEADER, MASK, *["input_scale"] * has_no_rule):
+    state = {plain_name(key): tensor for key, tensor in state.items()}
+    owners = weight_keys({n: m for n, m in layers.items() if n not in masters or is_sparse(m)})
+    for name, scheme in schemes_of(layers).items():
+        for part in (HEADER, MASK, *["input_scale"] * (scheme.inputs is None)):
             state.pop(f"{name}.{part}", None)
     ties: dict[object, list[str]] = {}
     for key, tensor in state.items():
@@ -66,14 +97,16 @@ def entries(state: dict[str, Tensor], layers: Layers, masters: Collection[str]) 
             from lineal.checkpoint import ranks
 
             # A layer's weight is quantized where it was gathered, and leaves the GPU then.
-            yield keys, ranks.whole_weight(tensor, owner) if owner else ranks.whole(tensor).cpu()
+            gather = ranks.whole_stack if owner and is_experts(owner) else ranks.whole_weight
+            yield keys, gather(tensor, owner) if owner else ranks.whole(tensor).cpu()
         elif owner is None:
             yield keys, tensor
         elif isinstance(tensor, StoredWeight):
             yield keys, tensor.operand
         else:
-            is_turned = owner._stores_transposed and owner._pattern is None
-            yield keys, plain(tensor.T if is_turned else tensor, owner._pattern)
+            pattern = getattr(owner, "_pattern", None)
+            is_turned = owner._stores_transposed and pattern is None
+            yield keys, plain(tensor.mT if is_turned else tensor, pattern)
 
 
 def stored_state(
@@ -82,9 +115,10 @@ def stored_state(
     layers: Layers,
     masters: Collection[str],
     dtype: torch.dtype | None = None,
-) -> dict[str, Tensor]:
+) -> Contents:
     """`layers` are quantized, frozen or not, unless they are `masters`. Ties stay one object."""
     state: dict[str, Tensor] = {}
+    operands: dict[str, dict[str, Operand]] = {}
     for keys, value in found:
         name, _, part = keys[0].rpartition(".")
         if isinstance(value, Tensor):
@@ -95,20 +129,33 @@ def stored_state(
         if value.scale is None and name not in masters and recipe.format != "none":
             if pattern is not None:
                 pattern = pattern._replace(index=pattern.index.to(value.data.device))
-            value = ops.quantize_one(value.data, weight_scaling(recipe), pattern=pattern)
+            is_stack = is_experts(layers[name])
+            scaling = (
+                stack_scaling(recipe, value.data.shape) if is_stack else weight_scaling(recipe)
+            )
+            value = ops.quantize_one(value.data, scaling, pattern=pattern)
         # A GPU that holds the originals may have no room for a second model.
         data = _cast(model, keys[0], value.data, dtype).cpu().contiguous()
         parts = {"weight" if pattern is None else BLOCKS: data}
         if value.scale is not None:
             scale = value.scale.cpu().contiguous()
             if not is_finite(scale):
-                raise ValueError(f"{name}.weight holds NaN or infinity; save an earlier state")
+                raise ValueError(f"{keys[0]} holds NaN or infinity; save an earlier state")
+            if is_experts(layers[name]):
+                for module, _, stack in (key.rpartition(".") for key in keys):
+                    operands.setdefault(module, {})[stack] = Operand(data, scale, value.scaling)
+                continue
             parts[SCALE] = scale if pattern else scale_to_store(scale, value.scaling)
         if pattern is not None:
             parts[HEADER] = torch.tensor([FORMAT_VERSION, *pattern.shape], device="cpu")
             parts[MASK] = mask_of(pattern).cpu()
         state |= {f"{key.rpartition('.')[0]}.{p}": t for key in keys for p, t in parts.items()}
-    return state | extras.kept_cache(model).scales
+    schemes, names = schemes_of(layers), matrix_names(model, layers) if operands else {}
+    for name, held in operands.items():
+        parts_named = names.get(name, stacks.NAMES[0])
+        schemes[name], tensors = experts.stored_module(layers[name], name, parts_named, held)
+        state |= tensors
+    return Contents(state | extras.kept_cache(model).scales, schemes)
 
 
 def _cast(model: nn.Module, key: str, tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
@@ -125,30 +172,44 @@ def _cast(model: nn.Module, key: str, tensor: Tensor, dtype: torch.dtype | None)
 def settings_for(
     model: nn.Module,
     layers: Layers,
+    schemes: Mapping[str, Scheme],
     aliases: Iterable[tuple[str, str]] = (),
     *,
     is_private: bool = False,
     has_masters: bool = False,
 ) -> dict[str, Any]:
     """`aliases` pairs stored names of matrices with the model's: servers go by the former."""
-    schemes = {name: scheme_with(m.recipe, m._input_rule) for name, m in layers.items()}
-    others = {plain_name(n) for names in selection.linears(model).values() for n in names}
-    others -= set(layers)
-    for stored, own in aliases:
+    linears = [plain_name(n) for names in selection.linears(model).values() for n in names]
+    blocks = {plain_name(n) for names in selection.experts(model).values() for n in names}
+    targets, others = dict[str, Scheme](), set()
+    for stored, own in (*((name, name) for name in (*layers, *linears, *blocks)), *aliases):
+        # An alias of experts is the name of one of their matrices.
+        block = own if stored == own else stored.rsplit(".", 2)[0]
         if own in layers:
-            schemes[stored] = schemes[own]
+            names = servers.names_of_experts(block) if own in blocks else [stored]
+            targets |= dict.fromkeys(names, schemes[own])
         else:
-            others.add(stored)
+            others.add(f"{block}.0.down_proj" if own in blocks else stored)
     left = {name: layer for name, layer in named_layers(model).items() if name not in layers}
     tied = selection.tied_elsewhere(model, set(left.values()))
-    return compressed.write(
-        schemes,
-        servers.ignored(model, schemes, others),
-        is_private or private_reason(layers) is not None,
+    is_private = is_private or private_reason(layers) is not None
+    settings = compressed.write(
+        targets,
+        servers.ignored(model, targets, others),
+        is_private,
         has_masters,
         {name: layer.recipe for name, layer in left.items() if layer in tied},
         extras.kept_cache(model).scheme,
+        FOLDER_VERSION if blocks & layers.keys() else FORMAT_VERSION,
     )
+    is_closed = not is_private and stacked_only(model, layers)
+    return compressed.for_servers_only(settings) if is_closed else settings
+
+
+def stacked_only(model: nn.Module, layers: Layers) -> list[str]:
+    """The experts for which transformers has no rule to read matrices. It would make them up."""
+    known = matrix_names(model, layers)
+    return [name for name, layer in layers.items() if is_experts(layer) and name not in known]
 
 
 def private_reason(layers: Layers) -> str | None:
@@ -156,6 +217,11 @@ def private_reason(layers: Layers) -> str | None:
     for name, layer in layers.items():
         if is_sparse(layer):
             return f"compressed-tensors has no form for block-sparse layers, such as {name}"
-        if layer._stores_transposed:
+        if is_experts(layer) and (layer.has_bias or not layer.is_concatenated):
+            return (
+                f"no other reader takes FP8 experts with biases or an interleaved gate, such as "
+                f"{name}; skip them for a server"
+            )
+        if layer._stores_transposed and not is_experts(layer):
             return f"compressed-tensors has no form for Conv1D layers, such as {name}"
     return None

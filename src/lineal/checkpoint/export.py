@@ -19,11 +19,11 @@ from transformers.integrations.accelerate import load_offloaded_parameter
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from lineal.checkpoint import architecture, compressed, contents, servers
-from lineal.checkpoint.contents import Layers
-from lineal.checkpoint.source import CONFIG, Header, Source, read_json, write_json
+from lineal.checkpoint import architecture, compressed, contents, servers, stacks
+from lineal.checkpoint.contents import Contents, Layers
+from lineal.checkpoint.scheme import Scheme
+from lineal.checkpoint.source import CONFIG, Source, read_json, write_json
 from lineal.nn.functional import is_sharded
-from lineal.nn.linear import held_by, weight_name
 from lineal.nn.module import is_frozen
 
 _KEY = "quantization_config"
@@ -32,7 +32,7 @@ _KEY = "quantization_config"
 def write_model(
     folder: Path,
     model: Any,
-    state: dict[str, Tensor],
+    held: Contents,
     layers: Layers,
     dtype: torch.dtype | None,
     limit: int,
@@ -41,7 +41,7 @@ def write_model(
     twin = _stand_in(model)
     twin.save_pretrained(
         folder,
-        state_dict=_untied(state, layers),
+        state_dict=_untied(held.tensors, layers),
         max_shard_size=limit,
         # Scales cannot follow a weight that is split or permuted into its original form.
         save_original_format=not architecture.rearranges(twin, [f"{n}.weight" for n in layers]),
@@ -52,25 +52,33 @@ def write_model(
     if dtype is not None:
         for part in (config, *(config.get(name) or {} for name in model.config.sub_configs)):
             part["dtype"] = str(dtype).removeprefix("torch.")
-    with Source(str(folder)).weights() as weights:
-        write_settings(folder, config, twin, layers, weights.headers)
+    write_settings(folder, config, twin, layers, held.schemes)
     if with_companions:
         _copy_companions(model, folder)
 
 
 def write_settings(
-    folder: Path, config: dict[str, Any], model: Any, layers: Layers, stored: dict[str, Header]
+    folder: Path, config: dict[str, Any], model: Any, layers: Layers, schemes: dict[str, Scheme]
 ) -> None:
-    aliases = architecture.matrix_aliases(model, stored)
-    write_json(folder / CONFIG, config | {_KEY: contents.settings_for(model, layers, aliases)})
+    """Write `config`, with the settings for the tensors that `folder` holds by now."""
+    write_json(folder / CONFIG, config)
+    with Source(str(folder)).weights() as weights:
+        aliases = architecture.matrix_aliases(model, weights.headers)
+    settings = contents.settings_for(model, layers, schemes, aliases)
+    write_json(folder / CONFIG, config | {_KEY: settings})
+    _warn_of_readers(model, layers, schemes)
+
+
+def _warn_of_readers(model: Any, layers: Layers, schemes: dict[str, Scheme]) -> None:
     if reason := contents.private_reason(layers):
-        warnings.warn(f"only lineal.load opens this checkpoint: {reason}", stacklevel=4)
+        faults = [f"only lineal.load opens this checkpoint: {reason}"]
     else:
-        _warn_of_faults(model, layers)
-
-
-def _warn_of_faults(model: Any, layers: Layers) -> None:
-    for fault in servers.faults(model, layers):
+        faults = servers.faults(model, layers, schemes) + [
+            f"transformers cannot use this folder: it reads {name} only unquantized; open it with "
+            "lineal.load or a server, or skip the experts"
+            for name in contents.stacked_only(model, layers)[:1]
+        ]
+    for fault in faults:
         warnings.warn(fault, stacklevel=5)
 
 
@@ -94,17 +102,21 @@ class SavingQuantizer(HfQuantizer):
             layers, masters = {n: m for n, m in layers.items() if n not in masters}, set()
         # transformers drops its caller's, which Trainer may have gathered from the ranks.
         state = OrderedDict(sys._getframe(1).f_locals.get("state_dict") or model.state_dict())
+        schemes = contents.schemes_of(layers)
         if layers and not model._hf_peft_config_loaded:
-            state = OrderedDict(_packed(model, state, layers, masters))
-            if contents.private_reason(layers) is None:
-                _warn_of_faults(model, layers)
+            tensors, schemes = _packed(model, state, layers, masters)
+            state = OrderedDict(tensors)
+            if not any(map(contents.is_sparse, layers.values())):
+                _warn_of_readers(model, layers, schemes)
         if architecture.rearranges(model, [f"{name}.weight" for name in layers]):
             _set_during(state, model, "_weight_conversions", [])  # Scales could not follow.
         # The config is written next. Parts of a model share it, and weights may thaw later.
         settings = None
         if layers:
             aliases = _aliases_to_come(model, state)
-            settings = contents.settings_for(model, layers, aliases, has_masters=bool(masters))
+            settings = contents.settings_for(
+                model, layers, schemes, aliases, has_masters=bool(masters)
+            )
         _set_during(state, model.config, _KEY, settings)
         return state, {}
 
@@ -128,34 +140,37 @@ def _set_during(state: dict[str, Tensor], owner: object, name: str, value: objec
 
 def _aliases_to_come(model: Any, state: dict[str, Tensor]) -> list[tuple[str, str]]:
     """`save_pretrained` goes on to give the tensors their original names and forms."""
-    hollow = {key: torch.empty(x.shape, device="meta") for key, x in state.items() if x.dim() < 3}
+    hollow = {key: torch.empty(x.shape, device="meta") for key, x in state.items() if x.dim() < 4}
     return architecture.matrix_aliases(model, revert_weight_conversion(model, hollow))
 
 
 def _is_served(layer: Any) -> bool:
     """Frozen, or left on the disk by `LinealConfig`."""
-    weight = held_by(layer)
-    return is_frozen(layer) or (weight is not None and weight.is_meta and not weight.requires_grad)
+    weights = [weight for weight in layer._held().values() if weight is not None]
+    return is_frozen(layer) or any(x.is_meta and not x.requires_grad for x in weights)
 
 
 def _packed(
     model: PreTrainedModel, state: dict[str, Tensor], layers: Layers, masters: set[str]
-) -> dict[str, Tensor]:
+) -> Contents:
     if any(map(is_sharded, state.values())):
         raise ValueError("the model is sharded; call lineal.save(model, folder) on every rank")
-    for key in (f"{name}.{weight_name(layer)}" for name, layer in layers.items()):
+    for key in contents.weight_keys(layers):
         if key in state and state[key].is_meta:
             state[key] = load_offloaded_parameter(model, key)
     found = contents.entries(state, layers, masters)
     packed = {n: m for n, m in layers.items() if n not in masters or contents.is_sparse(m)}
-    return _untied(contents.stored_state(model, found, layers, masters), packed)
+    tensors, schemes = contents.stored_state(model, found, layers, masters)
+    return Contents(_untied(tensors, packed), schemes)
 
 
 def _untied(state: dict[str, Tensor], layers: Layers) -> dict[str, Tensor]:
     """transformers writes no tie that the model's class does not declare."""
     seen = set()
     for key, tensor in state.items():
-        if key.rpartition(".")[0] in layers and not key.endswith(".bias"):
+        name = key.rpartition(".")[0]
+        is_layers = name in layers or stacks.block_of(f"{name}.weight") in layers
+        if is_layers and not key.endswith(".bias"):
             state[key] = tensor.clone() if tensor.data_ptr() in seen else tensor
             seen.add(tensor.data_ptr())
     return state

@@ -15,7 +15,7 @@ _OUTPUT_SCALE = r"\.([qkv])_proj\.output_(scale)$"
 """The name that servers also take for it in the layout "fp8"."""
 _HARMLESS = (
     _CACHE_SCALE,
-    r"\.(input|output|activation)_(scale|scale_ub|zero_point)$",
+    r"[._](input|output|activation)_(scale|scale_ub|zero_point)$",
     r"\.weight_shape$",
     r"\.(rotary_emb\.inv_freq|position_ids)$",
 )
@@ -48,7 +48,8 @@ def require_spare(
     for key in sorted(unknown(model, unused)):
         owners = (key[: dot.end()] for dot in re.finditer(r"\.", key))
         is_in_layers = key.endswith(".weight") and _stack(key) in stacks
-        if is_in_layers or any(f"{owner}weight" in used for owner in owners):
+        is_of_stack = any(key[: bar.start()] in used for bar in re.finditer("_", key))
+        if is_in_layers or is_of_stack or any(f"{owner}weight" in used for owner in owners):
             raise CheckpointError(
                 f"{name} holds {key}, for which the model of its config has no place; pass the "
                 "config that belongs to these weights, with all their layers"

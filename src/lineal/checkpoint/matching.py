@@ -23,11 +23,13 @@ class Target(NamedTuple):
     """In the model's own `state_dict`."""
     rearranged: bool = False
     """transformers splits, stacks or permutes the tensor on its way there."""
+    part: int | None = 0
+    """Its place among the matrices of an expert; None unless it is at most stacked or turned."""
 
 
 class Match(NamedTuple):
     layers: dict[str, StoredLayer]
-    """The quantized and the sparse ones, by their module's name."""
+    """The quantized and the sparse ones, and the stacks of experts, by their weight's key."""
     reads: dict[str, Callable[[], Tensor]]
     """The values of every other stored key. A weight that no frozen layer can hold is widened."""
 
@@ -36,13 +38,17 @@ def match(
     model: nn.Module,
     weights: Weights,
     targets: dict[str, Target],
+    stacks: dict[str, StoredLayer],
     layout: Layout,
     dtype: torch.dtype,
 ) -> Match:
+    """`stacks` are the experts that were found before."""
     ties = getattr(model, "all_tied_weights_keys", {})
     shared = set(ties.values()) - set(ties)  # transformers gives their values to other modules.
     linears, obstacles = selection.linears(model), selection.obstacles(model)
-    layers, widened, sparse = {}, [], weights.sparse_layers()
+    layers, widened, sparse = dict(stacks), [], weights.sparse_layers()
+    stacked = {key for layer in stacks.values() for key in layer.keys}
+    targets = {key: target for key, target in targets.items() if key not in stacked}
     dense = [key.removesuffix(".weight") for key in targets if key.endswith(".weight")]
     for name in dict.fromkeys([*dense, *sparse]):
         key, own_name, module = f"{name}.weight", name, None
@@ -56,7 +62,8 @@ def match(
                     f"{weights.folder} holds sparse blocks for {name}, which is no linear layer of "
                     "the model or has a dense weight too; the two do not belong together"
                 )
-            layers[own_name] = sparse_layer(weights, name, scheme, layout, _matrix_shape(module))
+            shape = _matrix_shape(module)
+            layers[f"{own_name}.weight"] = sparse_layer(weights, name, scheme, layout, shape)
             continue
         if scheme is not None and scheme.recipe.format == "none":
             scheme = None
@@ -71,9 +78,14 @@ def match(
                 "group for it; the two files do not belong together"
             )
         layer = dense_layer(weights, name, scheme, layout)
+        if scheme.by_rows and module in linears:
+            raise CheckpointError(
+                f"{weights.config} gives {name} a scale for each 128 of a row, which lineal takes "
+                "for experts alone; use a checkpoint with blocks of 128x128"
+            )
         if module in linears and module not in obstacles and targets[key].key not in shared:
             require_shape(weights, key, _matrix_shape(module))
-            layers[own_name] = layer
+            layers[targets[key].key] = layer
             continue
         if conv1d_base(type(module)):
             raise CheckpointError(f"{own_name} cannot be frozen; pass it untied and without hooks")
@@ -86,8 +98,8 @@ def match(
     if widened:
         warnings.warn(
             f"{len(widened)} FP8 weights of {weights.source.name}, such as {widened[0].weight}, "
-            "belong to fused experts or other modules that cannot be frozen. They are "
-            "dequantized, and take at least twice their stored size",
+            "belong to modules that cannot be frozen, such as embeddings or experts of mixed "
+            "schemes. They are dequantized, and take at least twice their stored size",
             stacklevel=3,
         )
     reads: dict[str, Callable[[], Tensor]] = {key: partial(weights.read, key) for key in plain}
@@ -104,7 +116,7 @@ def require_plain(model: nn.Module, weights: Weights, targets: dict[str, Target]
         if holds_values(own[target.key]) and dtype not in (*FLOATS, "F64"):
             raise CheckpointError(
                 f"{weights.where(key)} is {dtype}, in a layout that lineal does not know; it "
-                "reads bfloat16, float16, float32, and F8_E4M3 matrices that are named weight"
+                "reads bfloat16, float16, float32, and F8_E4M3 in linear layers and experts"
             )
         if not target.rearranged:
             require_shape(weights, key, tuple(own[target.key].shape))

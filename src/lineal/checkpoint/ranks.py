@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from lineal.core.blocks import mask_of, pattern_on, sparse_operand, to_blocks, to_matrix
 from lineal.core.formats import E4M3
-from lineal.core.operand import Operand, plain
+from lineal.core.operand import Operand, plain, scale_of
 from lineal.core.pattern import Pattern
 from lineal.core.recipe import weight_scaling
 from lineal.core.reference import SMALLEST_SCALE, recode, scale_per_element
@@ -37,11 +37,12 @@ def together() -> Iterator[None]:
         raise first from mine
 
 
-def whole(like: Any, shard: Tensor | None = None) -> Tensor:
+def whole(like: Any, shard: Tensor | None = None, shape: Any = None) -> Tensor:
     """The whole of the DTensor `like`, or of plain shards that are cut as its own are."""
     mesh, shard = like.device_mesh, like._local_tensor if shard is None else shard
     shard = shard.to(mesh.device_type).contiguous()
-    layout = {"shape": like.shape, "stride": like.stride()}
+    hollow: Any = like if shape is None else torch.empty(shape, device="meta")
+    layout = {"shape": hollow.shape, "stride": hollow.stride()}
     return DTensor.from_local(shard, mesh, like.placements, **layout).full_tensor()
 
 
@@ -66,6 +67,24 @@ def whole_weight(weight: Any, layer: Any) -> Operand:
     if not scaling.power_of_two:
         scales.clamp_min_(SMALLEST_SCALE)  # Absent blocks bring none.
     return sparse_operand(recode(codes, scales, scaling), pattern)
+
+
+def whole_stack(weight: Any, layer: Any) -> Operand:
+    """The same for a stack of experts. Frozen ones are cut between experts, as their scales are."""
+    shard = weight._local_tensor
+    if not isinstance(shard, StoredWeight):
+        return plain(whole(weight).mT if layer._stores_transposed else whole(weight))
+    experts, rows, columns = shard.upright(weight.shape)
+    if shard.shape[1:] != weight.shape[1:]:
+        raise ValueError("frozen experts are cut within their matrices; call lineal.unfreeze first")
+
+    def gathered(part: Tensor, height: int) -> Tensor:
+        ours = part.contiguous().view(torch.uint8).unflatten(0, (len(shard), height))
+        return whole(weight, ours, (experts, *ours.shape[1:])).flatten(0, 1).view(part.dtype)
+
+    ours = shard.operand
+    scale = gathered(scale_of(ours), ours.scaling.scale_shape(rows, columns)[0])
+    return Operand(gathered(ours.data, rows), scale, ours.scaling)
 
 
 def _whole_pattern(layer: Any, device: str) -> Pattern | None:

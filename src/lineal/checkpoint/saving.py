@@ -12,16 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from lineal.checkpoint import contents, is_pretrained, require_package
-from lineal.checkpoint.contents import Layers
+from lineal.checkpoint.contents import Contents, Layers
 from lineal.checkpoint.matching import dtype_in
 from lineal.checkpoint.source import MANIFEST, SINGLE_FILE, rooted, write_json, write_shards
 from lineal.checkpoint.staging import require_writable, staged
 from lineal.core.formats import E4M3, require_float_dtype
-from lineal.core.versions import FORMAT_VERSION
 from lineal.nn import selection
 from lineal.nn.freezing import require_changeable
 from lineal.nn.functional import is_sharded
-from lineal.nn.linear import held_by
 from lineal.nn.module import is_frozen, require_module
 from lineal.nn.sparse_weight import is_packed
 
@@ -63,7 +61,7 @@ def save(
     found = contents.entries(state, layers, masters)
     with together():
         try:
-            state = contents.stored_state(model, found if writes else (), layers, masters, dtype)
+            held = contents.stored_state(model, found if writes else (), layers, masters, dtype)
         finally:
             deque(found, maxlen=0)  # Every rank goes through every gather.
         if not writes:
@@ -72,9 +70,9 @@ def save(
             if is_pretrained(model):
                 from lineal.checkpoint import export
 
-                export.write_model(stage, model, state, layers, dtype, limit, tokenizer is None)
+                export.write_model(stage, model, held, layers, dtype, limit, tokenizer is None)
             else:
-                _write_module(stage, model, state, layers, masters, dtype, limit)
+                _write_module(stage, model, held, layers, masters, dtype, limit)
             if tokenizer is not None:
                 tokenizer.save_pretrained(stage)
 
@@ -119,7 +117,7 @@ def _chosen_layers(model: nn.Module) -> tuple[Layers, set[str]]:
     layers = contents.named_layers(model)
     trainable = {name: m for name, m in layers.items() if not is_frozen(m)}
     for name, layer in trainable.items():
-        if not is_sharded(held_by(layer)):
+        if not any(map(is_sharded, layer._held().values())):
             require_changeable(name, layer, "save")
     tied = selection.tied_elsewhere(model, set(trainable.values()))
     masters = {name for name, layer in trainable.items() if layer in tied}
@@ -140,19 +138,23 @@ def _in_bytes(size: int | str) -> int:
 def _write_module(
     folder: Path,
     model: Any,
-    state: dict[str, Tensor],
+    held: Contents,
     layers: Layers,
     masters: set[str],
     dtype: torch.dtype | None,
     limit: int,
 ) -> None:
+    state, schemes = held
     firsts = {id(tensor): key for key, tensor in reversed(state.items())}
     ties = {key: first for key, tensor in state.items() if (first := firsts[id(tensor)]) != key}
     write_shards(folder, _shards({k: t for k, t in state.items() if k not in ties}, limit))
-    dtypes = {n: dtype_in(model, n, held_by(m), dtype) for n, m in layers.items()}  # type: ignore[arg-type]
-    settings = contents.settings_for(model, layers, is_private=True, has_masters=bool(masters))
+    weights = {name: weight for name, m in layers.items() for weight in m._held().values()}
+    dtypes = {name: dtype_in(model, name, weight, dtype) for name, weight in weights.items()}
+    settings = contents.settings_for(
+        model, layers, schemes, is_private=True, has_masters=bool(masters)
+    )
     manifest = {
-        "version": FORMAT_VERSION,
+        "version": settings["lineal"]["version"],
         "quantization_config": settings,
         "layer_dtypes": {name: str(kind).removeprefix("torch.") for name, kind in dtypes.items()},
         "ties": ties,

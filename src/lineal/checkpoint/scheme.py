@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from lineal.core.formats import FORMATS
-from lineal.core.recipe import Recipe
+from lineal.core.formats import FORMATS, SCALINGS, Scaling
+from lineal.core.recipe import Recipe, weight_scaling
 from lineal.nn.weight import InputRule
 
 
@@ -13,6 +13,13 @@ class Scheme(NamedTuple):
     recipe: Recipe
     inputs: InputRule | None = None
     """None if inputs are quantized as the recipe has it."""
+    by_rows: bool = False
+    """Experts in "fp8-block" whose matrices end inside a block have blocks of one row."""
+
+    @property
+    def scaling(self) -> Scaling:
+        """That of the stored weight."""
+        return SCALINGS["1x128"] if self.by_rows else weight_scaling(self.recipe)
 
 
 class Layout(NamedTuple):

@@ -9,8 +9,11 @@ from typing import Any
 
 from torch import nn
 
+from lineal.checkpoint import stacks
+from lineal.checkpoint.scheme import Scheme
 from lineal.core.recipe import activation_scaling, weight_scaling
 from lineal.nn import selection
+from lineal.nn.experts_layer import is_experts
 
 _FUSED = (
     ("q_proj", "k_proj", "v_proj"),
@@ -29,21 +32,32 @@ _EXPERTS = ".experts."
 _SERVERS = "vLLM and SGLang"
 
 
+def names_of_experts(block: str) -> list[str]:
+    """The targets that stand for all their matrices."""
+    return [rf"re:{re.escape(block)}\.\d+\.", *_first_expert(block)]
+
+
+def _first_expert(block: str) -> list[str]:
+    """Servers go by these. SGLang adapts names to its own modules, but not patterns."""
+    return [f"{block}.0.{part}" for part in stacks.NAMES[0]]
+
+
 def ignored(model: nn.Module, quantized: Collection[str], others: set[str]) -> list[str]:
     """Servers take experts for `Linear`, and look them up under names of their own."""
     taken = {_experts_of(name) for name in quantized} - {None}
     names = {name for name in others if _experts_of(name) in (None, *taken)}
-    blocks = {re.escape(f"{_experts_of(name)}{_EXPERTS}") for name in others - names}
+    blocks = {f"{_experts_of(name)}{_EXPERTS}" for name in others - names}
     has_experts = any("Experts" in type(module).__name__ for module in model.modules())
     if not taken and (blocks or has_experts):
-        blocks = {".*" + re.escape(_EXPERTS)}
-    return sorted(names | {f"re:{block}.*" for block in blocks})
+        return sorted(names | {f"re:.*{re.escape(_EXPERTS)}.*"})
+    names.update(name for block in blocks for name in _first_expert(block.rstrip(".")))
+    return sorted(names | {f"re:{re.escape(block)}.*" for block in blocks})
 
 
-def faults(model: nn.Module, layers: Mapping[str, Any]) -> list[str]:
+def faults(model: nn.Module, layers: Mapping[str, Any], schemes: Mapping[str, Scheme]) -> list[str]:
     """Who cannot use a folder with these quantized layers, why, and the cure: one of each kind."""
     firsts: dict[tuple[str, str], str] = {}
-    for readers, reason, cure in _faults(model, layers):
+    for readers, reason, cure in (*_faults(model, layers), *_faults_of_experts(layers, schemes)):
         firsts.setdefault((readers, cure), f"{readers} cannot use this folder: {reason}; {cure}")
     return list(firsts.values())
 
@@ -75,6 +89,21 @@ def _faults(model: nn.Module, layers: Mapping[str, Any]) -> Iterator[tuple[str, 
         if columns % (width or 1):
             reason = f"the {columns} columns of {name} are no multiple of {width}"
             yield f"transformers, {_SERVERS}", reason, f"skip it, or {cure}"
+
+
+def _faults_of_experts(
+    layers: Mapping[str, Any], schemes: Mapping[str, Scheme]
+) -> Iterator[tuple[str, str, str]]:
+    for name, layer in layers.items():
+        if not is_experts(layer):
+            continue
+        scaling, (_, hidden, inner) = schemes[name].scaling, stacks.shape_of(layer, "down_proj")
+        if layer.recipe.weight_only and not scaling.power_of_two:
+            reason = f"they have no kernel for {name} with unquantized inputs"
+            yield _SERVERS, reason, "skip the experts, or leave out weight_only"
+        if hidden % (width := scaling.columns or 1) or inner % width:
+            reason = f"the sides of {name}, {hidden} and {inner}, are not both multiples of {width}"
+            yield _SERVERS, reason, 'skip the experts, or use the recipe "fp8"'
 
 
 def _as_served(layer: Any) -> object:

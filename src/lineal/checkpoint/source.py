@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from lineal.checkpoint import require_package
-from lineal.core.versions import CheckpointError, require_known_version
+from lineal.core.versions import FOLDER_VERSION, CheckpointError, require_known_version
 from lineal.nn import selection
 from lineal.nn.sparse_state import holds_sparse
 
@@ -63,7 +63,7 @@ _CODE = "*.py"
 
 def rooted(model: nn.Module) -> nn.Module:
     """In a folder every layer has a name, even one that is the whole module."""
-    is_layer = model in selection.linears(model)
+    is_layer = model in selection.linears(model) | selection.experts(model)
     return nn.ModuleDict({"layer": model}) if is_layer else model
 
 
@@ -95,7 +95,7 @@ class Source:
     def settings(self) -> dict[str, Any]:
         settings = read_json(self.config_file)
         if self.is_module:
-            require_known_version(settings.get("version", 0), str(self.config_file))
+            require_known_version(settings.get("version", 0), str(self.config_file), FOLDER_VERSION)
         return settings
 
     def quantization(self) -> tuple[Any, Path]:
@@ -286,7 +286,8 @@ def write_shards(folder: Path, shards: Iterable[tuple[str, dict[str, Tensor]]]) 
 
     files, size = dict[str, str](), 0
     for name, tensors in shards:
-        save_file(tensors, folder / name, {"format": "pt"})
+        if tensors:
+            save_file(tensors, folder / name, {"format": "pt"})
         files |= dict.fromkeys(tensors, name)
         size += sum(tensor.nbytes for tensor in tensors.values())
         tensors.clear()

@@ -1,6 +1,7 @@
 """One quantized or sparse layer's tensors in a folder, checked and read."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,9 +9,10 @@ from torch import Tensor
 
 from lineal.checkpoint.scheme import Layout, Scheme
 from lineal.checkpoint.source import FLOATS, Weights
+from lineal.core import pieces
 from lineal.core.formats import E8M0, WHOLE, Scaling
 from lineal.core.operand import Operand
-from lineal.core.recipe import Recipe, weight_scaling
+from lineal.core.recipe import Recipe
 from lineal.core.versions import CheckpointError
 from lineal.nn import sparse_state, sparsity
 from lineal.nn.state import checked_input_scale
@@ -19,6 +21,7 @@ _FLOAT_SCALES = (*FLOATS, "F8_E8M0")
 _EXPONENT_SCALES = ("U8", "F8_E8M0")
 _NAN_EXPONENT = 0xFF
 _ZERO_POINTS = ("weight_zero_point", "input_zero_point")
+_Shape = tuple[int, ...]
 
 
 class StoredLayer(NamedTuple):
@@ -28,6 +31,7 @@ class StoredLayer(NamedTuple):
     keys: tuple[str, ...]
     read: Callable[[], Operand]
     input_scale: Tensor | None = None
+    """One number, or one for each of the matrices of experts."""
 
 
 def is_quantized(weights: Weights, name: str, layout: Layout) -> bool:
@@ -53,7 +57,9 @@ def dense_layer(weights: Weights, name: str, scheme: Scheme, layout: Layout) -> 
     scale = _required(weights, key, [f"{name}.{scale}" for scale in layout.weight_scales])
     if layout.by_tensor is not None and weights.headers[scale].shape in ((), (1,)):
         scheme = layout.by_tensor
-    _check_scale(weights, scale, weight_scaling(scheme.recipe), header.shape)
+    needed = scheme.scaling.scale_shape(*header.shape)
+    shapes = [needed, *[needed[:1]] * (scheme.scaling.columns == WHOLE)]
+    _check_scale(weights, scale, scheme.scaling, header.shape, shapes, [()])
     spare = tuple(f"{name}.{part}" for part in _ZERO_POINTS if f"{name}.{part}" in weights.headers)
     for zero_point in spare:
         if weights.read(zero_point).float().any():
@@ -62,13 +68,54 @@ def dense_layer(weights: Weights, name: str, scheme: Scheme, layout: Layout) -> 
             )
 
     def read() -> Operand:
-        scaling, data = weight_scaling(scheme.recipe), weights.read(key)
-        scales = weights.read(scale).reshape(scaling.scale_shape(*data.shape))
-        # Every dtype that a float scale may have widens to fp32 exactly.
-        scales = scales.view(E8M0) if scaling.power_of_two else scales.float()
+        scaling, data = scheme.scaling, weights.read(key)
+        scales = _read_scale(weights, scale, scaling).reshape(scaling.scale_shape(*data.shape))
         return _finite(weights, scale, Operand(data, scales, scaling))
 
     return _with_input_scale(weights, StoredLayer(scheme, key, (key, scale, *spare), read), layout)
+
+
+def stacked_layer(
+    weights: Weights, key: str, is_turned: bool, scheme: Scheme, layout: Layout
+) -> StoredLayer:
+    """The same for a 3-D tensor. It is read as one matrix [E * N, K], with scales for each row."""
+    experts, *sides = weights.headers[key].shape
+    rows, columns = sides[::-1] if is_turned else sides
+    scale = _required(weights, key, _beside(key, layout.weight_scales))
+    header = weights.headers[scale]
+    if layout.by_tensor is not None and len(header.shape) < 3:
+        scheme = layout.by_tensor
+    scaling = scheme.scaling
+    down, across = scaling.scale_shape(rows, columns)
+    halves = 2 * scaling.scale_shape(rows // 2, columns)[0]  # Gate and up were quantized apart.
+    order, shapes = -1 if is_turned else 1, []
+    for count in (down, halves):
+        shapes.append((experts, *(count, across)[::order]))
+        shapes += [(experts, count), (experts, count, 1)] * (scaling.columns == WHOLE)
+    _check_scale(weights, scale, scaling, (experts, *sides), shapes, [(experts,), (1,), ()])
+
+    def read() -> Operand:
+        data, scales = weights.read(key), _read_scale(weights, scale, scaling)
+        scales = scales.mT if is_turned and scales.dim() == 3 else scales
+        scales = scales.reshape(math.prod(scales.shape[:1]), -1, across)
+        parts = 1 if scales.shape[1] == down else 2
+        index = torch.arange(rows // parts, device="cpu") // (scaling.rows or rows)
+        scales = scales.unflatten(1, (parts, -1)).index_select(2, index).expand(experts, -1, -1, -1)
+        data = (data.mT if is_turned else data).reshape(-1, columns)
+        operand = Operand(data, scales.reshape(-1, across), pieces.refined(scaling, 0))
+        return _finite(weights, scale, operand)
+
+    layer = StoredLayer(scheme, key, (key, scale), read)
+    if scheme.inputs is None or not scheme.inputs.static:
+        return layer
+    name = _required(weights, key, _beside(key, layout.input_scales))
+    inputs = weights.read(name).float().flatten()
+    if len(inputs) not in (1, experts):
+        raise CheckpointError(
+            f"{weights.where(name)} holds {len(inputs)} numbers, but there are {experts} experts; "
+            "the two tensors do not belong together"
+        )
+    return layer._replace(keys=(*layer.keys, name), input_scale=inputs.expand(experts))
 
 
 def sparse_layer(
@@ -103,6 +150,19 @@ def is_finite(scale: Tensor) -> bool:
     return bool(scale.isfinite().all())
 
 
+def _read_scale(weights: Weights, key: str, scaling: Scaling) -> Tensor:
+    """Every dtype that a float scale may have widens to fp32 exactly."""
+    return weights.read(key).view(E8M0) if scaling.power_of_two else weights.read(key).float()
+
+
+def _beside(key: str, parts: tuple[str, ...]) -> list[str]:
+    """The names that writers give to these parts of a 3-D weight."""
+    if key.endswith(".weight"):
+        return [key.removesuffix("weight") + part for part in parts]
+    names = (name for part in parts for name in (part.removeprefix("weight_"), part))
+    return [f"{key}_{name}" for name in dict.fromkeys(names)]
+
+
 def _finite(weights: Weights, key: str, operand: Operand) -> Operand:
     if operand.scale is not None and not is_finite(operand.scale):
         raise CheckpointError(
@@ -130,12 +190,18 @@ def _required(weights: Weights, weight: str, candidates: list[str]) -> str:
     )
 
 
-def _check_scale(weights: Weights, key: str, scaling: Scaling, shape: tuple[int, ...]) -> None:
-    header, needed = weights.headers[key], scaling.scale_shape(*shape)
+def _check_scale(
+    weights: Weights,
+    key: str,
+    scaling: Scaling,
+    shape: _Shape,
+    shapes: Sequence[_Shape],
+    singles: Sequence[_Shape],
+) -> None:
+    """It has one of `shapes`, or of `singles` too if a matrix has a single scale."""
+    header, needed = weights.headers[key], shapes[0]
     dtypes = _EXPONENT_SCALES if scaling.power_of_two else _FLOAT_SCALES
-    shapes: list[tuple[int, ...]] = [needed]
-    if scaling.columns == WHOLE:
-        shapes += [needed[:1], *[()] * (scaling.rows == WHOLE)]
+    shapes = [*shapes, *singles] if scaling.rows == WHOLE else shapes
     if header.dtype not in dtypes or header.shape not in shapes:
         raise CheckpointError(
             f"{weights.where(key)} is {header.dtype} of shape {header.shape}, but by "

@@ -3,7 +3,9 @@
 from torch import Tensor
 
 FORMAT_VERSION = 1
-"""Of codes and scales as plain tensors, of a sparse layer's keys, and of folders."""
+"""Of codes and scales as plain tensors, of a sparse layer's keys, and of most folders."""
+FOLDER_VERSION = 2
+"""Of a folder with quantized experts."""
 PICKLE_VERSION = 2
 
 

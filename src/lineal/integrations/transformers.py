@@ -1,12 +1,13 @@
 """`from_pretrained(..., quantization_config=LinealConfig(...))`, which freezes as it loads."""
 
+import copy
 import sys
 from dataclasses import asdict
 from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps
 from transformers.integrations.accelerate import get_device
@@ -15,16 +16,15 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from lineal.checkpoint import architecture, extras
-from lineal.checkpoint.contents import named_layers
+from lineal.checkpoint.contents import named_layers, weight_keys
 from lineal.checkpoint.export import SavingQuantizer
-from lineal.checkpoint.matching import holds_values, some_of
+from lineal.checkpoint.matching import Target, holds_values, some_of
 from lineal.core.formats import require_float_dtype
 from lineal.core.recipe import Recipe, as_recipe
 from lineal.model.conversion import convert
 from lineal.nn import freezing
 from lineal.nn.selection import NOTE, Globs, as_list
-from lineal.nn.state import quantized
-from lineal.nn.stored import frozen
+from lineal.nn.state import as_codes
 
 __all__ = ["LinealConfig"]
 
@@ -34,7 +34,7 @@ _METHOD = "lineal"
 @register_quantization_config(_METHOD)
 class LinealConfig(QuantizationConfigMixin):
     """Gives what `lineal.freeze(lineal.convert(model, recipe, skip=..., include=...))` would,
-    with one unquantized linear weight in memory at a time.
+    with one unquantized weight or stack of experts in memory at a time.
 
     A tensor that the checkpoint lacks is an error, unless `initialize` has a glob for its module
     or one above it, such as a new head.
@@ -88,7 +88,7 @@ class LinealQuantizer(SavingQuantizer):
         config = self.quantization_config
         convert(model, Recipe(**config.recipe), skip=config.skip, include=config.include)
         tied = architecture.tied_keys(model)
-        layers = {f"{name}.weight": m for name, m in named_layers(model).items()}
+        layers = weight_keys(named_layers(model))
         for key, layer in layers.items():
             reason = "its weight is tied" if key in tied else "the checkpoint has no weight for it"
             layer.__dict__[NOTE] = f"not frozen: {reason}"
@@ -96,6 +96,7 @@ class LinealQuantizer(SavingQuantizer):
         self._shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
         self._faults: list[str] = []
         self._taken: set[str] = set()
+        self._wider: set[str] = set()
         # transformers casts what it reads before a quantizer sees it, and drops what has no place.
         stored = dict(sys._getframe(2).f_locals.get("state_dict") or {})
         for file in kwargs.get("checkpoint_files") or ():
@@ -106,16 +107,22 @@ class LinealQuantizer(SavingQuantizer):
     def update_weight_conversions(self, weight_conversions: Any, *args: Any, **kwargs: Any) -> Any:
         """Only here does a quantizer learn where the stored tensors go."""
         if self._unchecked is not None:
-            _require_plain(*self._unchecked, weight_conversions)
-            self._unchecked = None
+            (model, stored), self._unchecked = self._unchecked, None
+            own, targets = model.state_dict(), _plain_targets(model, stored, weight_conversions)
+            for key, (place, rearranged, _) in targets.items():
+                is_wider = holds_values(own[place]) and own[place].dtype != model.dtype
+                if is_wider and not rearranged and place not in self._layers:
+                    self._wider.add(place)
+                    self.take(place, stored[key])
         return weight_conversions
 
     def param_element_size(self, model: PreTrainedModel, param_name: str, param: Tensor) -> float:
         return 1 if param_name in self._layers else param.element_size()
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
-        """Every tensor passes through `take`: beside a quantizer, transformers checks no shape."""
-        return True
+        """Tensors pass through `take`, since transformers checks no shape beside a quantizer. But
+        it would cast one that the model keeps in a dtype of its own, such as a router's bias."""
+        return param_name not in self._wider
 
     def get_quantize_ops(self) -> ConversionOps:
         return _Take(self)
@@ -133,10 +140,11 @@ class LinealQuantizer(SavingQuantizer):
         if get_device(self._device_map or {"": "cpu"}, key) == "disk":
             # accelerate reads the checkpoint's own file for each call, which then quantizes it.
             layer.__dict__[NOTE] = "not frozen: its weight stays on the disk"
-            layer.weight.requires_grad_(False)
+            layer.get_parameter(key.rpartition(".")[2]).requires_grad_(False)
             return tensor
-        del layer.__dict__[NOTE]
-        return frozen(quantized(layer, tensor), tensor.dtype, layer._stores_transposed)
+        layer.__dict__.pop(NOTE, None)
+        with torch.inference_mode(False):
+            return nn.Parameter(as_codes(layer, tensor).copied(), requires_grad=False)
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> Any:
         if self._faults:
@@ -158,9 +166,9 @@ class LinealQuantizer(SavingQuantizer):
         return model
 
 
-def _require_plain(model: PreTrainedModel, stored: dict[str, Tensor], rules: Any) -> None:
+def _plain_targets(model: Any, stored: dict[str, Tensor], rules: Any) -> dict[str, Target]:
     name, own = str(model.name_or_path), model.state_dict()
-    targets = architecture.targets(model, stored, rules)
+    targets = architecture.targets(model, stored, copy.deepcopy(rules))
     for key, target in targets.items():
         if holds_values(own[target.key]) and not holds_values(stored[key]):
             raise ValueError(
@@ -168,6 +176,7 @@ def _require_plain(model: PreTrainedModel, stored: dict[str, Tensor], rules: Any
                 "lineal.load, or pass the model that it was made from"
             )
     extras.require_spare(model, name, stored.keys() - targets.keys(), targets)
+    return targets
 
 
 class _Take(ConversionOps):

@@ -1,12 +1,14 @@
 """`load`: fill a model from a folder, the caller's own or one that transformers builds."""
 
 import os
+from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lineal.checkpoint import extras, is_pretrained, require_package
+from lineal.checkpoint import experts, extras, is_pretrained, require_package, stacks
 from lineal.checkpoint.layouts import read_layout
 from lineal.checkpoint.matching import Match, Target, dtype_in, match, missing_error, some_of
 from lineal.checkpoint.scheme import Layout
@@ -18,7 +20,9 @@ from lineal.model.conversion import hook_bypassed_layers
 from lineal.model.freezing import freeze
 from lineal.nn import freezing, selection, sparsity
 from lineal.nn.codes import owned
-from lineal.nn.linear import QuantizedLayer, conv1d_base, make_quantized
+from lineal.nn.experts_layer import make_experts, stack_names
+from lineal.nn.linear import conv1d_base, make_quantized
+from lineal.nn.module import QuantizedModule
 from lineal.nn.stored import stored
 
 _Held = tuple[nn.Parameter, Pattern | None]
@@ -66,26 +70,25 @@ def load(
 
         model = architecture.skeleton(source, trust_remote_code) if into is None else into
     with torch.inference_mode(False), source.weights() as weights:
-        if is_theirs:
-            targets = architecture.targets(model, weights.model_keys())
-        else:
-            keys = model.state_dict().keys()
-            targets = {key: Target(key) for key in weights.model_keys() if key in keys}
+        place = partial(architecture.targets if is_theirs else _own_targets, model)
+        targets = place(weights.model_keys())
+        matrices = stacks.with_matrices(model, weights.headers, place)
         main_dtype = dtype or weights.dtype
         require_float_dtype("dtype", main_dtype)
-        found = match(model, weights, targets, layout, main_dtype)
+        stacked = experts.stored_stacks(model, weights, matrices, layout)
+        found = match(model, weights, targets, stacked, layout, main_dtype)
         unused = found.reads.keys() - targets.keys()
         cache = extras.read_cache(weights, unused, layout)
         if into is None:
-            extras.require_spare(model, source.name, unused, targets)
+            extras.require_spare(model, source.name, unused, targets | matrices)
             model, values = architecture.built(model, weights, found, main_dtype), {}
             held = _read_layers(model, weights, found, device, None)
         else:
             _require_used(model, source, unused)
-            if any(target.rearranged for target in targets.values()):
+            if any(targets[key].rearranged for key in found.reads.keys() - unused):
                 values = architecture.built(model, weights, found, main_dtype).state_dict()
-                for layer in found.layers:
-                    del values[f"{layer}.weight"]
+                for key in found.layers:
+                    del values[key]
             else:
                 values = {targets[k].key: read() for k, read in found.reads.items() if k in targets}
             _require_whole(model, weights, found, values)
@@ -93,11 +96,12 @@ def load(
             held = _read_layers(model, weights, found, device, dtype)
             _set_values(model, values, dtype)
         _set_layers(model, found, held, layout)
+        _set_experts(model, found, held, layout)
         extras.keep_cache(model, cache)
         del held, values  # They would keep the weights that moving and freezing replace.
         nn.Module.to(model, device=device)
         hook_bypassed_layers(model)
-        if any(isinstance(module, QuantizedLayer) for module in model.modules()):
+        if any(isinstance(module, QuantizedModule) for module in model.modules()):
             freeze(model)  # Those that are stored as master weights are only converted so far.
     return (model if into is None else into).eval()
 
@@ -133,6 +137,11 @@ def _checked_module(into: nn.Module) -> nn.Module:
     return rooted(into)
 
 
+def _own_targets(model: nn.Module, keys: Iterable[str]) -> dict[str, Target]:
+    own = model.state_dict()
+    return {key: Target(key) for key in keys if key in own}
+
+
 def _require_used(model: nn.Module, source: Source, unused: set[str]) -> None:
     if extra := extras.unknown(model, unused):
         raise CheckpointError(
@@ -151,7 +160,7 @@ def _require_whole(
             raise CheckpointError(
                 f"into ties {key} to {first}, but they differ in {weights.folder}; untie them"
             )
-    others = own.keys() - {f"{name}.weight" for name in found.layers}
+    others = own.keys() - found.layers.keys()
     unsaved = getattr(model, "_keys_to_ignore_on_save", None) or ()
     others -= {key for key in others if key in unsaved and not own[key].is_meta}
     if missing := [key for key in others if id(own[key]) not in firsts]:
@@ -163,9 +172,9 @@ def _read_layers(
 ) -> dict[str, _Held]:
     made: dict[object, _Held] = {}
     held, stored_dtypes = {}, weights.source.settings.get("layer_dtypes", {})
-    for name, layer in found.layers.items():
-        linear = model.get_submodule(name)
-        old = linear.get_parameter("weight")
+    for key, layer in found.layers.items():
+        name, old = key.rpartition(".")[0], model.get_parameter(key)
+        module: Any = model.get_submodule(name)
         tie = id(old), weights.origin(layer.keys[0])
         if tie not in made:
             named = getattr(torch, stored_dtypes.get(name, ""), None)
@@ -175,12 +184,14 @@ def _read_layers(
             place, weight = device or (None if old.is_meta else old.device), layer.read()
             if weight.scale is None:
                 tensor = weight.data.to(place, kind)
+            elif old.dim() == 3:
+                tensor = stored(owned(weight, place), kind, module.is_transposed, len(old))
             else:
-                transposed = weight.pattern is None and conv1d_base(type(linear)) is not None
+                transposed = weight.pattern is None and conv1d_base(type(module)) is not None
                 tensor = stored(owned(weight, place), kind, transposed)
             made[tie] = nn.Parameter(tensor, weight.scale is None), weight.pattern
             del weight  # Or it would stay while the next is read.
-        held[name] = made[tie]
+        held[key] = made[tie]
     return held
 
 
@@ -207,11 +218,11 @@ def _set_layers(model: nn.Module, found: Match, held: dict[str, _Held], layout: 
     """Give every linear layer its stored recipe, and those that were found their weights."""
     obstacles = selection.obstacles(model)
     for linear, names in selection.linears(model).items():
-        name = next((name for name in reversed(names) if name in held), None)
+        key = next((key for name in reversed(names) if (key := f"{name}.weight") in held), None)
         scheme = layout.scheme_for(set(names), type(linear)) if layout.has_masters else None
         recipe = scheme.recipe if scheme else layout.tied.get(names[0])
-        if name is not None:
-            source, (weight, pattern) = found.layers[name], held[name]
+        if key is not None:
+            source, (weight, pattern) = found.layers[key], held[key]
             layer = make_quantized(linear, source.scheme.recipe)
             if pattern is None:
                 freezing.set_weight(layer, weight)
@@ -221,6 +232,27 @@ def _set_layers(model: nn.Module, found: Match, held: dict[str, _Held], layout: 
         elif recipe is not None and linear not in obstacles:
             make_quantized(linear, recipe)
         else:
-            linear.__dict__[selection.NOTE] = "it was not loaded as FP8"
-            if isinstance(linear, QuantizedLayer):
-                linear.recipe = "none"
+            _leave_unquantized(linear)
+
+
+def _set_experts(model: nn.Module, found: Match, held: dict[str, _Held], layout: Layout) -> None:
+    """The same for experts."""
+    obstacles = selection.obstacles(model)
+    for module, names in selection.experts(model).items():
+        keys = {stack: f"{names[0]}.{stack}" for stack in stack_names(module)}
+        scheme = layout.has_masters and layout.scheme_for({f"{names[0]}.0.down_proj"}, nn.Linear)
+        if keys["down_proj"] in held:
+            layer = make_experts(module, experts.recipe_for(found.layers[keys["down_proj"]].scheme))
+            for stack, key in keys.items():
+                freezing.set_weight(layer, held[key][0], stack)
+            experts.keep(layer, {stack: found.layers[key] for stack, key in keys.items()})
+        elif scheme and module not in obstacles:
+            make_experts(module, scheme.recipe)
+        else:
+            _leave_unquantized(module)
+
+
+def _leave_unquantized(module: nn.Module) -> None:
+    module.__dict__[selection.NOTE] = "it was not loaded as FP8"
+    if isinstance(module, QuantizedModule):
+        module.recipe = "none"

@@ -1,5 +1,7 @@
 """Quantize a folder into another, one shard at a time and without building the model."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,22 +11,25 @@ from tqdm import tqdm
 from transformers import PreTrainedModel
 
 from lineal import ops
-from lineal.checkpoint import architecture, contents
+from lineal.checkpoint import architecture, contents, experts, stacks
+from lineal.checkpoint.contents import Layers
 from lineal.checkpoint.export import write_settings
 from lineal.checkpoint.matching import Target
 from lineal.checkpoint.source import Source, Weights, write_shards
 from lineal.checkpoint.staging import require_writable, staged
 from lineal.checkpoint.stored import is_finite, scale_to_store
 from lineal.core.formats import E4M3, FLOAT_DTYPES, WHOLE, Scaling
-from lineal.core.operand import scale_of
-from lineal.core.recipe import Recipe, weight_scaling
+from lineal.core.operand import Operand, scale_of
+from lineal.core.recipe import Recipe, stack_scaling, weight_scaling
 from lineal.core.versions import CheckpointError
 from lineal.model.conversion import convert
-from lineal.nn.linear import QuantizedLayer
+from lineal.nn.experts_layer import is_experts
 from lineal.nn.selection import Globs
 
 _STRIP_ELEMENTS = 2**17
 """The CPU's quantizer makes several fp32 copies of what it gets, so it gets a strip at a time."""
+_Work = dict[str, Callable[[], dict[str, Tensor]]]
+"""For each stored key that is not copied, what is written in its place."""
 
 
 def quantize_folder(
@@ -51,58 +56,95 @@ def quantize_folder(
         raise ValueError("no linear layer is left to quantize; skip fewer of them")
     with source.weights() as weights, staged(folder, force) as stage:
         targets = architecture.plain_targets(model, weights)
-        chosen = _chosen_keys(model, layers, targets)
+        work = _work(model, weights, layers, targets)
         source.copy_companions(stage)
         with tqdm(
             total=len(weights.headers), desc="quantizing", unit="tensor", disable=None
         ) as bar:
-            write_shards(stage, ((p.name, _shard(weights, p, chosen, bar)) for p in weights.paths))
-        write_settings(stage, source.settings, model, layers, weights.headers)
+            write_shards(stage, ((p.name, _shard(weights, p, work, bar)) for p in weights.paths))
+        write_settings(stage, source.settings, model, layers, contents.schemes_of(layers))
     return model
 
 
-def _chosen_keys(
-    model: PreTrainedModel, layers: dict[str, QuantizedLayer], targets: dict[str, Target]
-) -> dict[str, QuantizedLayer]:
-    stored = {target.key: key for key, target in targets.items() if not target.rearranged}
-    for name in layers:
-        if f"{name}.weight" in architecture.tied_keys(model):
+def _work(
+    model: PreTrainedModel, weights: Weights, layers: Layers, targets: dict[str, Target]
+) -> _Work:
+    sources, names, work = stacks.sources(targets), contents.matrix_names(model, layers), _Work()
+    for own, layer in contents.weight_keys(layers).items():
+        (name, _, part), found = own.rpartition("."), sources.get(own, {})
+        if own in architecture.tied_keys(model):
             raise ValueError(f"{name} shares its weight with another module; --skip it")
-        if f"{name}.weight" not in stored:
+        if is_experts(layer) and (stack := stacks.find(weights, layer, part, found)):
+            parts = stacks.parts_of(layer, part, names.get(name, stacks.NAMES[0]))
+            for group in stack.groups:
+                matrices = _matrices_in(group, name, parts, stack.piece_shape[0])
+                work |= dict.fromkeys(group, dict)  # All of it goes where its first key was.
+                work[group[0]] = partial(_experts, weights, layer, stack, group, matrices)
+        elif keys := [key for key, target in found.items() if not target.rearranged]:
+            work[keys[-1]] = partial(_linear, weights, layer, keys[-1])
+        else:
             raise ValueError(
-                f"{name}.weight is not stored as a tensor of its own, so it cannot be streamed; "
+                f"{own} is not stored as a tensor of its own, so it cannot be streamed; "
                 "--skip it, or load the model and use lineal.save"
             )
-    return {stored[f"{name}.weight"]: layer for name, layer in layers.items()}
+    return work
 
 
-def _shard(
-    weights: Weights, path: Path, chosen: dict[str, QuantizedLayer], bar: "tqdm[Any]"
-) -> dict[str, Tensor]:
-    tensors = {}
+def _matrices_in(group: list[str], name: str, parts: tuple[str, ...], count: int) -> list[str]:
+    """The names to write for these keys of the experts `name`, which keep the folder's prefix."""
+    if count == 1 and stacks.block_of(group[0]):
+        return [key.removesuffix(".weight") for key in group]
+    last = name.rpartition(".")[2]
+    prefix, found, _ = group[0].rpartition(f".{last}.")
+    block = f"{prefix}.{last}" if found else name
+    return [f"{block}.{index}.{part}" for index in range(count) for part in parts]
+
+
+def _shard(weights: Weights, path: Path, work: _Work, bar: "tqdm[Any]") -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
     for key in [key for key, header in weights.headers.items() if header.file == path]:
-        if key in chosen:
-            tensors[key], tensors[f"{key}_scale"] = _quantized(weights, key, chosen[key])
-        else:
-            tensors[key] = weights.read(key)
+        tensors |= work[key]() if key in work else {key: weights.read(key)}
         bar.update()
     return tensors
 
 
-def _quantized(weights: Weights, key: str, layer: QuantizedLayer) -> tuple[Tensor, Tensor]:
-    matrix, scaling = weights.read(key), weight_scaling(layer.recipe)
-    if matrix.dtype not in FLOAT_DTYPES:
+def _linear(weights: Weights, layer: Any, key: str) -> dict[str, Tensor]:
+    matrix, scaling = _read(weights, key, layer._stores_transposed), weight_scaling(layer.recipe)
+    operand = _quantized(weights, key, matrix, scaling)
+    return {key: operand.data, f"{key}_scale": scale_to_store(scale_of(operand), scaling)}
+
+
+def _experts(
+    weights: Weights, layer: Any, stack: stacks.Stack, group: list[str], names: list[str]
+) -> dict[str, Tensor]:
+    """Each expert is quantized with its gate and up together, since a block may span both."""
+    pieces = [_read(weights, key, stack.is_turned).reshape(stack.piece_shape) for key in group]
+    scaling, stored = stack_scaling(layer.recipe, stack.shape), experts.scheme_of(layer).scaling
+    tensors, each = dict[str, Tensor](), len(names) // len(pieces[0])
+    for index, parts in enumerate(zip(*pieces, strict=True)):
+        operand = _quantized(weights, group[0], torch.cat(parts), scaling)
+        tensors |= experts.cut(operand, names[index * each :][:each], stored)
+    return tensors
+
+
+def _read(weights: Weights, key: str, is_turned: bool) -> Tensor:
+    tensor = weights.read(key)
+    if tensor.dtype not in FLOAT_DTYPES:
         raise CheckpointError(
-            f"{weights.where(key)} is {matrix.dtype}; pass a model in bfloat16, float16 or float32"
+            f"{weights.where(key)} is {tensor.dtype}; pass a model in bfloat16, float16 or float32"
         )
-    data, scale = _in_strips(matrix.T if layer._stores_transposed else matrix, scaling)
-    if not is_finite(scale):
+    return tensor.mT if is_turned else tensor
+
+
+def _quantized(weights: Weights, key: str, matrix: Tensor, scaling: Scaling) -> Operand:
+    operand = _in_strips(matrix, scaling)
+    if not is_finite(scale_of(operand)):
         raise CheckpointError(f"{weights.where(key)} holds NaN or infinity; get the model again")
-    return data, scale
+    return operand
 
 
-def _in_strips(matrix: Tensor, scaling: Scaling) -> tuple[Tensor, Tensor]:
-    """The bytes and stored scales that quantizing the whole matrix at once gives."""
+def _in_strips(matrix: Tensor, scaling: Scaling) -> Operand:
+    """The bytes and scales that quantizing the whole matrix at once gives."""
     block = scaling.rows or 1
     height = max(_STRIP_ELEMENTS // (matrix.shape[1] * block), 1) * block
     data = torch.empty(matrix.shape, dtype=E4M3)
@@ -118,4 +160,4 @@ def _in_strips(matrix: Tensor, scaling: Scaling) -> tuple[Tensor, Tensor]:
             operand = ops.quantize_one(strip, scaling)
             out.copy_(operand.data)
             scale_out.copy_(scale_of(operand))
-    return data, scale_to_store(scale, scaling)
+    return Operand(data, scale, scaling)

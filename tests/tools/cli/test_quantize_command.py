@@ -58,7 +58,7 @@ def test_each_family_loads_as_its_frozen_model(kind, tmp_path, out, capsys):
     assert quantize(tmp_path / "source", out) == 0
     assert_same_bits(logits(lineal.load(out)), logits(frozen(model)))
     printed = capsys.readouterr()
-    assert ("fused experts" in printed.out) == (kind == "mixtral")
+    assert ("router" in printed.out) == (kind == "mixtral")
     assert ("only lineal.load opens" in printed.err) == (kind == "gpt2")
 
 
