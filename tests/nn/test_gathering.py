@@ -61,9 +61,14 @@ def test_a_shard_may_be_empty_or_smaller_than_its_scales():
 
 
 @ranks.at_sizes(1, 2, 3)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["dense", "conv1d", "sparse"])
 def test_sharding_keeps_every_value_and_every_bit_of_the_results(size, kind):
     ranks.run(keep_values, size, kind)
+
+
+@ranks.sharing(3)
+def test_uneven_shards_of_experts_keep_them_too():
+    ranks.run(keep_values, 3, "experts")
 
 
 def shares(me):

@@ -53,7 +53,7 @@ def test_all_of_a_decoder_is_fused_and_trains_alike(
     found = {name.rpartition(".")[2]: note for name, note in notes(fused).items()}
     assert {found[f"{x}_proj"] for x in "qkv"} == {"input quantized by input_layernorm"}
     assert found["up_proj"].startswith(f"up of a fused {activation} MLP; input quantized by")
-    assert repr(lineal.explain(fused)).endswith(f"{norms} of {norms} norms fused")
+    assert f"\n{norms} of {norms} norms fused\n" in repr(lineal.explain(fused))
 
 
 def test_decoding_and_hidden_states_are_those_of_the_unfused_model(tokens, device):

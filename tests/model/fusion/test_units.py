@@ -270,7 +270,7 @@ OTHER_NORMS = {
 def test_a_look_alike_of_a_norm_keeps_its_own_forward(name, device):
     fused, plain = fused_beside_a_norm(with_forward(RoundFirst, OTHER_NORMS[name]), device)
     reason = "its forward is not exactly that of a known RMSNorm"
-    assert repr(lineal.explain(fused)).endswith(f"1 of 2 norms fused\n0 is not fused: {reason}")
+    assert f"\n1 of 2 norms fused\n0 is not fused: {reason}\n" in repr(lineal.explain(fused))
     x = inputs(device)
     assert_same_bits(fused[0](x), plain[0](x))
 
