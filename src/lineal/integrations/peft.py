@@ -2,6 +2,7 @@
 
 from lineal.model.conversion import Model
 from lineal.nn.lora import AdaptedLinear, adapt_layers, check_merges_first
+from lineal.nn.lora_notice import is_on_parameter
 from lineal.nn.module import require_module
 
 __all__ = ["adapt"]
@@ -17,7 +18,7 @@ def adapt(model: Model) -> Model:
     The `state_dict` and saved adapters stay peft's own.
     """
     require_module(model)
-    if not adapt_layers(model):
+    if not adapt_layers(model) and not any(map(is_on_parameter, model.modules())):
         raise ValueError("the model has no LoRA layer; call peft.get_peft_model, then adapt")
     check_merges_first(model)
     return model

@@ -8,7 +8,7 @@ from torch import nn
 from lineal.core.blocks import require_block_fits
 from lineal.core.formats import require_float_tensor
 from lineal.core.recipe import Recipe, as_recipe
-from lineal.nn import bsr, selection, sparsity, stale, state
+from lineal.nn import bsr, lora_notice, selection, sparsity, stale, state
 from lineal.nn.experts_layer import NO_TENSOR_SCALE, make_experts, stack_names
 from lineal.nn.linear import QuantizedLayer, held_by, make_quantized
 from lineal.nn.module import QuantizedModule, require_module
@@ -88,6 +88,7 @@ def convert(
             if layer not in obstacles and layer not in experts:
                 state.expect_codes(layer, recipe.format)
     hook_bypassed_layers(model)
+    lora_notice.adopt_all(model)
     return model
 
 

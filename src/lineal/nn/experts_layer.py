@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from lineal.core.formats import UNSCALED
 from lineal.core.recipe import Recipe
 from lineal.core.versions import PICKLE_VERSION, require_known_version
-from lineal.nn import experts, state, thawing
+from lineal.nn import distributed_forward, experts, state, thawing
 from lineal.nn.cache import WeightCache
 from lineal.nn.hooks import has_global_hooks, is_hooked
 from lineal.nn.module import QuantizedModule, change_class
-from lineal.nn.weight import Weight, weight_of
+from lineal.nn.weight import Adapter, Weight, weight_of
 
 INTERFACE = "transformers.integrations.moe"
 NO_TENSOR_SCALE = (
@@ -43,22 +43,32 @@ class QuantizedExperts(QuantizedModule):
     _apply_gate: Callable[[Tensor], Tensor]
     _weight_caches: dict[str, WeightCache]
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        return self._run(hidden_states, top_k_index, top_k_weights, *self._weights(hidden_states))
-
-    def _weights(self, x: Tensor | None) -> tuple[Weight, Weight]:
-        """The two projections' parts in a call on `x`, to which an adapter may add its own."""
-        up, down = self._weight_caches
-        return self._weight(up, x), self._weight(down, None)
+    def forward(
+        self,
+        hidden_states: Tensor,
+        top_k_index: Tensor,
+        top_k_weights: Tensor,
+        adapters: dict[str, tuple[Tensor, Tensor, Adapter]] | None = None,
+    ) -> Tensor:
+        """`adapters` has, under a stack's name, the halves of a low-rank update to it."""
+        stacks, adapters = [], adapters or {}
+        for name, x in zip(self._weight_caches, (hidden_states, None), strict=True):
+            weight = self._weight(name, x)
+            stacks.append(weight.adapted(*adapters[name]) if name in adapters else weight)
+        return self._run(hidden_states, top_k_index, top_k_weights, *stacks)
 
     def _weight(self, name: str, x: Tensor | None) -> Weight:
         """None stands for an input that is yet to be made."""
         stack, cache = getattr(self, name), self._weight_caches[name]
+        if name not in self._parameters:
+            _refuse_added_update(self._modules.get("parametrizations"), name)
         weight = self._uncached(name, stack)
         if weight.master is None or not cache.begin_call(stack, None):
             return weight
         needs_dx = torch.is_grad_enabled() and (x is None or x.requires_grad)
-        return cache.filled(weight, stack, needs_dx)
+        # Each call gets a new view of a rank's shard, but the copies are those of its Parameter.
+        held = stack if type(stack) is nn.Parameter else next(iter(cache.shards.values()), stack)
+        return cache.filled(weight, held, needs_dx)
 
     def _uncached(self, name: str, stack: Tensor) -> Weight:
         bias = getattr(self, f"{name}_bias") if self.has_bias else None
@@ -120,6 +130,14 @@ class QuantizedExperts(QuantizedModule):
         return _new_instance, (self._plain_class, PICKLE_VERSION), self.__getstate__()
 
 
+def _refuse_added_update(parametrizations: Any, name: str) -> None:
+    if any(type(p).__module__.startswith("peft.") for p in getattr(parametrizations, name, ())):
+        raise RuntimeError(
+            f"peft adds its update to {name}, where quantization would round it away; call "
+            "lineal.convert on a module that contains the adapters, and not on the experts alone"
+        )
+
+
 def _name_of(activation: Any) -> str | None:
     if activation is F.silu:
         return "silu"
@@ -156,5 +174,6 @@ def make_experts(module: Any, recipe: Recipe) -> QuantizedExperts:
         caches = {name: WeightCache() for name in stack_names(module)}
         plain_class: type = type(module)
         change_class(module, _experts_class(plain_class), _weight_caches=caches)
+        distributed_forward.follow_class(module)
     module._recipe = recipe
     return module

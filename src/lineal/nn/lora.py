@@ -107,8 +107,7 @@ class AdaptedLinear(Wrapper, lora.Linear):
             a = torch.cat([downs[name].weight * self.scaling[name] for name in names])
             b, scaling = torch.cat([ups[name].weight for name in names], 1), 1.0
         adapter = Adapter(scaling, self._dropout(names[0]) or 0.0, autocast_dtype(a) or a.dtype)
-        form, master, bias, _, _, *rest = weight
-        return Weight(form._replace(adapter=adapter), master, bias, a, b, *rest)
+        return weight.adapted(a, b, adapter)
 
     def _active(self) -> list[str]:
         return (

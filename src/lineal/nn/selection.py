@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from lineal.nn import distributed_forward
 from lineal.nn.experts_layer import INTERFACE, is_experts, stack_names
 from lineal.nn.linear import conv1d_base
 from lineal.nn.module import QuantizedModule
@@ -220,7 +221,10 @@ def _obstacle(layer: nn.Module) -> str | None:
     is_interface = getattr(forward, "__globals__", {}).get("__name__") == INTERFACE
     if forward is not getattr(base, "forward", None) and not is_interface:
         return f"{type(layer).__name__} has its own forward"
-    if "forward" in layer.__dict__:
+    if distributed_forward.wraps(layer):
+        if not is_experts(layer):
+            return "transformers' tp_plan has sharded it; load without, and see lineal.parallelize"
+    elif "forward" in layer.__dict__:
         return "its forward was replaced, as by a device_map's hooks; convert before that"
     if parametrize.is_parametrized(layer):
         return "its weight is parametrized; convert before that"

@@ -63,11 +63,16 @@ def placed_like(ours: Tensor, theirs: Tensor) -> Tensor:
     if not isinstance(part, Codes):
         return distribute_tensor(part, mesh, placements, src_data_rank=None)
     # That would clone the part, which gives its values.
-    for dim, (length, start) in enumerate(
-        zip(*compute_local_shape_and_global_offset(ours.shape, mesh, placements), strict=True)
-    ):
-        part = part.narrow(dim, start, length)
+    for dim, span in enumerate(own_ranges(ours)):
+        part = part.narrow(dim, span.start, span.stop - span.start)
     return DTensor.from_local(part, mesh, placements, shape=ours.shape, stride=ours.stride())
+
+
+def own_ranges(weight: Any) -> list[slice]:
+    """Where this rank's shard lies in the whole."""
+    layout = weight.shape, weight.device_mesh, weight.placements
+    lengths, starts = compute_local_shape_and_global_offset(*layout)
+    return [slice(start, start + n) for start, n in zip(starts, lengths, strict=True)]
 
 
 def whole_values(weight: Tensor) -> Tensor | None:

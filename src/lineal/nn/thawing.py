@@ -60,19 +60,20 @@ def _scatter(layer: Any) -> None:
     del vars(layer)[THAWED]
     _LAYERS.remove(layer)
     for weight in _masters(layer) if layer.recipe.format != "none" else ():
-        if is_sharded(weight):
+        # No scale spans two experts, so a rank needs only its own.
+        if is_sharded(weight) and "_weight_caches" not in vars(layer):
             from lineal.nn import sharded
 
             with sharded.as_in_a_call(weight, vars(layer).get("_sharding") is not None) as local:
                 _scatter_local(layer, local)
         else:
-            _scatter_local(layer, weight)
+            _scatter_local(layer, getattr(weight, "_local_tensor", weight))
 
 
 def _scatter_local(layer: Any, weight: Tensor) -> None:
     pattern: Any = sparsity.pattern_of(layer)
     weight = getattr(weight, "_blocks", weight)
-    if pattern is not None:
+    if pattern is not None and weight.dim() == 3:
         matrix = to_matrix(weight, pattern := pattern.to(weight.device))
         weight.copy_(to_blocks(_scattered(matrix, weight_scaling(layer.recipe)), pattern))
         return

@@ -96,6 +96,10 @@ class Weight(NamedTuple):
         turned = (None, None) if columnwise is None else (columnwise.data, columnwise.scale)
         return Weight(*self[:5], rowwise.data, rowwise.scale, *turned, *self[9:])  # type: ignore[call-arg]
 
+    def adapted(self, a: Tensor, b: Tensor, adapter: Adapter) -> "Weight":
+        form, master, bias, _, _, *rest = self
+        return Weight(form._replace(adapter=adapter), master, bias, a, b, *rest)
+
     def for_backward(self, needs_dx: bool) -> "Weight":
         """Only what `columnwise` and the adapter will read."""
         weight = Weight(self.form, None, None, self.lora_a, self.lora_b, kept=self.kept)

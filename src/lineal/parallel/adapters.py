@@ -35,7 +35,7 @@ def require_lora(name: str, wrapper: nn.Module) -> None:
         kind = f"{type(wrapper).__module__}.{type(wrapper).__name__}"
         raise TypeError(
             f"{name} is a {kind}, but a tensor-parallel model takes only LoRA on linear layers; "
-            "leave it out of target_modules, and train it through modules_to_save"
+            "leave it out of peft's targets, and train it through modules_to_save"
         )
 
 

@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from lineal.core.recipe import as_recipe
 from lineal.nn.cache import WeightCache
+from lineal.nn.experts_layer import QuantizedExperts
 from lineal.nn.hooks import base_of
 from lineal.nn.linear import QuantizedLayer
 from lineal.parallel import randomness, sharing
@@ -200,6 +201,9 @@ class Rehearsal:
             found["forward"] = lambda input, *_, **__: self.cross(
                 name, input, cut.shape[::-1], dims
             )
+        if isinstance(module, QuantizedExperts):
+            caches = {key: WeightCache() for key in module._caches()}
+            found.update(_recipe=as_recipe("none"), _weight_caches=caches)
         if isinstance(module, QuantizedLayer):
             found.update(_recipe=as_recipe("none"), _weight_cache=WeightCache())
             found.update(_pattern=None, _input_rule=None)
