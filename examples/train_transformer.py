@@ -6,6 +6,7 @@
 The text is the source of Python's standard library. Every run has fp32 master weights under
 bf16 autocast. The recipes start from the weights of the run "bf16" and see its batches, so they
 differ from it by quantization alone; "bf16-seed1" shows what a change of seed does.
+With `--experts 8` each MLP is a mixture of experts.
 """
 
 import argparse
@@ -38,6 +39,7 @@ RUNS: dict[str, tuple[str | None, int]] = {
 
 HEAD_WIDTH = 64
 RECENT_BYTES = 4
+EXPERTS_A_TOKEN = 2
 LEFT_OUT = {"site-packages", "dist-packages", "test", "encodings"}
 """Third-party code, tests that only some builds ship, and generated tables."""
 
@@ -48,6 +50,7 @@ class Settings:
 
     blocks: int = 4
     width: int = 512
+    experts: int = 1
     context: int = 128
     sequences: int = 128
     microbatches: int = 2
@@ -64,12 +67,43 @@ class Settings:
             raise ValueError(f"width is {self.width}; pass a multiple of {HEAD_WIDTH}")
 
 
+class Mixture(nn.Module):
+    """Gated experts behind a router. Without a recipe, plain PyTorch computes them all."""
+
+    recipe: str | None = None
+
+    def __init__(self, width: int, experts: int) -> None:
+        super().__init__()
+        self.norm, self.router = nn.LayerNorm(width), nn.Linear(width, experts, bias=False)
+        spread = (3 * width) ** -0.5
+        self.gate_up = nn.Parameter(torch.randn(experts, 2 * width, width) * spread)
+        self.down = nn.Parameter(torch.randn(experts, width, width) * spread)
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens = self.norm(x).flatten(0, 1)
+        logits = self.router(tokens).float()
+        chosen, index = logits.topk(EXPERTS_A_TOKEN)
+        weights = chosen.softmax(1)
+        if self.recipe is not None:
+            y = lineal.experts(tokens, self.gate_up, self.down, index, weights, recipe=self.recipe)
+            return y.view_as(x)
+        gate, up = torch.einsum("th,eih->tei", tokens, self.gate_up).chunk(2, 2)
+        shares = torch.zeros_like(logits).scatter(1, index, weights).to(up.dtype)
+        hidden = F.silu(gate) * up * shares[..., None]
+        return torch.einsum("tei,ehi->th", hidden, self.down).view_as(x)
+
+
 class Block(nn.Module):
-    def __init__(self, width: int) -> None:
+    mlp: nn.Module
+
+    def __init__(self, width: int, experts: int) -> None:
         super().__init__()
         self.attention_norm = nn.LayerNorm(width)
         self.qkv = nn.Linear(width, 3 * width, bias=False)
         self.mix = nn.Linear(width, width, bias=False)
+        if experts > 1:
+            self.mlp = Mixture(width, experts)
+            return
         self.mlp = nn.Sequential(
             nn.LayerNorm(width),
             nn.Linear(width, 4 * width, bias=False),
@@ -96,7 +130,9 @@ class Transformer(nn.Module):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         self.embedding = nn.Embedding(256, settings.width // RECENT_BYTES)
-        self.blocks = nn.ModuleList(Block(settings.width) for _ in range(settings.blocks))
+        self.blocks = nn.ModuleList(
+            Block(settings.width, settings.experts) for _ in range(settings.blocks)
+        )
         self.head = nn.Sequential(nn.LayerNorm(settings.width), nn.Linear(settings.width, 256))
         # Rotary positions, which pair each feature of a head with its mirror image.
         rates = torch.logspace(0, -4, HEAD_WIDTH // 2)
@@ -170,6 +206,9 @@ def train(name: str, settings: Settings, training: Tensor, validation: Tensor) -
     model = Transformer(settings).to(training.device)
     if recipe is not None:
         lineal.convert(model.blocks, recipe)
+        for module in model.modules():
+            if isinstance(module, Mixture):
+                module.recipe = recipe
     optimizer = torch.optim.AdamW(
         model.parameters(), settings.learning_rate, betas=(0.9, 0.95), fused=True
     )
@@ -222,7 +261,7 @@ def main(argv: list[str] | None = None) -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--json", type=Path, required=True, help="written after every run")
-    parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS), help="default: all")
+    parser.add_argument("--runs", nargs="+", choices=RUNS, help="default: all that the model takes")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     defaults = dataclasses.asdict(Settings())
     for name, value in defaults.items():
@@ -241,7 +280,8 @@ def main(argv: list[str] | None = None) -> None:
         parser.error(str(error))
 
     results: dict[str, Any] = describe(settings, text, device) | {"runs": {}}
-    for name in arguments.runs:
+    usual = [name for name in RUNS if settings.experts == 1 or name != "fp8-tensor"]
+    for name in arguments.runs or usual:
         started = time.monotonic()
         results["runs"][name] = run = train(name, settings, training, validation)
         arguments.json.write_text(json.dumps(results) + "\n", encoding="utf-8")

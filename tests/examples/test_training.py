@@ -56,6 +56,27 @@ def test_the_loss_falls_and_every_recipe_tracks_bf16(tmp_path):
     assert len({tuple(run["training_loss"]) for run in runs.values()}) == len(runs)
 
 
+def test_a_mixture_of_experts_tracks_bf16_too(tmp_path):
+    path = tmp_path / "curves.json"
+    training.main(
+        [
+            *TINY,
+            "--experts=3",
+            "--steps=10",
+            "--sequences=2",
+            "--runs",
+            "bf16",
+            "fp8",
+            "--json",
+            str(path),
+        ]
+    )
+    plain, ours = (run["validation_loss"] for run in json.loads(path.read_text())["runs"].values())
+
+    assert ours[-1] < 0.8 * ours[0]
+    assert ours == pytest.approx(plain, rel=0.01) and ours != plain
+
+
 def test_the_model_cannot_see_the_byte_that_it_predicts():
     model = training.Transformer(training.Settings(blocks=1, width=64, context=16))
     tokens = torch.arange(16).repeat(2, 1)

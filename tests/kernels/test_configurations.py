@@ -97,11 +97,14 @@ def one_launch_probes():
 
 def grouped_probes():
     """The ones that `lineal check` leaves out."""
-    yield from (RouteProbe(3000, 512, 10), RouteProbe(1, 3, 1))
-    yield from (RowsProbe("row", "plain", rowwise=False), RowsProbe("row", "gathered", True, False))
+    yield from (RouteProbe(3000, 256, 10), RouteProbe(1, 3, 1))
+    yield from (
+        RowsProbe("row", "plain", False, True, 250),
+        RowsProbe("row", "gathered", True, False),
+    )
     yield RowsProbe("row", "gated", rowwise=False, activation="gelu_tanh")
-    yield from (RowsProbe("row", "gradient", True, False, columns) for columns in (768, 14336))
-    yield RowsProbe("row", "gated", True, False, 14336)
+    yield from (RowsProbe("row", "gradient", columns=columns) for columns in (8192, 14336))
+    yield RowsProbe("row", "gated", columns=14336)
     yield RowsProbe("row", "gradient", activation="gelu")
     yield from (RowsProbe(name, "gradient") for name in ("1x128", "mx"))
     yield StackProbe("row", "surveyed", (40, 14336))

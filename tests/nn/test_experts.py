@@ -79,7 +79,9 @@ def unfused(recipe):
 
 
 @pytest.mark.parametrize("recipe", ["fp8", "fp8-block", "mxfp8"])
-@pytest.mark.parametrize("shape", [(300, 128, 128), (300, 72, 40), (5, 128, 128)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(300, 128, 128), (300, 72, 256), (40, 72, 40), (5, 128, 128)], ids=str
+)
 def test_the_output_and_all_gradients_are_right(recipe, shape, device, family):
     tensors = problem(device, *shape)
     got = step(layer(recipe=recipe), tensors)

@@ -338,7 +338,7 @@ def test_a_compiled_model_can_still_be_cast_moved_and_filled(kind, fresh_compile
     assert_computes_like(compiled, expected)
 
 
-@pytest.mark.parametrize("kind", ["dense", "conv1d", "sparse"])
+@every_kind
 def test_a_model_that_was_changed_in_inference_mode_passes_gradients_later(kind):
     expected = build(kind)
     with torch.inference_mode():

@@ -29,7 +29,10 @@ def tabulate(ends: Tensor, rows: int, groups: Groups) -> None:
         blocks += [(row, min(row + BLOCK, end), group) for row in range(start, end, BLOCK)]
         firsts.append((end, len(blocks)))
     blocks += [(0, 0, 0)] * (len(groups.blocks) - len(blocks))
-    for table, entries in zip(groups, (firsts, blocks), strict=True):
+    counts = [end[1] - start[1] for start, end in itertools.pairwise(firsts)] + [0]
+    order = sorted(range(len(counts)), key=lambda group: -counts[group])
+    spans = [(*first, group) for first, group in zip(firsts, order, strict=True)]
+    for table, entries in zip(groups, (spans, blocks), strict=True):
         table.copy_(torch.tensor(entries, device="cpu").view(table.shape))
 
 
@@ -53,13 +56,19 @@ def quantize_rows(
     groups: Groups,
     rowwise: Operand | None,
     columnwise: Operand | None,
+    column_amax: Tensor | None,
     dweights: Tensor | None,
 ) -> None:
-    """Fill the copies. Given `dh`, also add the routing weights' gradient to `dweights`."""
+    """Fill the copies. Given `dh`, also add the gradient of each row's weight to `dweights`.
+
+    `column_amax` is filled along with a rowwise copy, and saves a columnwise one a pass.
+    """
     for group, (start, end), (first, last) in spans(groups):
         matrix = values(rows, slice(start, end), dweights)
         if rowwise is not None:
             reference.quantize(matrix, part(rowwise, start, end), None, None)
+            if column_amax is not None:
+                column_amax[group] = matrix.abs().amax(0)
         if columnwise is not None:
             padded = F.pad(matrix, (0, 0, 0, last - first - len(matrix)))
             reference.quantize(padded, None, segment(columnwise, group, first, last), None)
@@ -69,7 +78,6 @@ def quantize_rows(
 def quantize_stack(
     stack: Tensor, rowwise: Operand | None, columnwise: Operand | None, column_amax: Tensor | None
 ) -> None:
-    """`column_amax` is filled along with a rowwise copy, and saves a columnwise one a pass."""
     for matrices, copy in ((stack, rowwise), (stack.mT, columnwise)):
         if copy is not None:
             reference.quantize(matrices.flatten(0, 1), copy, None, None)
@@ -130,12 +138,12 @@ def values(rows: Rows, span: slice, dweights: Tensor | None) -> Tensor:
     matrix = rows.matrix[span if rows.tokens is None else rows.tokens[span]]
     if rows.weights is None or rows.slots is None:
         return matrix
-    (gate, up), slots = matrix.chunk(2, 1), rows.slots[span]
-    dh = None if rows.dh is None else rows.dh[span]
+    (gate, up), slots = matrix.float().chunk(2, 1), rows.slots[span]
+    dh = None if rows.dh is None else rows.dh[span].float()
     results = reference.gated(gate, up, dh, rows.activation)
     if dweights is not None:
-        dweights[0, slots] += (results[1].float() * up).sum(1)
-    return (torch.cat(results, 1).float() * rows.weights[slots, None]).to(matrix.dtype)
+        dweights[0, span] += (results[1] * up).sum(1)
+    return (torch.cat(results, 1) * rows.weights[slots, None]).to(matrix.dtype)
 
 
 def part(operand: Operand, start: int, end: int) -> Operand:

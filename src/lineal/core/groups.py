@@ -5,6 +5,7 @@ A columnwise copy, whose sums run along the rows, gives each block `BLOCK` colum
 zeros; scales that span a whole column are [groups * columns, 1].
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -15,7 +16,9 @@ BLOCK = 128
 
 class Groups(NamedTuple):
     spans: Tensor
-    """int32 [groups + 1, 2]: the first row and the first block of each, and then the totals.
+    """int32 [groups + 1, 3]. Two columns have the first row and the first block of each group, and
+    then the totals. The third lists the groups by their blocks, the most first.
+
     Ends that made no sense leave no block, and a total of -1 rows."""
     blocks: Tensor
     """int32 [most blocks, 3]: the first row, the end and the group; zeros for one not in use."""
@@ -45,9 +48,11 @@ class Rows(NamedTuple):
     matrix: Tensor
     tokens: Tensor | None = None
     """With these, row r is `matrix[tokens[r]]`."""
+    places: Tensor | None = None
+    """They come with `tokens`; see `Routing`."""
     activation: str = ""
     """With one, `matrix` is gate and up side by side, and row r is their gated product times
-    `weights[slots[r]]`."""
+    `weights[slots[r]]`. The gate's width is a multiple of `BLOCK`."""
     weights: Tensor | None = None
     slots: Tensor | None = None
     dh: Tensor | None = None
@@ -55,7 +60,7 @@ class Rows(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int]:
-        rows, columns = self.matrix.shape
+        rows, columns = math.prod(self.matrix.shape[:-1]), self.matrix.shape[-1]
         halves = 2 if self.activation and self.dh is None else 1
         return rows if self.tokens is None else self.tokens.shape[0], columns // halves
 
@@ -63,7 +68,7 @@ class Rows(NamedTuple):
 def empty_groups(number: int, rows: int, device: torch.device) -> Groups:
     most = torch.sym_min(rows // BLOCK + number, rows)
     return Groups(
-        torch.empty((number + 1, 2), dtype=torch.int32, device=device),
+        torch.empty((number + 1, 3), dtype=torch.int32, device=device),
         torch.empty((most, 3), dtype=torch.int32, device=device),
     )
 

@@ -17,8 +17,10 @@ class Tables(NamedTuple):
     number: Any
 
 
-def group_arguments(tables: groups.Groups | None) -> tuple[Tensor | int | None, ...]:
-    return (None, None, None) if tables is None else (*tables, tables.number)
+def group_arguments(
+    tables: groups.Groups | None,
+) -> tuple[Tensor | None, Tensor | None, int | None]:
+    return (None, None, None) if tables is None else (tables.spans, tables.blocks, tables.number)
 
 
 @triton.jit
@@ -31,15 +33,20 @@ def block_at(tables, block):
 @triton.jit
 def segment_of(tables, group):
     """Where a group begins in a columnwise copy, and its length there."""
-    first, end = tl.load(tables.spans + 2 * group + 1), tl.load(tables.spans + 2 * group + 3)
+    first, end = tl.load(tables.spans + 3 * group + 1), tl.load(tables.spans + 3 * group + 4)
     return first * BLOCK, (end - first) * BLOCK
 
 
 @triton.jit
+def group_of_rank(tables, rank):
+    return tl.load(tables.spans + 3 * rank + 2)
+
+
+@triton.jit
 def rows_in_use(tables):
-    return tl.load(tables.spans + 2 * tables.number)
+    return tl.load(tables.spans + 3 * tables.number)
 
 
 @triton.jit
 def blocks_in_use(tables):
-    return tl.load(tables.spans + 2 * tables.number + 1)
+    return tl.load(tables.spans + 3 * tables.number + 1)

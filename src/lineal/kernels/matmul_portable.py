@@ -91,8 +91,19 @@ def matmul_nt(
         m //= groups.number if is_segmented else 1
         down = groups.number * -(-m // plan.tile_m) if is_segmented else len(groups.blocks)
         _GROUPS(
-            *(device, down * -(-n // plan.tile_n), options, *_side(a), *_side(b)),
-            *(*group_arguments(groups), bias, out, m, n, k, is_segmented, config),
+            *(device, down * -(-n // plan.tile_n), options),
+            *(
+                *_side(a),
+                *_side(b),
+                *group_arguments(groups),
+                bias,
+                out,
+                m,
+                n,
+                k,
+                is_segmented,
+                config,
+            ),
         )
         return
     tiles = -(-m // plan.tile_m) * -(-n // block[0]) * (block[0] // plan.tile_n)
@@ -425,7 +436,7 @@ def _from_column(side, first, COLUMNS: tl.constexpr):
     return _Side(side.rows + first * side.step, side.step, scales, side.scale_step)
 
 
-@triton.jit(do_not_specialize=[*_SCALE_STRIDES, "number", "m", "k"])
+@triton.jit(do_not_specialize=[*_SCALE_STRIDES, "number", "m"])
 def _groups_kernel(
     a,
     a_pitch,
@@ -464,21 +475,22 @@ def _groups_kernel(
     in_stack = group * n + b_row
     # A columnwise copy has its groups side by side, and only scales of whole segments are stacked.
     STACKS: tl.constexpr = SEGMENTED and C.a_scale_columns == 0
-    right = _side_at(
-        b,
-        b_pitch,
-        b_scales,
-        b_scale_stride,
-        b_scale_step,
-        b_row if SEGMENTED else in_stack,
-        in_stack if STACKS or not SEGMENTED else b_row,
-        C.b_transposed,
-        C.b_scale_rows,
-        C,
-    )
-    if SEGMENTED:
-        right = _from_column(right, depth, C.b_scale_columns)
+    # What is worked out ahead of this loop would stay in registers, and spill.
     for start in tl.range(first, end, C.tile_m, num_stages=1, disable_licm=True):
+        right = _side_at(
+            b,
+            b_pitch,
+            b_scales,
+            b_scale_stride,
+            b_scale_step,
+            b_row if SEGMENTED else in_stack,
+            in_stack if STACKS or not SEGMENTED else b_row,
+            C.b_transposed,
+            C.b_scale_rows,
+            C,
+        )
+        if SEGMENTED:
+            right = _from_column(right, depth, C.b_scale_columns)
         row = start + tl.arange(0, C.tile_m)
         a_row = tl.minimum(row, end - 1)
         left = _side_at(

@@ -19,12 +19,12 @@ SHORT_TILE = 64
 """Up to here a matmul only streams its weight, and the Hopper kernel's 128 rows would idle."""
 PROMOTION_DEPTH = 128
 """Products that the FP8 instruction may sum before fp32 takes over."""
-NARROWEST_TILE = 128
+NARROWEST_TILE = 64
 """Columns in a quantizer's tile."""
 LONGEST_ROW = 32768
 """The row that 16 warps can hold in registers, at 64 elements a thread."""
 LONGEST_SURVEYED_ROW = 16384
-"""The same, beside the next row and each column's amax."""
+"""The same, beside the amax of each column."""
 _HOST_BOUND_WEIGHTS = 32 << 20
 """An H100 streams this many in the time that its host spends on a replayed call."""
 _STEP_NANOSECONDS = {
@@ -39,6 +39,8 @@ _STEP_NANOSECONDS = {
 The first three are the portable kernel's."""
 _TILE_GROUP = 8
 """Tile rows of 256 that are in flight together. With 16 tile columns they form a square."""
+_STREAMED_ROWS = 256
+"""Rows of weights that give a multiprocessor 16 warps of the few-row kernel, at 2 a program."""
 _DENSIFY_TOKENS = 700
 """Building a dense weight from its blocks takes as long as multiplying it by this many tokens."""
 _SPARSE_EFFICIENCY = {
@@ -150,6 +152,33 @@ def plan_rows(columns: int, scaling: Scaling, gpu: Gpu) -> QuantizePlan:
     return QuantizePlan(rows, width, 1, 1, rows, warps, None, False, rebases)
 
 
+def can_survey(width: int, scaling: Scaling) -> bool:
+    """Whether one pass can write a rowwise copy and find the amax of each column."""
+    return (scaling.rows, scaling.columns) == (1, WHOLE) and width <= LONGEST_SURVEYED_ROW
+
+
+@functools.lru_cache(maxsize=1024)
+def plan_survey(columns: int, scaling: Scaling, results: int) -> QuantizePlan | None:
+    """For rows of `results` times `columns`. With 32 elements a thread, finding a row's scale
+    costs little beside them. A tile of 4 rows took up to 3 times as long, to merge their amaxes."""
+    if not can_survey(results * columns, scaling):
+        return None
+    width = max(1 << (columns - 1).bit_length(), 256)
+    return QuantizePlan(1, width, 1, 1, 1, max(results * width // 1024, 1), None, False, False)
+
+
+@functools.lru_cache(maxsize=1024)
+def plan_group_tiles(scaling: Scaling, results: int, gpu: Gpu) -> QuantizePlan:
+    """Two results leave room for only 4 x 8 elements a thread."""
+    plan = plan_quantize(BLOCK, scaling, True, False, gpu)
+    if results == 1:
+        return plan
+    plan = plan._replace(thread_rows=4, warps_down=2 * plan.warps_down)
+    if plan.needs_amax_pass:
+        return plan._replace(columns=NARROWEST_TILE, registers=168)
+    return plan._replace(warps=16)
+
+
 @functools.lru_cache(maxsize=4096)
 def plan_matmul(m: int, n: int, k: int, product: Product, gpu: Gpu) -> MatmulPlan:
     """The plan for a dense [m, k] by a dense [n, k]."""
@@ -248,16 +277,21 @@ def plan_sampled(block: tuple[int, int], product: Product, gpu: Gpu) -> TiledPla
 def plan_grouped(m: int, groups: int, n: int, k: int, product: Product, gpu: Gpu) -> MatmulPlan:
     """The plan for m rows in groups, each with its own [n, k]. It goes by their mean size, and
     leaves room for the larger ones."""
-    rows = -(-2 * m // groups)
-    if rows <= FEW_ROWS and (few_rows := plan_few_rows(rows, n, k, product, gpu)) is not None:
-        return few_rows
+    rows, is_native = -(-2 * m // groups), _hopper_element(product, gpu, rebases=False) == "fp8"
+    few_rows = plan_few_rows(min(rows, FEW_ROWS), n, k, product, gpu)
+    # The Hopper kernel streams short groups well, but not if it must first widen every weight.
+    if few_rows is not None and rows <= (FEW_ROWS if is_native else SHORT_TILE):
+        # Where programs are plenty, few warps each keep a short K from leaving some idle.
+        is_plenty = min(m, groups) * n >= _STREAMED_ROWS * gpu.multiprocessors
+        return few_rows._replace(tile_n=32, warps=2 if is_plenty else 8, registers=255)
     element = _hopper_element(product, gpu, rebases=False)
-    if element is None or rows <= SHORT_TILE:
-        return _plan_portable("grouped", rows, product, gpu)
+    if element is None:
+        plan = _plan_portable("grouped", rows, product, gpu)
+        return plan._replace(tile_k=plan.step) if rows > FEW_ROWS else plan  # Else it spills.
     blocks = max(m // BLOCK, groups)
     tile_n = _best_tile(n, blocks * BLOCK, [(128, 128), (256, 128)], gpu)[0]
     promotes = _promotes(product, element, folds=True)
-    return HopperPlan("grouped", BLOCK, tile_n, element, promotes, False, 2 * _TILE_GROUP)
+    return HopperPlan("grouped", BLOCK, tile_n, element, promotes, False, _TILE_GROUP)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -9,6 +9,7 @@ from torch import Tensor
 from lineal import kernels
 from lineal.core import reference
 from lineal.core.formats import UNSCALED, require_choice, require_float_tensor
+from lineal.core.groups import BLOCK
 from lineal.core.recipe import Recipe, activation_scaling, as_recipe
 from lineal.kernels import replay
 from lineal.kernels.tape import Tensors
@@ -128,8 +129,9 @@ def describe(
 
 
 def _fuses(*stacks: Weight) -> bool:
-    """Whether nothing needs the values of the gated product or of its gradient."""
-    return all(
+    """Whether nothing needs the values of the gated product or of its gradient, and no tile
+    of a quantizer would span gate and up."""
+    return stacks[1].form.shape[2] % BLOCK == 0 and all(
         stack.bias is None
         and stack.form.adapter is None
         and stack.form.recipe.quantize_weight_grad

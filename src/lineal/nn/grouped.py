@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from lineal.core.formats import UNSCALED, Scaling
+from lineal.core.formats import UNSCALED
 from lineal.core.groups import Groups, Rows, padded_columns
 from lineal.core.operand import Copies, Operand, plain, present
 from lineal.core.recipe import activation_scaling
@@ -30,6 +30,9 @@ class Layout(NamedTuple):
     tokens: Tensor | None = None
     slots: Tensor | None = None
     places: Tensor | None = None
+
+    def rows(self, matrix: Tensor, gathers: bool) -> Rows:
+        return Rows(matrix, self.tokens, self.places) if gathers else Rows(matrix)
 
 
 class _Call(NamedTuple):
@@ -87,6 +90,7 @@ class _Function(torch.autograd.Function):
         # A cached copy and its absence must leave checkpointing the same saved tensors.
         ctx.call, ctx.surveys, ctx.cached = call, surveys, []
         for start in range(_FIRST_WEIGHT, len(saved), TENSORS):
+            saved[start + 1] = None  # No gradient needs the bias.
             if saved[start] is not None:
                 ctx.cached.append((start + TURNED, saved[start + TURNED : start + TURNED + 2]))
                 saved[start + 1 : start + TENSORS] = [None] * (TENSORS - 1)
@@ -113,23 +117,32 @@ class _Stage:
         self.groups, self.recipe = Groups(*self.layout[:2]), self.stack.form.recipe
         self.scaling = activation_scaling(self.recipe, rebases=False)
         self.dw, self.db = call.wanted[2 + 2 * index : 4 + 2 * index]
-        self.quantizes_dw = self.dw is not None and self.recipe.quantize_weight_grad
+        self.quantizes_dw = (
+            self.dw is not None and self.recipe.quantize_weight_grad and self.scaling != UNSCALED
+        )
         is_inner = index < len(call.forms) - 1
         self.combines, self.finishes = call.combines and not is_inner, not call.activation
 
-    def forward(self, x: Rows, turns: bool) -> tuple[Tensor, Tensor | None]:
-        """The output; and, if backward `turns` the weight, what saves that a pass over it."""
-        stack, master, survey = self.stack, self.stack.master, None
+    def forward(self, x: Rows, turns: bool) -> list[Any]:
+        """The output. Then the surveys of x and of the stack, each of which saves backward a pass.
+        It `turns` the stack if it wants x's gradient."""
+        stack, master, of_x, of_stack = self.stack, self.stack.master, None, None
         is_due = turns and stack.data is None
-        if is_due and master is not None and ops.can_survey(master, stack.form.scaling):
-            rowwise, survey = ops.quantize_and_survey(master)
+        if is_due and master is not None and ops.can_survey(Rows(master), stack.form.scaling):
+            rowwise, of_stack = ops.quantize_and_survey(Rows(master), self.groups)
         else:
             rowwise = stack.rowwise(self.dtype)
-        rows = present(self.copies(x, True, False)[0][0])
-        return self._product(rows, rowwise, stack.bias, self.combines), survey
+        if self.quantizes_dw and ops.can_survey(x, self.scaling):
+            rows, of_x = ops.quantize_and_survey(x, self.groups)
+        else:
+            rows = present(self.copies(x, True, False)[0][0])
+        return [self._product(rows, rowwise, stack.bias, self.combines), of_x, of_stack]
 
-    def copies(self, rows: Rows, rowwise: bool, columnwise: bool) -> tuple[Copies, Tensor | None]:
-        return self._copies(rows, self.scaling, rowwise, columnwise)
+    def copies(
+        self, rows: Rows, rowwise: bool, columnwise: bool, survey: Tensor | None = None
+    ) -> tuple[Copies, Tensor | None]:
+        rows = self._cast(rows) if self.scaling == UNSCALED else rows
+        return ops.quantize_rows(rows, self.groups, self.scaling, rowwise, columnwise, survey)
 
     def input_gradient(self, dy: Copies, survey: Tensor | None, combines: bool) -> Tensor:
         master, scaling = self.stack.master, self.stack.form.scaling
@@ -139,26 +152,27 @@ class _Stage:
             turned = present(ops.quantize_stack(master, scaling, False, True, survey)[1])
         return self._product(present(dy[0]), turned, None, combines)
 
-    def gradients(self, dy: Rows, dy_columns: Operand | None, x: Rows) -> list[Tensor | None]:
+    def gradients(
+        self, dy: Rows, dy_columns: Operand | None, x: Rows, survey: Tensor | None
+    ) -> list[Tensor | None]:
         """The stack's and its bias's."""
         dw = db = None
-        if self.dw is not None:
-            scaling = self.scaling if self.quantizes_dw else UNSCALED
-            left = dy_columns or self._copies(dy, scaling, False, True)[0][1]
-            right = self._copies(x, scaling, False, True)[0][1]
-            dw = self._sums(present(left), present(right), dy, self.dw)
+        if self.dw is not None and dy_columns is not None:
+            x_columns = present(self.copies(x, False, True, survey)[0][1])
+            dw = self._sums(dy_columns, x_columns, dy, self.dw)
+        elif self.dw is not None:
+            dw = self._sums(self._turned(dy), self._turned(x), dy, self.dw)
         if self.db is not None:
-            terms = padded_columns(dy, self.groups)
-            ones = terms.new_ones((terms.shape[1], 1)).T
-            db = self._sums(plain(terms), plain(ones), dy, self.db)[..., 0]
+            terms = self._turned(dy)
+            ones = plain(terms.data.new_ones((terms.shape[1], 1)).T)
+            db = self._sums(terms, ones, dy, self.db)[..., 0]
         return [dw, db]
 
-    def _copies(
-        self, rows: Rows, scaling: Scaling, rowwise: bool, columnwise: bool
-    ) -> tuple[Copies, Tensor | None]:
-        if scaling == UNSCALED:
-            rows = rows._replace(matrix=rows.matrix.to(self.dtype))
-        return ops.quantize_rows(rows, self.groups, scaling, rowwise, columnwise)
+    def _cast(self, rows: Rows) -> Rows:
+        return rows._replace(matrix=rows.matrix.to(self.dtype))
+
+    def _turned(self, rows: Rows) -> Operand:
+        return plain(padded_columns(self._cast(rows), self.groups))
 
     def _product(self, a: Operand, b: Operand, bias: Tensor | None, combines: bool) -> Tensor:
         how = self.dtype, self.recipe.accumulate, self.finishes and not combines
@@ -172,40 +186,42 @@ class _Stage:
 
 
 def _forward(call: _Call, tensors: list[Any]) -> Tensors:
-    """The result, the gate's input, and each stack's survey."""
+    """The result, the gate's input, and each stage's surveys."""
     (x, weights), first = tensors[:2], _Stage(call, 0, tensors)
     layout, needs_dx = first.layout, call.wanted[0] is not None
-    y, survey = first.forward(Rows(x, layout.tokens if call.gathers else None), needs_dx)
+    y, *surveys = first.forward(layout.rows(x, call.gathers), needs_dx)
     if not call.activation:
-        return [y, None, survey]
-    gated = Rows(y, None, call.activation, weights, layout.slots)
-    out, later = _Stage(call, 1, tensors).forward(gated, any(call.wanted[:4]))
-    return [out, y if any(call.wanted) else None, survey, later]
+        return [y, None, *surveys]
+    gated = Rows(y, None, None, call.activation, weights, layout.slots)
+    out, *later = _Stage(call, 1, tensors).forward(gated, any(call.wanted[:4]))
+    return [out, y if any(call.wanted) else None, *surveys, *later]
 
 
 def _backward(call: _Call, tensors: list[Any]) -> Tensors:
     """The gradients that are wanted."""
     dy, *held = tensors
     (x, weights), first = held[:2], _Stage(call, 0, held)
-    wide, *surveys = held[-1 - len(call.forms) :]
+    wide, *surveys = held[-1 - 2 * len(call.forms) :]
     layout, needs_dx = first.layout, call.wanted[0] is not None
-    outer = Rows(dy, layout.tokens if call.combines else None)
+    outer = layout.rows(dy, call.combines)
     found: list[Tensor | None] = [None] * len(call.wanted)
     if call.activation:
         last, goes_on = _Stage(call, 1, held), any(call.wanted[:4])
-        gated = Rows(wide, None, call.activation, weights, layout.slots)
+        gated = Rows(wide, None, None, call.activation, weights, layout.slots)
         copies = last.copies(outer, goes_on, last.quantizes_dw)[0]
-        found[4:] = last.gradients(outer, copies[1], gated)
+        found[4:] = last.gradients(outer, copies[1], gated, surveys[2])
         if not goes_on:
             return [found[4]]
-        outer = gated._replace(dh=last.input_gradient(copies, surveys[1], False))
+        outer = gated._replace(dh=last.input_gradient(copies, surveys[3], False))
         del copies
     # The routing weights' gradient comes from the quantizer, which must therefore run.
     rowwise = needs_dx or (call.wanted[1] is not None and not first.quantizes_dw)
     copies, dweights = first.copies(outer, rowwise, first.quantizes_dw)
-    found[2:4] = first.gradients(outer, copies[1], Rows(x, layout.tokens if call.gathers else None))
+    rows = layout.rows(x, call.gathers)
+    found[2:4] = first.gradients(outer, copies[1], rows, surveys[0])
     if needs_dx:
-        found[0] = first.input_gradient(copies, surveys[0], call.gathers)
+        found[0] = first.input_gradient(copies, surveys[1], call.gathers)
     if dweights is not None:
-        found[1] = dweights.masked_fill(layout.places.flatten() < 0, torch.nan)  # type: ignore[union-attr]
+        places: Any = layout.places
+        found[1] = dweights[places].masked_fill_(places < 0, torch.nan).flatten()
     return [each for each, dtype in zip(found, call.wanted, strict=True) if dtype is not None]

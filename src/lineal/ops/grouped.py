@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from lineal.core.formats import SCALINGS, UNSCALED, WHOLE, Scaling
-from lineal.core.groups import BLOCK, Groups, Routing, Rows, empty_groups, padded_columns
+from lineal.core.groups import BLOCK, Groups, Routing, Rows, empty_groups
 from lineal.core.operand import Copies, Operand, empty_operand, plain, scale_of
-from lineal.kernels.plan import LONGEST_SURVEYED_ROW, NARROWEST_TILE
+from lineal.kernels import plan
 from lineal.ops.dispatch import grouped_backend_for as backend_for
 from lineal.ops.dispatch import operator
 
@@ -35,16 +35,24 @@ def route(index: Tensor, experts: int) -> list[Tensor]:
 
 
 def quantize_rows(
-    rows: Rows, groups: Groups, scaling: Scaling, rowwise: bool, columnwise: bool
+    rows: Rows,
+    groups: Groups,
+    scaling: Scaling,
+    rowwise: bool,
+    columnwise: bool,
+    column_amax: Tensor | None = None,
 ) -> tuple[Copies, Tensor | None]:
-    """The copies; and, for rows with `dh`, the routing weights' gradient in fp32."""
+    """The copies; and, for rows with `dh`, the gradient of each one's weight in fp32.
+
+    `column_amax`, from `quantize_and_survey`, saves a columnwise copy a pass. Unquantized rows
+    get only the rowwise one.
+    """
     if scaling == UNSCALED:
         matrix = rows.matrix[rows.tokens] if rowwise and rows.tokens is not None else rows.matrix
-        turned = plain(padded_columns(rows, groups)) if columnwise else None
-        return (plain(matrix) if rowwise else None, turned), None
+        return (plain(matrix) if rowwise else None, None), None
     if not (rowwise or columnwise):
         return (None, None), None
-    made = _quantize_rows(rows, groups, scaling, rowwise, columnwise)
+    made = _quantize_rows(rows, groups, scaling, rowwise, columnwise, column_amax)
     dweights = None if rows.dh is None else made[-1].sum(0)
     return _copies(made, scaling, rowwise, columnwise), dweights
 
@@ -56,7 +64,6 @@ def quantize_stack(
     columnwise: bool,
     column_amax: Tensor | None = None,
 ) -> Copies:
-    """`column_amax`, from `quantize_and_survey`, saves the columnwise copy a pass."""
     if scaling == UNSCALED:
         along = plain(stack.flatten(0, 1)) if rowwise else None
         return along, plain(stack.mT.flatten(0, 1)) if columnwise else None
@@ -64,13 +71,15 @@ def quantize_stack(
     return _copies(made, scaling, rowwise, columnwise)
 
 
-def can_survey(stack: Tensor, scaling: Scaling) -> bool:
-    return scaling == _BY_ROW and stack.stride(2) == 1 and stack.shape[2] <= LONGEST_SURVEYED_ROW
+def can_survey(rows: Rows, scaling: Scaling) -> bool:
+    is_in_order = rows.tokens is None and rows.matrix.stride(-1) == 1
+    return is_in_order and plan.can_survey(rows.shape[1], scaling)
 
 
-def quantize_and_survey(stack: Tensor) -> tuple[Operand, Tensor]:
-    """The copy with a scale for each row, and from the same pass the amax of each column."""
-    data, scale, column_amax = _quantize_and_survey(stack)
+def quantize_and_survey(rows: Rows, groups: Groups) -> tuple[Operand, Tensor]:
+    """The copy with a scale for each row, and from the same pass the amax of each group's columns.
+    The rows may be a stack."""
+    data, scale, column_amax = _quantize_and_survey(rows, groups)
     return Operand(data, scale, _BY_ROW), column_amax
 
 
@@ -130,7 +139,12 @@ def combine(rows: Tensor, places: Tensor, groups: Groups) -> Tensor:
 
 @operator()
 def _quantize_rows(
-    rows: Rows, groups: Groups, scaling: Scaling, rowwise: bool, columnwise: bool
+    rows: Rows,
+    groups: Groups,
+    scaling: Scaling,
+    rowwise: bool,
+    columnwise: bool,
+    column_amax: Tensor | None,
 ) -> list[Tensor]:
     (height, width), matrix = rows.shape, rows.matrix
     along = empty_operand(height, width, scaling, matrix.device) if rowwise else None
@@ -138,10 +152,10 @@ def _quantize_rows(
     dweights = []
     if rows.dh is not None:
         # One term for each tile of the gate, since floats must not be added by atomics.
-        terms = (width // 2 + NARROWEST_TILE - 1) // NARROWEST_TILE
+        terms = 1 if plan.can_survey(width, scaling) else width // 2 // plan.NARROWEST_TILE
         dweights = [torch.zeros((terms, height), dtype=torch.float32, device=matrix.device)]
     backend = backend_for(matrix, groups.blocks)
-    backend.quantize_rows(rows, groups, along, down, dweights[0] if dweights else None)
+    backend.quantize_rows(rows, groups, along, down, column_amax, dweights[0] if dweights else None)
     return _tensors(along, down) + dweights
 
 
@@ -157,11 +171,14 @@ def _quantize_stack(
 
 
 @operator()
-def _quantize_and_survey(stack: Tensor) -> list[Tensor]:
-    number, rows, columns = stack.shape
-    copy = empty_operand(number * rows, columns, _BY_ROW, stack.device)
-    column_amax = torch.zeros((number, columns), dtype=torch.float32, device=stack.device)
-    backend_for(stack).quantize_stack(stack, copy, None, column_amax)
+def _quantize_and_survey(rows: Rows, groups: Groups) -> list[Tensor]:
+    (height, width), matrix = rows.shape, rows.matrix
+    copy = empty_operand(height, width, _BY_ROW, matrix.device)
+    column_amax = torch.zeros((groups.number, width), dtype=torch.float32, device=matrix.device)
+    if matrix.dim() == 3:
+        backend_for(matrix).quantize_stack(matrix, copy, None, column_amax)
+    else:
+        backend_for(copy.data).quantize_rows(rows, groups, copy, None, column_amax, None)
     return [*_tensors(copy), column_amax]
 
 

@@ -8,6 +8,7 @@ from lineal.tools.bench import (
     async_matmul,
     compiled,
     decode,
+    experts,
     llama,
     lora,
     matmul,
@@ -33,6 +34,9 @@ MODELS = [
     step.Shape("Llama", "llama", 80, 128, 256, 2, 1, layers=1, sequences=1, length=16),
 ]
 STEP = step.Sizes(2, 128, 16, MODELS, sparse.Sizes(128, 4, 256, [0.75]))
+MOE = {"moe_intermediate_size": 128, "num_experts": 2, "num_experts_per_tok": 2}
+MOE_MODEL = step.Shape("Qwen", "qwen3_moe", 80, 128, 128, 2, 1, 1, 2, 16, tuple(MOE.items()))
+EXPERTS = experts.Sizes([experts.Shape("Qwen", 128, 128, 4, 2)], 64, 4, MOE_MODEL, "eager")
 TINY = {
     "shapes": partial(shapes.measure, shapes=[(3, 128, 256), (130, 144, 128)]),
     "decode": partial(decode.measure, layers=[(128, 256)]),
@@ -49,6 +53,7 @@ TINY = {
     "sparse": partial(sparse.measure, sizes=sparse.Sizes(128, 4, 256, [0.75], [0.0])),
     "lora": partial(lora.measure, sizes=lora.Sizes(128, 256, 2, 2, 2, 16, 4)),
     "step": partial(step.measure, sizes=STEP),
+    "experts": partial(experts.measure, sizes=EXPERTS),
 }
 
 

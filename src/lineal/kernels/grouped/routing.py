@@ -64,9 +64,11 @@ def _write_tables(starts, sizes, spans, blocks, most, number):
     sizes = tl.where(group < number, sizes, 0)
     counts = tl.cdiv(sizes, BLOCK)
     firsts = tl.cumsum(counts, 0) - counts
-    owns = (group <= number) & (tl.program_id(0) == 0)
-    tl.store(spans + 2 * group, starts, owns)
-    tl.store(spans + 2 * group + 1, firsts, owns)
+    if tl.program_id(0) == tl.num_programs(0) - 1:
+        ranked = tl.sort(group - counts.to(tl.int64) * BINS) & (BINS - 1)
+        tl.store(spans + 3 * group, starts, group <= number)
+        tl.store(spans + 3 * group + 1, firsts, group <= number)
+        tl.store(spans + 3 * group + 2, ranked.to(tl.int32), group <= number)
     for first in range(tl.program_id(0) * HEIGHT, most, tl.num_programs(0) * HEIGHT):
         block = first + tl.arange(0, HEIGHT)
         within = (block[:, None] - firsts[None, :]) * BLOCK

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from lineal.kernels.groups import block_at, blocks_in_use, segment_of
+from lineal.kernels.groups import block_at, blocks_in_use, group_of_rank, segment_of
 from lineal.kernels.hopper.shared import from_row
 
 
@@ -108,9 +108,11 @@ def tile_of(index, problem, C: gl.constexpr):
     elif C.walk == "segmented":
         tiles_down = _count(problem.m, C.tile_m)
         down, across = _position(index, problem.groups.number * tiles_down, problem.order)
-        group = _divide(down, problem.order.per_output)
+        # Tiles of like length stay in step, and so find each other's data in L2.
+        rank = _divide(down, problem.order.per_output)
+        group = group_of_rank(problem.groups, rank)
         entry, length = segment_of(problem.groups, group)
-        row, column = (down - group * tiles_down) * C.tile_m, across * C.tile_n
+        row, column = (down - rank * tiles_down) * C.tile_m, across * C.tile_n
         first, steps = group * problem.m, _count(length, C.depth)
         tile = Tile(row, column, first + row, column, entry, steps, first + problem.m, group)
     else:

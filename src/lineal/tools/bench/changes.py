@@ -30,5 +30,6 @@ def _require_fused(model: nn.Module) -> None:
     """`fuse` leaves alone what it cannot verify, and that must not be timed under its name."""
     rows = lineal.explain(model)
     last_layers = [row for row in rows if row.name.endswith("down_proj")]
-    if any(rows.norms.values()) or any("of a fused" not in str(r.fusion) for r in last_layers):
+    is_fused = ["of a fused" in str(r.fusion) or "fused gate" in str(r.kernel) for r in last_layers]
+    if any(rows.norms.values()) or not all(is_fused):
         raise RuntimeError(f"a part is not fused, so the time would be mislabelled:\n{rows}")

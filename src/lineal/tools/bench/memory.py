@@ -1,7 +1,8 @@
 """The suite `memory`: the bytes that a layer holds when frozen, and saves for backward."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -36,12 +37,12 @@ def _measure(bench: Bench, inputs: int, outputs: int, tokens: int) -> list[Case]
     bench.progress(f"{inputs} to {outputs}")
     plain = nn.Linear(inputs, outputs, bias=False, device=bench.device, dtype=torch.bfloat16)
     x = bench.normal(tokens, inputs).requires_grad_()
-    expected, saved_bytes = _forward_saving(plain, x)
+    expected, saved_bytes = forward_saving(partial(plain, x), plain)
     check = segment_check({"the output": expected})
     held, saved = {"bf16": held_bytes(plain)}, {"bf16": saved_bytes}
     for format in MEASURED_FORMATS:
         layer = convert(deepcopy(plain), format)
-        y, saved[format] = _forward_saving(layer, x)
+        y, saved[format] = forward_saving(partial(layer, x), layer)
         check([y])
         check([freeze(layer)(x.detach())])
         held[format] = held_bytes(layer)
@@ -51,7 +52,7 @@ def _measure(bench: Bench, inputs: int, outputs: int, tokens: int) -> list[Case]
     ]
 
 
-def _forward_saving(layer: nn.Module, x: Tensor) -> tuple[Tensor, int]:
+def forward_saving(forward: Callable[[], Tensor], layer: nn.Module) -> tuple[Tensor, int]:
     """The output, and the bytes that autograd keeps alive beyond the layer's own."""
     saved: list[Tensor] = []
 
@@ -60,7 +61,7 @@ def _forward_saving(layer: nn.Module, x: Tensor) -> tuple[Tensor, int]:
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        y = layer(x)
+        y = forward()
     return y.detach(), _storage_bytes([*saved, *layer.parameters()]) - held_bytes(layer)
 
 

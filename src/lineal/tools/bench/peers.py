@@ -1,6 +1,9 @@
 """How each peer is called. Optional packages are imported only when their turn comes."""
 
+import functools
 import importlib
+import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +27,36 @@ def fbgemm_matmul(a: Operand, b: Operand, *, fast: bool = False) -> Call:
 def fbgemm_quantize(x: Tensor) -> Call:
     _load_fbgemm(x)
     return lambda: torch.ops.fbgemm.quantize_fp8_per_row(x)
+
+
+def scaled_grouped_mm(a: Operand, b: Operand, ends: Tensor) -> Call:
+    stack, scales = b.data.unflatten(0, (len(ends), -1)), scale_of(b).view(len(ends), -1)
+    arguments = (a.data, stack.mT, scale_of(a).view(-1), scales, ends)
+    return lambda: [torch._scaled_grouped_mm(*arguments, out_dtype=torch.bfloat16)]
+
+
+def fbgemm_grouped_matmul(a: Operand, b: Operand, sizes: Tensor) -> Call:
+    """It has only fast accumulation."""
+    _load_fbgemm(a.data)
+    stack, scales = b.data.unflatten(0, (len(sizes), -1)), scale_of(b).view(len(sizes), -1)
+    arguments = (a.data, stack, scale_of(a).view(-1), scales, sizes)
+    return lambda: [torch.ops.fbgemm.f8f8bf16_rowwise_grouped_stacked(*arguments)]
+
+
+def liger_experts(layer: Any, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+    return _liger_moe().apply(x, layer.gate_up_proj, layer.down_proj, index.int(), weights)
+
+
+@functools.cache
+def _liger_moe() -> Any:
+    """Its full search takes minutes for each shape, so each kernel keeps its two largest tiles."""
+    kernels = importlib.import_module("liger_kernel.ops.fused_moe_kernels")
+    for kernel in vars(kernels).values():
+        if type(kernel).__name__ == "Autotuner":
+            fitting = [config for config in kernel.configs if config.num_stages <= 4]
+            fitting.sort(key=lambda config: (math.prod(config.kwargs.values()), config.num_stages))
+            kernel.configs = fitting[-2:]
+    return importlib.import_module("liger_kernel.ops.fused_moe").LigerFusedMoEFunction
 
 
 def _load_fbgemm(operand: Tensor) -> None:

@@ -47,6 +47,8 @@ class Shape(NamedTuple):
     layers: int
     sequences: int
     length: int = 2048
+    extras: tuple[tuple[str, Any], ...] = ()
+    """Other entries of the config."""
 
     def __str__(self) -> str:
         return f"{self.name}, {self.sequences} x {self.length} tokens"
@@ -77,7 +79,7 @@ def measure(bench: Bench, sizes: Sizes = SIZES) -> list[Case]:
     return [
         _small_layer(bench, sizes),
         *sparse.measure_eager_training(bench, sizes.sparse_layer),
-        *_whole_steps(bench, sizes.models),
+        *whole_steps(bench, sizes.models),
     ]
 
 
@@ -87,15 +89,18 @@ def cases_of(cases: Sequence[Case], work: str) -> list[StepCase]:
 
 def tables(cases: Sequence[Case]) -> list[Table]:
     layer = f"A small layer's forward and backward: µs a layer (speed against {TORCH_LAYER})"
-    steps = [
+    return [
+        side_by_side(layer, cases_of(cases, LAYER), TORCH_LAYER),
+        *step_tables(cases),
+        _sparse_table(sparse.cases_of(cases, sparse.TRAINING)),
+    ]
+
+
+def step_tables(cases: Sequence[Case]) -> list[Table]:
+    return [
         side_by_side(f"A whole training step, {label}: ms (speed against bf16)", timed, PLAIN, 1000)
         for work, label in ((WALL, "wall time"), (WORKING, "the GPU's working time"))
         if (timed := cases_of(cases, work))
-    ]
-    return [
-        side_by_side(layer, cases_of(cases, LAYER), TORCH_LAYER),
-        *steps,
-        _sparse_table(sparse.cases_of(cases, sparse.TRAINING)),
     ]
 
 
@@ -130,7 +135,7 @@ def _small_layer(bench: Bench, sizes: Sizes) -> StepCase:
     return _case(LAYER, replace(bench, timer=timer_of_one_layer).contest(title, contenders))
 
 
-def _whole_steps(bench: Bench, shapes: Sequence[Shape]) -> list[StepCase]:
+def whole_steps(bench: Bench, shapes: Sequence[Shape]) -> list[StepCase]:
     try:
         transformers = llama.import_transformers()
     except ModuleNotFoundError as error:
@@ -171,12 +176,14 @@ def _build(transformers: Any, shape: Shape, device: torch.device) -> Any:
         num_key_value_heads=shape.key_value_heads,
         initializer_range=shape.width**-0.5,
         use_cache=False,
+        **dict(shape.extras),
     )
     with device:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     nn.init.normal_(model.get_input_embeddings().weight)
-    for layer in model.model.layers:
-        nn.init.normal_(layer.mlp.down_proj.weight, std=shape.hidden**-0.5)
+    for name, weight in model.named_parameters():
+        if "down_proj" in name:
+            nn.init.normal_(weight, std=shape.hidden**-0.5)
     return model.train()
 
 

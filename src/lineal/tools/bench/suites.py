@@ -7,6 +7,7 @@ from lineal.tools.bench import (
     async_matmul,
     compiled,
     decode,
+    experts,
     lora,
     matmul,
     memory,
@@ -47,4 +48,5 @@ SUITES = {
     "sparse": Suite(sparse.measure, sparse.tables),
     "lora": Suite(lora.measure, lora.tables),
     "step": Suite(step.measure, step.tables, profiles=True),
+    "experts": Suite(experts.measure, experts.tables, profiles=True),
 }

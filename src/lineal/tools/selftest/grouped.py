@@ -76,7 +76,7 @@ class RowsProbe:
     front: str
     rowwise: bool = True
     columnwise: bool = True
-    columns: int = 400
+    columns: int = 384
     activation: str = "silu"
 
     def __str__(self) -> str:
@@ -93,7 +93,9 @@ class RowsProbe:
         if down is not None:
             as_bits(down.data).fill_(0x7F)
         terms, exact_terms = torch.zeros(2, width // 128 + 1, height, device=device)
-        backend.grouped.quantize_rows(rows, groups, along, down, None if rows.dh is None else terms)
+        backend.grouped.quantize_rows(
+            rows, groups, along, down, None, None if rows.dh is None else terms
+        )
 
         def verify() -> None:
             compare = verify_rounded if rows.activation else verify_bits
@@ -115,11 +117,13 @@ class RowsProbe:
         order = torch.randperm(height, generator=torch.Generator().manual_seed(0)).int().to(device)
         matrix = random_matrix(height, 3 * self.columns, torch.bfloat16, device)
         wide, narrow = (part.contiguous() for part in matrix.split(2 * self.columns, 1))
-        if self.front in ("plain", "gathered"):
-            return Rows(narrow, order // 2 if self.front == "gathered" else None)
+        if self.front == "plain":
+            return Rows(narrow)
+        if self.front == "gathered":
+            return Rows(narrow[: height // 2], order // 2, order.argsort().int().view(-1, 2))
         weights = torch.linspace(0.1, 1, height, device=device)
         dh = narrow if self.front == "gradient" else None
-        return Rows(wide, None, self.activation, weights, order, dh)
+        return Rows(wide, None, None, self.activation, weights, order, dh)
 
 
 @dataclass(frozen=True)
@@ -225,7 +229,7 @@ class SegmentedProbe:
             return plain(padded_columns(Rows(matrix), groups))
         copy = empty_columnwise(matrix.shape[1], groups, SCALINGS[self.scaling])
         as_bits(copy.data).fill_(0x7F)
-        reference.quantize_rows(Rows(matrix), groups, None, copy, None)
+        reference.quantize_rows(Rows(matrix), groups, None, copy, None, None)
         return copy
 
 
