@@ -6,7 +6,8 @@ import ranks
 import torch
 from parallel.routes import taking
 
-from lineal.core import reference
+from lineal.core import grouped_reference, reference
+from lineal.core.operand import Operand
 from lineal.tools.cli.check_command import check, check_ranks
 from lineal.tools.cli.main import main
 from lineal.tools.selftest import exchanges
@@ -24,7 +25,22 @@ def backend(spoil=lambda written: None):
     def async_matmul_nt(a, b, out, *rest):
         reference.matmul_nt(a, b, None, out, rest[-1])
 
+    def first_copy(given):
+        return next(copy for copy in given if type(copy) is Operand).data
+
+    grouped = SimpleNamespace(
+        route=grouped_reference.route,
+        tabulate=grouped_reference.tabulate,
+        combine=spoiling(grouped_reference.combine, lambda given: given[3]),
+        quantize_rows=spoiling(grouped_reference.quantize_rows, first_copy),
+        quantize_stack=spoiling(grouped_reference.quantize_stack, first_copy),
+        transpose_stack=spoiling(grouped_reference.transpose_stack, lambda given: given[2].data),
+        grouped_matmul_nt=spoiling(grouped_reference.grouped_matmul_nt, lambda given: given[4]),
+        segmented_matmul_nt=spoiling(grouped_reference.segmented_matmul_nt, lambda given: given[3]),
+        finish=grouped_reference.finish,
+    )
     return SimpleNamespace(
+        grouped=grouped,
         quantize=spoiling(reference.quantize, lambda given: given[1].data),
         dequantize=reference.dequantize,
         transpose=spoiling(reference.transpose, lambda given: given[1].data),
