@@ -216,6 +216,21 @@ def test_published_stacks_keep_their_bytes(kind, writer, suffix, halves, tmp_pat
         assert saved == tensors[f"{name}.down_proj_input_scale"][2]
 
 
+def test_what_transformers_quantizes_and_saves_keeps_its_bytes(tmp_path, monkeypatch):
+    """Some releases unstack the codes and not the scales, and others drop a scale's side of 1."""
+    quantizer = transformers.quantizers.quantizer_finegrained_fp8.FineGrainedFP8HfQuantizer
+    monkeypatch.setattr(quantizer, "validate_environment", lambda *_, **__: None)  # It wants a GPU.
+    mixture("mixtral", width=256, inner=128).save_pretrained(tmp_path / "plain")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "plain", quantization_config=transformers.FineGrainedFP8Config()
+    )
+    theirs.save_pretrained(tmp_path / "theirs")
+
+    for name, weight in experts_of(lineal.load(tmp_path / "theirs")).named_parameters():
+        for ours, key in zip(weight.operand[:2], (name, f"{name}_scale_inv"), strict=True):
+            assert_same_bits(ours, getattr(experts_of(theirs), key).data.flatten(0, 1))
+
+
 @pytest.fixture(scope="module")
 def published(tmp_path_factory):
     publish(folder := tmp_path_factory.mktemp("published"))
@@ -226,7 +241,7 @@ def published(tmp_path_factory):
     ("change", "message"),
     [
         ({"0.gate_proj.weight": None}, "holds 1 matrices .* for expert 0"),
-        ({"4.down_proj.weight": torch.ones(256, 128).to(E4M3)}, "for expert 4, .* needs 0"),
+        ({"9.down_proj.weight": torch.ones(256, 128).to(E4M3)}, "for expert 9, .* needs 0"),
         ({"1.up_proj.weight": torch.ones(256, 128).to(E4M3)}, r"1\.up_proj\.weight .* has shape"),
         ({"1.up_proj.weight_scale_inv": None}, r"1\.up_proj\.weight_scale_inv .*is missing"),
         ({"1.up_proj.weight_scale_inv": torch.ones(2, 1)}, r"of shape \(1, 2\)"),
@@ -248,7 +263,9 @@ def test_experts_that_are_fp8_in_part_are_dequantized_with_a_warning(tmp_path):
     with editing_tensors(tmp_path) as tensors:
         del tensors[f"{BLOCK}.1.down_proj.weight_scale_inv"]
         tensors[f"{BLOCK}.1.down_proj.weight"] = torch.ones(256, 128, dtype=BF16)
-    with pytest.warns(UserWarning, match="11 FP8 weights .* experts of mixed schemes"):
+    with pytest.warns(
+        UserWarning, match=f"{3 * EXPERTS - 1} FP8 weights .* experts of mixed schemes"
+    ):
         model = lineal.load(tmp_path)
     assert_same_bits(experts_of(model).gate_up_proj.data.flatten(0, 1), values.float().to(BF16))
 
@@ -273,7 +290,10 @@ def test_every_way_to_quantize_gives_one_folder(kind, recipe, inner, skip, tmp_p
     lineal.save(lineal.convert(model, recipe, skip=skip), tmp_path / "converted")
     lineal.freeze(model).save_pretrained(tmp_path / "own")
     direct = type(model).from_pretrained(plain, quantization_config=LinealConfig(recipe, skip=skip))
+    layer = direct.model.layers[0]
+    direct.model.layers[0] = torch.compile(layer)  # It changes the names of the Parameters.
     lineal.save(direct, tmp_path / "direct")
+    direct.model.layers[0] = layer
 
     for name in ("converted", "own", "direct"):
         assert_same_folders(tmp_path / name, tmp_path / "streamed")

@@ -28,7 +28,7 @@ from transformers.core_model_loading import (
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from lineal.checkpoint import extras, stacks
-from lineal.checkpoint.matching import Match, Target, missing_error, require_plain
+from lineal.checkpoint.matching import Match, Target, missing_error, plain_name, require_plain
 from lineal.checkpoint.source import CONFIG, GENERATION, Source, Weights, copy_json, read_json
 from lineal.core.versions import CheckpointError
 from lineal.nn.sparsity import HEADER
@@ -112,15 +112,20 @@ def skeleton(source: Source, trust_remote_code: bool) -> PreTrainedModel:
             return model_class(config)
 
 
-def targets(model: PreTrainedModel, keys: Iterable[str], rules: Any = None) -> dict[str, Target]:
+def targets(
+    model: PreTrainedModel,
+    keys: Iterable[str],
+    rules: Any = None,
+    own: dict[str, Any] | None = None,
+) -> dict[str, Target]:
     """Where transformers puts each stored key. Keys that the model has no use for are left out.
 
-    The `rules` note whether they were used.
+    The `rules` note whether they were used. `own` stands in for the `state_dict`.
     """
     rules = get_model_conversion_mapping(model) if rules is None else rules
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-    own, prefix = dict(model.state_dict()), model.base_model_prefix
+    own, prefix = dict(own or model.state_dict()), model.base_model_prefix
     own |= {k.replace(HEADER, "weight"): v for k, v in own.items() if k.endswith(f".{HEADER}")}
     found, parts = {}, _parts(converters)
     for stored in sorted(keys, key=dot_natural_key):  # Some rules depend on the order.
@@ -180,7 +185,8 @@ def matrix_aliases(model: PreTrainedModel, stored: Mapping[str, Any]) -> list[tu
     in the model."""
     keys = [key for key, x in stored.items() if key.endswith(".weight") and len(x.shape) == 2]
     keys += [key.replace(HEADER, "weight") for key in stored if key.endswith(f".{HEADER}")]
-    found = stacks.with_matrices(model, {*stored, *keys}, partial(targets, model))
+    own = {plain_name(key): tensor for key, tensor in model.state_dict().items()}
+    found = stacks.with_matrices(model, {*stored, *keys}, partial(targets, model, own=own))
     return [
         (key.rpartition(".")[0], (found[key].key if key in found else key).rpartition(".")[0])
         for key in keys
@@ -260,4 +266,4 @@ def generation_config(model: PreTrainedModel, source: Source) -> GenerationConfi
         return model.generation_config
     settings = read_json(file)
     with loading("settings", file, settings):
-        return GenerationConfig.from_dict(settings)
+        return type(model.generation_config).from_dict(settings)

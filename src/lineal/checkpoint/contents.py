@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lineal import ops
 from lineal.checkpoint import compressed, experts, extras, is_pretrained, servers, stacks
-from lineal.checkpoint.matching import dtype_in
+from lineal.checkpoint.matching import dtype_in, plain_name
 from lineal.checkpoint.scheme import Scheme, scheme_with
 from lineal.checkpoint.stored import is_finite, scale_to_store
 from lineal.core.blocks import mask_of
@@ -27,18 +27,11 @@ Layers = dict[str, Any]
 Entry = tuple[list[str], Tensor | Operand]
 """A whole tensor or a layer's weight, with all its keys."""
 
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
-
 
 class Contents(NamedTuple):
     tensors: dict[str, Tensor]
     schemes: dict[str, Scheme]
     """By which each layer is stored."""
-
-
-def plain_name(name: str) -> str:
-    """A name without what torch.compile and activation checkpointing add to it."""
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
 def named_layers(model: nn.Module) -> Layers:

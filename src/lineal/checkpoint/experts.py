@@ -15,7 +15,14 @@ from lineal.checkpoint.matching import Target
 from lineal.checkpoint.scheme import Layout, Scheme, scheme_with
 from lineal.checkpoint.source import Weights
 from lineal.checkpoint.stacks import Names, Stack
-from lineal.checkpoint.stored import StoredLayer, dense_layer, scale_to_store, stacked_layer
+from lineal.checkpoint.stored import (
+    Stacked,
+    StoredLayer,
+    dense_layer,
+    has_stacked_scales,
+    scale_to_store,
+    stacked_layer,
+)
 from lineal.core import pieces
 from lineal.core.formats import E4M3, Scaling
 from lineal.core.operand import Operand, scale_of
@@ -51,18 +58,25 @@ def stored_stacks(
 
 
 def _stored_stack(weights: Weights, own: str, stack: Stack, layout: Layout) -> StoredLayer | None:
-    parts: list[StoredLayer] = []
-    for key in (key for group in stack.groups for key in group):
-        name = key.removesuffix(".weight")
-        scheme = layout.scheme_for({name, own}, nn.Linear)
-        if scheme is None or scheme.recipe.format == "none":
-            return None
-        if len(weights.headers[key].shape) == 2:
-            parts.append(dense_layer(weights, name, scheme, layout))
-        else:
-            parts.append(stacked_layer(weights, key, stack.is_turned, scheme, layout))
-    if len({part.scheme for part in parts}) > 1:
+    keys = [key for group in stack.groups for key in group]
+    names = [key.removesuffix(".weight") for key in keys]
+    scheme, *others = {layout.scheme_for({name, own}, nn.Linear) for name in names}
+    if others or scheme is None or scheme.recipe.format == "none":
         return None
+    whole = f"{stacks.block_of(keys[0])}.{own.rpartition('.')[2]}"
+    if len(weights.headers[keys[0]].shape) == 3:
+        each = (Stacked(key, [key], stack.piece_shape, stack.is_turned) for key in keys)
+        parts = [stacked_layer(weights, stacked, scheme, layout) for stacked in each]
+    elif has_stacked_scales(weights, whole, layout):  # transformers unstacks only the codes.
+        parts = [stacked_layer(weights, Stacked(whole, keys, stack.shape, False), scheme, layout)]
+        stack = stack._replace(groups=[[whole]])
+    else:
+        parts = [dense_layer(weights, name, scheme, layout) for name in names]
+    return _joined(own, stack, parts) if len({part.scheme for part in parts}) == 1 else None
+
+
+def _joined(own: str, stack: Stack, parts: list[StoredLayer]) -> StoredLayer:
+    """The stack with one of `parts` for each of its keys."""
     scheme, (experts, rows, columns) = parts[0].scheme, stack.piece_shape
     grid = len(stack.groups), experts, len(stack.groups[0]), rows
 
@@ -82,7 +96,6 @@ def _stored_stack(weights: Weights, own: str, stack: Stack, layout: Layout) -> S
         return Operand(joined.data, scale_of(joined)[:: usual.rows], usual)
 
     inputs = [part.input_scale for part in parts if part.input_scale is not None]
-    # A stack's one scale stands for those of gate and up.
     by_expert = torch.stack(inputs).view(grid[0], grid[2], -1).mT.flatten(0, 1) if inputs else None
     keys = tuple(key for part in parts for key in part.keys)
     return StoredLayer(scheme, own, keys, read, by_expert)

@@ -17,6 +17,8 @@ from lineal.core.versions import CheckpointError
 from lineal.nn import selection
 from lineal.nn.linear import conv1d_base
 
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+
 
 class Target(NamedTuple):
     key: str
@@ -135,6 +137,11 @@ def missing_error(weights: Weights, keys: Collection[str]) -> CheckpointError:
         f"the safetensors of {weights.folder} lack {some_of(keys)}, which would be random; "
         "pass a whole checkpoint of this model"
     )
+
+
+def plain_name(name: str) -> str:
+    """A name without what torch.compile and activation checkpointing add to it."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
 def some_of(keys: Collection[str]) -> str:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from lineal.checkpoint.matching import Target, require_shape
+from lineal.checkpoint.matching import Target, plain_name, require_shape
 from lineal.checkpoint.source import Weights
 from lineal.core.versions import CheckpointError
 from lineal.nn import selection
@@ -66,7 +66,7 @@ def with_matrices(
     targets = place(keys)
     left = [found for key in keys if key not in targets and (found := _MATRIX.fullmatch(key))]
     blocks = place({f"{found[1]}.down_proj" for found in left}) if left else {}
-    experts = {name: m for m, names in selection.experts(model).items() for name in names}
+    experts = {plain_name(n): m for m, names in selection.experts(model).items() for n in names}
     for found in left:
         target = blocks.get(f"{found[1]}.down_proj")
         if target is None or (name := target.key.rpartition(".")[0]) not in experts:

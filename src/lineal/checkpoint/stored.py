@@ -58,8 +58,9 @@ def dense_layer(weights: Weights, name: str, scheme: Scheme, layout: Layout) -> 
     if layout.by_tensor is not None and weights.headers[scale].shape in ((), (1,)):
         scheme = layout.by_tensor
     needed = scheme.scaling.scale_shape(*header.shape)
-    shapes = [needed, *[needed[:1]] * (scheme.scaling.columns == WHOLE)]
-    _check_scale(weights, scale, scheme.scaling, header.shape, shapes, [()])
+    squeezed = tuple(length for length in needed if length != 1)
+    shapes = [needed, squeezed, *[needed[:1]] * (scheme.scaling.columns == WHOLE)]
+    _check_scale(weights, scale, scheme.scaling, header.shape, shapes)
     spare = tuple(f"{name}.{part}" for part in _ZERO_POINTS if f"{name}.{part}" in weights.headers)
     for zero_point in spare:
         if weights.read(zero_point).float().any():
@@ -75,47 +76,65 @@ def dense_layer(weights: Weights, name: str, scheme: Scheme, layout: Layout) -> 
     return _with_input_scale(weights, StoredLayer(scheme, key, (key, scale, *spare), read), layout)
 
 
+class Stacked(NamedTuple):
+    """Matrices whose scales are one tensor."""
+
+    name: str
+    """Of the 3-D tensor, after which the scales are named."""
+    keys: list[str]
+    """That tensor, or its matrices one after another."""
+    shape: tuple[int, int, int]
+    """[E, N, K]"""
+    is_turned: bool
+
+
+def has_stacked_scales(weights: Weights, name: str, layout: Layout) -> bool:
+    return any(key in weights.headers for key in _beside(name, layout.weight_scales))
+
+
 def stacked_layer(
-    weights: Weights, key: str, is_turned: bool, scheme: Scheme, layout: Layout
+    weights: Weights, stacked: Stacked, scheme: Scheme, layout: Layout
 ) -> StoredLayer:
-    """The same for a 3-D tensor. It is read as one matrix [E * N, K], with scales for each row."""
-    experts, *sides = weights.headers[key].shape
-    rows, columns = sides[::-1] if is_turned else sides
-    scale = _required(weights, key, _beside(key, layout.weight_scales))
+    """The same for a stack. It is read as one matrix [E * N, K], with scales for each row."""
+    name, keys, (experts, rows, columns), is_turned = stacked
+    scale = _required(weights, keys[0], _beside(name, layout.weight_scales))
     header = weights.headers[scale]
     if layout.by_tensor is not None and len(header.shape) < 3:
         scheme = layout.by_tensor
     scaling = scheme.scaling
     down, across = scaling.scale_shape(rows, columns)
     halves = 2 * scaling.scale_shape(rows // 2, columns)[0]  # Gate and up were quantized apart.
-    order, shapes = -1 if is_turned else 1, []
+    order, shapes = -1 if is_turned else 1, list[_Shape]()
     for count in (down, halves):
         shapes.append((experts, *(count, across)[::order]))
         shapes += [(experts, count), (experts, count, 1)] * (scaling.columns == WHOLE)
-    _check_scale(weights, scale, scaling, (experts, *sides), shapes, [(experts,), (1,), ()])
+    shapes += [(experts,), (1,), ()] * (scaling.rows == WHOLE)
+    _check_scale(weights, scale, scaling, (experts, *(rows, columns)[::order]), shapes)
 
     def read() -> Operand:
-        data, scales = weights.read(key), _read_scale(weights, scale, scaling)
+        data = torch.cat(
+            [(x.mT if is_turned else x).flatten(0, -2) for x in map(weights.read, keys)]
+        )
+        scales = _read_scale(weights, scale, scaling)
         scales = scales.mT if is_turned and scales.dim() == 3 else scales
         scales = scales.reshape(math.prod(scales.shape[:1]), -1, across)
         parts = 1 if scales.shape[1] == down else 2
         index = torch.arange(rows // parts, device="cpu") // (scaling.rows or rows)
         scales = scales.unflatten(1, (parts, -1)).index_select(2, index).expand(experts, -1, -1, -1)
-        data = (data.mT if is_turned else data).reshape(-1, columns)
         operand = Operand(data, scales.reshape(-1, across), pieces.refined(scaling, 0))
         return _finite(weights, scale, operand)
 
-    layer = StoredLayer(scheme, key, (key, scale), read)
+    layer = StoredLayer(scheme, name, (*keys, scale), read)
     if scheme.inputs is None or not scheme.inputs.static:
         return layer
-    name = _required(weights, key, _beside(key, layout.input_scales))
-    inputs = weights.read(name).float().flatten()
+    key = _required(weights, keys[0], _beside(name, layout.input_scales))
+    inputs = weights.read(key).float().flatten()
     if len(inputs) not in (1, experts):
         raise CheckpointError(
-            f"{weights.where(name)} holds {len(inputs)} numbers, but there are {experts} experts; "
+            f"{weights.where(key)} holds {len(inputs)} numbers, but there are {experts} experts; "
             "the two tensors do not belong together"
         )
-    return layer._replace(keys=(*layer.keys, name), input_scale=inputs.expand(experts))
+    return layer._replace(keys=(*layer.keys, key), input_scale=inputs.expand(experts))
 
 
 def sparse_layer(
@@ -191,17 +210,11 @@ def _required(weights: Weights, weight: str, candidates: list[str]) -> str:
 
 
 def _check_scale(
-    weights: Weights,
-    key: str,
-    scaling: Scaling,
-    shape: _Shape,
-    shapes: Sequence[_Shape],
-    singles: Sequence[_Shape],
+    weights: Weights, key: str, scaling: Scaling, shape: _Shape, shapes: Sequence[_Shape]
 ) -> None:
-    """It has one of `shapes`, or of `singles` too if a matrix has a single scale."""
+    """For a weight of `shape`, it must have one of `shapes`."""
     header, needed = weights.headers[key], shapes[0]
     dtypes = _EXPONENT_SCALES if scaling.power_of_two else _FLOAT_SCALES
-    shapes = [*shapes, *singles] if scaling.rows == WHOLE else shapes
     if header.dtype not in dtypes or header.shape not in shapes:
         raise CheckpointError(
             f"{weights.where(key)} is {header.dtype} of shape {header.shape}, but by "
