@@ -184,7 +184,8 @@ def vision_language():
 )
 def test_published_stacks_keep_their_bytes(kind, writer, suffix, halves, tmp_path):
     settings, block, _, input_name = WRITERS[writer]
-    model = vision_language() if kind == "vision" else mixture(kind, width=256, inner=64)
+    inner = 72 if halves == 2 else 64  # With 72, halves have as many blocks as the whole would.
+    model = vision_language() if kind == "vision" else mixture(kind, width=256, inner=inner)
     model.save_pretrained(tmp_path, save_original_format=False)
     name = next(name for name, _ in model.named_modules() if name.endswith(".experts"))
     with editing_json(tmp_path) as config:
@@ -291,7 +292,7 @@ def test_every_way_to_quantize_gives_one_folder(kind, recipe, inner, skip, tmp_p
     lineal.freeze(model).save_pretrained(tmp_path / "own")
     direct = type(model).from_pretrained(plain, quantization_config=LinealConfig(recipe, skip=skip))
     layer = direct.model.layers[0]
-    direct.model.layers[0] = torch.compile(layer)  # It changes the names of the Parameters.
+    direct.model.layers[0] = torch.compile(layer, backend="eager")  # It changes the keys.
     lineal.save(direct, tmp_path / "direct")
     direct.model.layers[0] = layer
 

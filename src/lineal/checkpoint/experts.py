@@ -65,10 +65,12 @@ def _stored_stack(weights: Weights, own: str, stack: Stack, layout: Layout) -> S
         return None
     whole = f"{stacks.block_of(keys[0])}.{own.rpartition('.')[2]}"
     if len(weights.headers[keys[0]].shape) == 3:
-        each = (Stacked(key, [key], stack.piece_shape, stack.is_turned) for key in keys)
+        form = stack.piece_shape, stack.is_turned, stack.has_halves and len(keys) == 1
+        each = (Stacked(key, [key], *form) for key in keys)
         parts = [stacked_layer(weights, stacked, scheme, layout) for stacked in each]
     elif has_stacked_scales(weights, whole, layout):  # transformers unstacks only the codes.
-        parts = [stacked_layer(weights, Stacked(whole, keys, stack.shape, False), scheme, layout)]
+        stacked = Stacked(whole, keys, stack.shape, False, stack.has_halves)
+        parts = [stacked_layer(weights, stacked, scheme, layout)]
         stack = stack._replace(groups=[[whole]])
     else:
         parts = [dense_layer(weights, name, scheme, layout) for name in names]

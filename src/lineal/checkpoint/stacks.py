@@ -32,6 +32,8 @@ class Stack(NamedTuple):
     """The keys of each expert, or of all at once. The rows of gate come before those of up."""
     is_turned: bool
     """The stored matrices are [K, N]."""
+    has_halves: bool
+    """Gate and up are the two halves of each matrix."""
 
     @property
     def piece_shape(self) -> tuple[int, int, int]:
@@ -91,14 +93,15 @@ def find(weights: Weights, module: Any, stack: str, targets: Mapping[str, Target
         return None
     keys = sorted(targets, key=lambda key: targets[key].part or 0)
     shape, first = shape_of(module, stack), weights.headers[keys[0]].shape
+    parts = parts_of(module, stack)
     if block_of(keys[0]) is not None and len(first) != 3:
-        found = Stack(shape, _by_expert(weights, keys, shape[0], parts_of(module, stack)), False)
+        found = Stack(shape, _by_expert(weights, keys, shape[0], parts), False, len(parts) == 2)
         needed: tuple[int, ...] = found.piece_shape[1:]
     else:
         # A rule of transformers may transpose a lone tensor, if it does not fit as it is.
         is_misfit = len(keys) == 1 and first != getattr(module, stack).shape
         is_turned = module.is_transposed != (is_misfit and targets[keys[0]].rearranged)
-        found = Stack(shape, [keys], is_turned)
+        found = Stack(shape, [keys], is_turned, len(parts) == 2)
         experts, rows, columns = found.piece_shape
         needed = (experts, columns, rows) if is_turned else (experts, rows, columns)
     for key in keys:

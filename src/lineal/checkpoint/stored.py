@@ -86,6 +86,8 @@ class Stacked(NamedTuple):
     shape: tuple[int, int, int]
     """[E, N, K]"""
     is_turned: bool
+    has_halves: bool
+    """They are gate and up, which may have been quantized apart."""
 
 
 def has_stacked_scales(weights: Weights, name: str, layout: Layout) -> bool:
@@ -96,14 +98,14 @@ def stacked_layer(
     weights: Weights, stacked: Stacked, scheme: Scheme, layout: Layout
 ) -> StoredLayer:
     """The same for a stack. It is read as one matrix [E * N, K], with scales for each row."""
-    name, keys, (experts, rows, columns), is_turned = stacked
+    name, keys, (experts, rows, columns), is_turned, has_halves = stacked
     scale = _required(weights, keys[0], _beside(name, layout.weight_scales))
     header = weights.headers[scale]
     if layout.by_tensor is not None and len(header.shape) < 3:
         scheme = layout.by_tensor
     scaling = scheme.scaling
     down, across = scaling.scale_shape(rows, columns)
-    halves = 2 * scaling.scale_shape(rows // 2, columns)[0]  # Gate and up were quantized apart.
+    halves = 2 * scaling.scale_shape(rows // 2, columns)[0] if has_halves else down
     order, shapes = -1 if is_turned else 1, list[_Shape]()
     for count in (down, halves):
         shapes.append((experts, *(count, across)[::order]))
@@ -112,13 +114,12 @@ def stacked_layer(
     _check_scale(weights, scale, scaling, (experts, *(rows, columns)[::order]), shapes)
 
     def read() -> Operand:
-        data = torch.cat(
-            [(x.mT if is_turned else x).flatten(0, -2) for x in map(weights.read, keys)]
-        )
+        upright = (x.mT if is_turned else x for x in map(weights.read, keys))
+        data = torch.cat([x.flatten(0, -2) for x in upright])
         scales = _read_scale(weights, scale, scaling)
         scales = scales.mT if is_turned and scales.dim() == 3 else scales
         scales = scales.reshape(math.prod(scales.shape[:1]), -1, across)
-        parts = 1 if scales.shape[1] == down else 2
+        parts = 2 if has_halves and scales.shape[1] == halves else 1
         index = torch.arange(rows // parts, device="cpu") // (scaling.rows or rows)
         scales = scales.unflatten(1, (parts, -1)).index_select(2, index).expand(experts, -1, -1, -1)
         operand = Operand(data, scales.reshape(-1, across), pieces.refined(scaling, 0))
