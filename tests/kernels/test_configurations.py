@@ -105,7 +105,7 @@ def grouped_probes():
     yield RowsProbe("row", "gated", rowwise=False, activation="gelu_tanh")
     yield from (RowsProbe("row", "gradient", columns=columns) for columns in (8192, 14336))
     yield RowsProbe("row", "gated", columns=14336)
-    yield RowsProbe("row", "gradient", activation="gelu")
+    yield RowsProbe("row", "both", columns=4096, activation="gelu")
     yield from (RowsProbe(name, "gradient") for name in ("1x128", "mx"))
     yield StackProbe("row", "surveyed", (40, 14336))
     yield from (StackProbe("row", "together"), StackProbe("128x128", "together", (256, 384)))

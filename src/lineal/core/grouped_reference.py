@@ -56,19 +56,13 @@ def quantize_rows(
     groups: Groups,
     rowwise: Operand | None,
     columnwise: Operand | None,
-    column_amax: Tensor | None,
     dweights: Tensor | None,
 ) -> None:
-    """Fill the copies. Given `dh`, also add the gradient of each row's weight to `dweights`.
-
-    `column_amax` is filled along with a rowwise copy, and saves a columnwise one a pass.
-    """
+    """Fill the copies. Given `dh`, also add the gradient of each row's weight to `dweights`."""
     for group, (start, end), (first, last) in spans(groups):
         matrix = values(rows, slice(start, end), dweights)
         if rowwise is not None:
-            reference.quantize(matrix, part(rowwise, start, end), None, None)
-            if column_amax is not None:
-                column_amax[group] = matrix.abs().amax(0)
+            reference.quantize(matrix[:, : rowwise.shape[1]], part(rowwise, start, end), None, None)
         if columnwise is not None:
             padded = F.pad(matrix, (0, 0, 0, last - first - len(matrix)))
             reference.quantize(padded, None, segment(columnwise, group, first, last), None)
@@ -78,6 +72,7 @@ def quantize_rows(
 def quantize_stack(
     stack: Tensor, rowwise: Operand | None, columnwise: Operand | None, column_amax: Tensor | None
 ) -> None:
+    """`column_amax` is filled along with a rowwise copy, and saves a columnwise one a pass."""
     for matrices, copy in ((stack, rowwise), (stack.mT, columnwise)):
         if copy is not None:
             reference.quantize(matrices.flatten(0, 1), copy, None, None)
@@ -127,6 +122,11 @@ def combine(rows: Tensor, places: Tensor, groups: Groups, out: Tensor) -> None:
     out.copy_(total)
 
 
+def by_slot(terms: Tensor, places: Tensor, out: Tensor) -> None:
+    """Each slot gets the sum of its row's column of `terms`."""
+    out.copy_(terms.sum(0)[places.flatten()])
+
+
 def spans(groups: Groups) -> Iterator[tuple[int, tuple[int, int], tuple[int, int]]]:
     """Each group that has rows, with them and with its columns in a columnwise copy."""
     for group, (start, end) in enumerate(itertools.pairwise(groups.spans.tolist())):
@@ -141,6 +141,8 @@ def values(rows: Rows, span: slice, dweights: Tensor | None) -> Tensor:
     (gate, up), slots = matrix.float().chunk(2, 1), rows.slots[span]
     dh = None if rows.dh is None else rows.dh[span].float()
     results = reference.gated(gate, up, dh, rows.activation)
+    if rows.with_product:
+        results += reference.gated(gate, up, None, rows.activation)
     if dweights is not None:
         dweights[0, span] += (results[1] * up).sum(1)
     return (torch.cat(results, 1) * rows.weights[slots, None]).to(matrix.dtype)
@@ -158,4 +160,4 @@ def segment(operand: Operand, group: int, first: int, last: int) -> Operand:
         return plain(data[:, first:last])
     if scaling.columns != WHOLE:
         return pieces.cut(operand, 1, first, last)
-    return Operand(data[:, first:last], scale[group * len(data) : (group + 1) * len(data)], scaling)
+    return Operand(data[:, first:last], scale[:, group : group + 1], scaling)

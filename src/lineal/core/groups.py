@@ -2,7 +2,7 @@
 
 A group's rows form blocks of `BLOCK`, of which the last may be short. A rowwise copy has no gaps.
 A columnwise copy, whose sums run along the rows, gives each block `BLOCK` columns and pads with
-zeros; scales that span a whole column are [groups * columns, 1].
+zeros; scales that span a whole segment have a column for each group.
 """
 
 import math
@@ -57,12 +57,19 @@ class Rows(NamedTuple):
     slots: Tensor | None = None
     dh: Tensor | None = None
     """With that product's gradient, the rows are the gradient of `matrix`."""
+    with_product: bool = False
+    """The columnwise copy of that gradient goes on with the product, from the same pass."""
+
+    @property
+    def results(self) -> int:
+        """The matrices that are computed side by side."""
+        return 1 if self.dh is None else 2 + self.with_product
 
     @property
     def shape(self) -> tuple[int, int]:
         rows, columns = math.prod(self.matrix.shape[:-1]), self.matrix.shape[-1]
-        halves = 2 if self.activation and self.dh is None else 1
-        return rows if self.tokens is None else self.tokens.shape[0], columns // halves
+        columns = columns // 2 * self.results if self.activation else columns
+        return rows if self.tokens is None else self.tokens.shape[0], columns
 
 
 def empty_groups(number: int, rows: int, device: torch.device) -> Groups:

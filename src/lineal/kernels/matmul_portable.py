@@ -431,8 +431,10 @@ def _sampled_kernel(
 
 
 @triton.jit
-def _from_column(side, first, COLUMNS: tl.constexpr):
-    scales = side.scales + first // COLUMNS * side.scale_step if COLUMNS else side.scales
+def _segment(side, group, first, SCALED: tl.constexpr, COLUMNS: tl.constexpr):
+    scales = side.scales
+    if SCALED:
+        scales += (first // COLUMNS if COLUMNS else group) * side.scale_step
     return _Side(side.rows + first * side.step, side.step, scales, side.scale_step)
 
 
@@ -472,9 +474,7 @@ def _groups_kernel(
     else:
         first, end, group = block_at(tables, down)
     b_row = tl.minimum(column, n - 1)
-    in_stack = group * n + b_row
-    # A columnwise copy has its groups side by side, and only scales of whole segments are stacked.
-    STACKS: tl.constexpr = SEGMENTED and C.a_scale_columns == 0
+    b_row += 0 if SEGMENTED else group * n
     # What is worked out ahead of this loop would stay in registers, and spill.
     for start in tl.range(first, end, C.tile_m, num_stages=1, disable_licm=True):
         right = _side_at(
@@ -483,14 +483,12 @@ def _groups_kernel(
             b_scales,
             b_scale_stride,
             b_scale_step,
-            b_row if SEGMENTED else in_stack,
-            in_stack if STACKS or not SEGMENTED else b_row,
+            b_row,
+            b_row,
             C.b_transposed,
             C.b_scale_rows,
             C,
         )
-        if SEGMENTED:
-            right = _from_column(right, depth, C.b_scale_columns)
         row = start + tl.arange(0, C.tile_m)
         a_row = tl.minimum(row, end - 1)
         left = _side_at(
@@ -500,18 +498,19 @@ def _groups_kernel(
             a_scale_stride,
             a_scale_step,
             row if C.a_transposed else a_row,
-            group * m + a_row if STACKS else a_row,
+            a_row,
             C.a_transposed,
             C.a_scale_rows,
             C,
         )
         if SEGMENTED:
-            left = _from_column(left, depth, C.a_scale_columns)
+            left = _segment(left, group, depth, a_scales is not None, C.a_scale_columns)
+            right = _segment(right, group, depth, b_scales is not None, C.b_scale_columns)
         exists = (row < end)[None, :]
         total = _sum_dense(left, right, k, exists, None, C)
         total *= _final_factor(left, right, a_scales is not None, b_scales is not None, C)
         if bias is not None:
-            total += tl.load(bias + in_stack).to(tl.float32)[:, None]
+            total += tl.load(bias + b_row).to(tl.float32)[:, None]
         pointers = out + row.to(tl.int64)[None, :] * n + column[:, None]
         tl.store(pointers, total.to(out.dtype.element_ty), exists & (column < n)[:, None])
 

@@ -164,15 +164,20 @@ def plan_survey(columns: int, scaling: Scaling, results: int) -> QuantizePlan | 
     if not can_survey(results * columns, scaling):
         return None
     width = max(1 << (columns - 1).bit_length(), 256)
-    return QuantizePlan(1, width, 1, 1, 1, max(results * width // 1024, 1), None, False, False)
+    return QuantizePlan(
+        1, width, 1, 1, 1, max(min(results, 2) * width // 1024, 1), None, False, False
+    )
 
 
 @functools.lru_cache(maxsize=1024)
-def plan_group_tiles(scaling: Scaling, results: int, gpu: Gpu) -> QuantizePlan:
-    """Two results leave room for only 4 x 8 elements a thread."""
+def plan_group_tiles(scaling: Scaling, results: int, only_gathers: bool, gpu: Gpu) -> QuantizePlan:
+    """`only_gathers`: 16-bit rows go to a columnwise copy alone."""
     plan = plan_quantize(BLOCK, scaling, True, False, gpu)
+    if only_gathers and plan.needs_amax_pass and gpu.family == "hopper":
+        return plan._replace(registers=80)  # One more program hides the three loads in a row.
     if results == 1:
         return plan
+    # Several results leave room for only 4 x 8 elements a thread.
     plan = plan._replace(thread_rows=4, warps_down=2 * plan.warps_down)
     if plan.needs_amax_pass:
         return plan._replace(columns=NARROWEST_TILE, registers=168)

@@ -123,26 +123,19 @@ class _Stage:
         is_inner = index < len(call.forms) - 1
         self.combines, self.finishes = call.combines and not is_inner, not call.activation
 
-    def forward(self, x: Rows, turns: bool) -> list[Any]:
-        """The output. Then the surveys of x and of the stack, each of which saves backward a pass.
-        It `turns` the stack if it wants x's gradient."""
-        stack, master, of_x, of_stack = self.stack, self.stack.master, None, None
-        is_due = turns and stack.data is None
-        if is_due and master is not None and ops.can_survey(Rows(master), stack.form.scaling):
-            rowwise, of_stack = ops.quantize_and_survey(Rows(master), self.groups)
+    def forward(self, x: Rows, turns: bool) -> tuple[Tensor, Tensor | None]:
+        """The output; and, if backward `turns` the stack, the survey that saves it a pass."""
+        stack, master, survey = self.stack, self.stack.master, None
+        rows, is_due = present(self.copies(x, True, False)[0]), turns and stack.data is None
+        if is_due and master is not None and ops.can_survey(master, stack.form.scaling):
+            rowwise, survey = ops.quantize_and_survey(master)
         else:
             rowwise = stack.rowwise(self.dtype)
-        if self.quantizes_dw and ops.can_survey(x, self.scaling):
-            rows, of_x = ops.quantize_and_survey(x, self.groups)
-        else:
-            rows = present(self.copies(x, True, False)[0][0])
-        return [self._product(rows, rowwise, stack.bias, self.combines), of_x, of_stack]
+        return self._product(rows, rowwise, stack.bias, self.combines), survey
 
-    def copies(
-        self, rows: Rows, rowwise: bool, columnwise: bool, survey: Tensor | None = None
-    ) -> tuple[Copies, Tensor | None]:
+    def copies(self, rows: Rows, rowwise: bool, columnwise: bool) -> Copies:
         rows = self._cast(rows) if self.scaling == UNSCALED else rows
-        return ops.quantize_rows(rows, self.groups, self.scaling, rowwise, columnwise, survey)
+        return ops.quantize_rows(rows, self.groups, self.scaling, rowwise, columnwise)
 
     def input_gradient(self, dy: Copies, survey: Tensor | None, combines: bool) -> Tensor:
         master, scaling = self.stack.master, self.stack.form.scaling
@@ -153,12 +146,12 @@ class _Stage:
         return self._product(present(dy[0]), turned, None, combines)
 
     def gradients(
-        self, dy: Rows, dy_columns: Operand | None, x: Rows, survey: Tensor | None
+        self, dy: Rows, dy_columns: Operand | None, x: Rows, x_columns: Operand | None = None
     ) -> list[Tensor | None]:
         """The stack's and its bias's."""
         dw = db = None
         if self.dw is not None and dy_columns is not None:
-            x_columns = present(self.copies(x, False, True, survey)[0][1])
+            x_columns = x_columns or present(self.copies(x, False, True)[1])
             dw = self._sums(dy_columns, x_columns, dy, self.dw)
         elif self.dw is not None:
             dw = self._sums(self._turned(dy), self._turned(x), dy, self.dw)
@@ -186,42 +179,43 @@ class _Stage:
 
 
 def _forward(call: _Call, tensors: list[Any]) -> Tensors:
-    """The result, the gate's input, and each stage's surveys."""
+    """The result, the gate's input, and each stack's survey."""
     (x, weights), first = tensors[:2], _Stage(call, 0, tensors)
     layout, needs_dx = first.layout, call.wanted[0] is not None
-    y, *surveys = first.forward(layout.rows(x, call.gathers), needs_dx)
+    y, survey = first.forward(layout.rows(x, call.gathers), needs_dx)
     if not call.activation:
-        return [y, None, *surveys]
+        return [y, None, survey]
     gated = Rows(y, None, None, call.activation, weights, layout.slots)
-    out, *later = _Stage(call, 1, tensors).forward(gated, any(call.wanted[:4]))
-    return [out, y if any(call.wanted) else None, *surveys, *later]
+    out, later = _Stage(call, 1, tensors).forward(gated, any(call.wanted))
+    return [out, y if any(call.wanted) else None, survey, later]
 
 
 def _backward(call: _Call, tensors: list[Any]) -> Tensors:
     """The gradients that are wanted."""
     dy, *held = tensors
     (x, weights), first = held[:2], _Stage(call, 0, held)
-    wide, *surveys = held[-1 - 2 * len(call.forms) :]
+    wide, *surveys = held[-1 - len(call.forms) :]
     layout, needs_dx = first.layout, call.wanted[0] is not None
     outer = layout.rows(dy, call.combines)
     found: list[Tensor | None] = [None] * len(call.wanted)
     if call.activation:
-        last, goes_on = _Stage(call, 1, held), any(call.wanted[:4])
-        gated = Rows(wide, None, None, call.activation, weights, layout.slots)
-        copies = last.copies(outer, goes_on, last.quantizes_dw)[0]
-        found[4:] = last.gradients(outer, copies[1], gated, surveys[2])
-        if not goes_on:
-            return [found[4]]
-        outer = gated._replace(dh=last.input_gradient(copies, surveys[3], False))
-        del copies
-    # The routing weights' gradient comes from the quantizer, which must therefore run.
-    rowwise = needs_dx or (call.wanted[1] is not None and not first.quantizes_dw)
-    copies, dweights = first.copies(outer, rowwise, first.quantizes_dw)
-    rows = layout.rows(x, call.gathers)
-    found[2:4] = first.gradients(outer, copies[1], rows, surveys[0])
+        last, gated = (
+            _Stage(call, 1, held),
+            Rows(wide, None, None, call.activation, weights, layout.slots),
+        )
+        later = last.copies(outer, True, last.quantizes_dw)
+        inner = gated._replace(dh=last.input_gradient(later, surveys[1], False))
+        wanted = first.quantizes_dw, last.quantizes_dw
+        copies, turned, terms = ops.quantize_gate_gradient(
+            inner, first.groups, first.scaling, *wanted
+        )
+        found[4:] = last.gradients(outer, later[1], gated, turned)
+        if call.wanted[1] is not None:
+            found[1] = ops.by_slot(terms, layout.places, call.wanted[1])  # type: ignore[arg-type]
+        del later, inner, turned
+    else:
+        copies = first.copies(outer, needs_dx, first.quantizes_dw)
+    found[2:4] = first.gradients(outer, copies[1], layout.rows(x, call.gathers))
     if needs_dx:
-        found[0] = first.input_gradient(copies, surveys[1], call.gathers)
-    if dweights is not None:
-        places: Any = layout.places
-        found[1] = dweights[places].masked_fill_(places < 0, torch.nan).flatten()
+        found[0] = first.input_gradient(copies, surveys[0], call.gathers)
     return [each for each, dtype in zip(found, call.wanted, strict=True) if dtype is not None]

@@ -101,7 +101,7 @@ _KINDS: dict[Any, _Kind] = {
     Pattern | None: _Kind(_PATTERN, _flatten_pattern, _unflatten_pattern),
     Scaling: _Kind(("str",), lambda kind: [kind.name], lambda values: SCALINGS[next(values)]),
     Groups: _fields(Groups, "Tensor", "Tensor"),
-    Rows: _fields(Rows, "Tensor", *["Tensor?"] * 2, "str", *["Tensor?"] * 3),
+    Rows: _fields(Rows, "Tensor", *["Tensor?"] * 2, "str", *["Tensor?"] * 3, "bool"),
     int: _Kind(("SymInt",)),
     torch.dtype: _Kind(("ScalarType",)),
     list[int]: _Kind(("SymInt[]",)),

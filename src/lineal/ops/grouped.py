@@ -35,26 +35,37 @@ def route(index: Tensor, experts: int) -> list[Tensor]:
 
 
 def quantize_rows(
-    rows: Rows,
-    groups: Groups,
-    scaling: Scaling,
-    rowwise: bool,
-    columnwise: bool,
-    column_amax: Tensor | None = None,
-) -> tuple[Copies, Tensor | None]:
-    """The copies; and, for rows with `dh`, the gradient of each one's weight in fp32.
-
-    `column_amax`, from `quantize_and_survey`, saves a columnwise copy a pass. Unquantized rows
-    get only the rowwise one.
-    """
+    rows: Rows, groups: Groups, scaling: Scaling, rowwise: bool, columnwise: bool
+) -> Copies:
+    """Unquantized rows get only the rowwise copy."""
     if scaling == UNSCALED:
         matrix = rows.matrix[rows.tokens] if rowwise and rows.tokens is not None else rows.matrix
-        return (plain(matrix) if rowwise else None, None), None
+        return plain(matrix) if rowwise else None, None
     if not (rowwise or columnwise):
-        return (None, None), None
-    made = _quantize_rows(rows, groups, scaling, rowwise, columnwise, column_amax)
-    dweights = None if rows.dh is None else made[-1].sum(0)
-    return _copies(made, scaling, rowwise, columnwise), dweights
+        return None, None
+    made = _quantize_rows(rows, groups, scaling, rowwise, columnwise)
+    return _copies(made, scaling, rowwise, columnwise)
+
+
+def quantize_gate_gradient(
+    rows: Rows, groups: Groups, scaling: Scaling, columnwise: bool, product: bool
+) -> tuple[Copies, Operand | None, Tensor]:
+    """For rows with `dh`: their copies, the `product`'s columnwise one, and for `by_slot` the
+    terms of the routing weights' gradient."""
+    wide = rows.matrix.shape[1]
+    # A thread then holds about twice as much.
+    together = product and columnwise and plan.can_survey(2 * wide, scaling)
+    *made, terms = _quantize_rows(
+        rows._replace(with_product=together), groups, scaling, True, columnwise
+    )
+    along, down = _copies(made, scaling, True, columnwise)
+    if not together:
+        turned = quantize_rows(rows._replace(dh=None), groups, scaling, False, product)[1]
+        return (along, down), turned, terms
+    own, rest = (
+        Operand(made[2][at], made[3][at], scaling) for at in (slice(wide), slice(wide, None))
+    )
+    return (along, own), rest, terms
 
 
 def quantize_stack(
@@ -64,6 +75,7 @@ def quantize_stack(
     columnwise: bool,
     column_amax: Tensor | None = None,
 ) -> Copies:
+    """`column_amax`, from `quantize_and_survey`, saves the columnwise copy a pass."""
     if scaling == UNSCALED:
         along = plain(stack.flatten(0, 1)) if rowwise else None
         return along, plain(stack.mT.flatten(0, 1)) if columnwise else None
@@ -71,15 +83,13 @@ def quantize_stack(
     return _copies(made, scaling, rowwise, columnwise)
 
 
-def can_survey(rows: Rows, scaling: Scaling) -> bool:
-    is_in_order = rows.tokens is None and rows.matrix.stride(-1) == 1
-    return is_in_order and plan.can_survey(rows.shape[1], scaling)
+def can_survey(stack: Tensor, scaling: Scaling) -> bool:
+    return stack.stride(2) == 1 and plan.can_survey(stack.shape[2], scaling)
 
 
-def quantize_and_survey(rows: Rows, groups: Groups) -> tuple[Operand, Tensor]:
-    """The copy with a scale for each row, and from the same pass the amax of each group's columns.
-    The rows may be a stack."""
-    data, scale, column_amax = _quantize_and_survey(rows, groups)
+def quantize_and_survey(stack: Tensor) -> tuple[Operand, Tensor]:
+    """The copy with a scale for each row, and from the same pass the amax of each column."""
+    data, scale, column_amax = _quantize_and_survey(stack)
     return Operand(data, scale, _BY_ROW), column_amax
 
 
@@ -138,24 +148,28 @@ def combine(rows: Tensor, places: Tensor, groups: Groups) -> Tensor:
 
 
 @operator()
+def by_slot(terms: Tensor, places: Tensor, dtype: torch.dtype) -> Tensor:
+    """The sums of `terms` [any, rows], in the order of the slots."""
+    out = terms.new_empty(places.numel(), dtype=dtype)
+    backend_for(out).by_slot(terms, places, out)
+    return out
+
+
+@operator()
 def _quantize_rows(
-    rows: Rows,
-    groups: Groups,
-    scaling: Scaling,
-    rowwise: bool,
-    columnwise: bool,
-    column_amax: Tensor | None,
+    rows: Rows, groups: Groups, scaling: Scaling, rowwise: bool, columnwise: bool
 ) -> list[Tensor]:
     (height, width), matrix = rows.shape, rows.matrix
-    along = empty_operand(height, width, scaling, matrix.device) if rowwise else None
+    own = width if rows.dh is None else matrix.shape[1]
+    along = empty_operand(height, own, scaling, matrix.device) if rowwise else None
     down = empty_columnwise(width, groups, scaling) if columnwise else None
     dweights = []
     if rows.dh is not None:
         # One term for each tile of the gate, since floats must not be added by atomics.
-        terms = 1 if plan.can_survey(width, scaling) else width // 2 // plan.NARROWEST_TILE
+        terms = 1 if plan.can_survey(own, scaling) else own // 2 // plan.NARROWEST_TILE
         dweights = [torch.zeros((terms, height), dtype=torch.float32, device=matrix.device)]
     backend = backend_for(matrix, groups.blocks)
-    backend.quantize_rows(rows, groups, along, down, column_amax, dweights[0] if dweights else None)
+    backend.quantize_rows(rows, groups, along, down, dweights[0] if dweights else None)
     return _tensors(along, down) + dweights
 
 
@@ -171,14 +185,11 @@ def _quantize_stack(
 
 
 @operator()
-def _quantize_and_survey(rows: Rows, groups: Groups) -> list[Tensor]:
-    (height, width), matrix = rows.shape, rows.matrix
-    copy = empty_operand(height, width, _BY_ROW, matrix.device)
-    column_amax = torch.zeros((groups.number, width), dtype=torch.float32, device=matrix.device)
-    if matrix.dim() == 3:
-        backend_for(matrix).quantize_stack(matrix, copy, None, column_amax)
-    else:
-        backend_for(copy.data).quantize_rows(rows, groups, copy, None, column_amax, None)
+def _quantize_and_survey(stack: Tensor) -> list[Tensor]:
+    number, rows, columns = stack.shape
+    copy = empty_operand(number * rows, columns, _BY_ROW, stack.device)
+    column_amax = torch.zeros((number, columns), dtype=torch.float32, device=stack.device)
+    backend_for(stack).quantize_stack(stack, copy, None, column_amax)
     return [*_tensors(copy), column_amax]
 
 
@@ -195,8 +206,8 @@ def empty_columnwise(columns: int, groups: Groups, scaling: Scaling) -> Operand:
     device = groups.blocks.device
     copy = empty_operand(columns, BLOCK * groups.blocks.shape[0], scaling, device)
     if scaling.columns == WHOLE:
-        shape = groups.number * columns, 1
-        return copy._replace(scale=torch.zeros(shape, dtype=torch.float32, device=device))
+        scale = torch.zeros((groups.number, columns), dtype=torch.float32, device=device)
+        return copy._replace(scale=scale.T)
     if scaling.power_of_two:
         scale_of(copy).view(torch.uint8).zero_()
     return copy

@@ -37,6 +37,7 @@ def backend(spoil=lambda written: None):
         transpose_stack=spoiling(grouped_reference.transpose_stack, lambda given: given[2].data),
         grouped_matmul_nt=spoiling(grouped_reference.grouped_matmul_nt, lambda given: given[4]),
         segmented_matmul_nt=spoiling(grouped_reference.segmented_matmul_nt, lambda given: given[3]),
+        by_slot=grouped_reference.by_slot,
         finish=grouped_reference.finish,
     )
     return SimpleNamespace(

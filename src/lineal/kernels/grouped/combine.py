@@ -1,4 +1,4 @@
-"""After a grouped product: each token's sum, or the rows that belong to no group."""
+"""From grouped rows back to tokens and slots; and the rows that belong to no group."""
 
 import triton
 import triton.language as tl
@@ -12,6 +12,7 @@ from lineal.kernels.launch import Kernel, Options
 
 _ELEMENTS = tl.constexpr(1024)
 """One vector of 16 bytes for each thread of 4 warps."""
+_SLOTS = tl.constexpr(128)
 _PROGRAMS_PER_MULTIPROCESSOR = 4
 
 
@@ -20,6 +21,14 @@ def combine(rows: Tensor, places: Tensor, groups: Groups, out: Tensor) -> None:
     _COMBINE(
         *(out.get_device(), tokens * -(-columns // _ELEMENTS.value), Options(4, 1, overlaps)),
         *(rows, places, *group_arguments(groups), out, columns, places.shape[1], overlaps),
+    )
+
+
+def by_slot(terms: Tensor, places: Tensor, out: Tensor) -> None:
+    overlaps = gpu_for(out).family == "hopper"
+    _BY_SLOT(
+        *(out.get_device(), -(-len(out) // _SLOTS.value), Options(4, 1, overlaps)),
+        *(terms, *terms.shape, places, out, overlaps),
     )
 
 
@@ -51,6 +60,18 @@ def _combine_kernel(
     tl.store(out + token * columns + column, sums.to(out.dtype.element_ty), column < columns)
 
 
+@triton.jit(do_not_specialize=["count", "rows"])
+def _by_slot_kernel(terms, count, rows, places, out, OVERLAPS: tl.constexpr):
+    follow_previous_kernel(OVERLAPS)
+    slot = tl.program_id(0) * _SLOTS + tl.arange(0, _SLOTS)
+    place = tl.load(places + slot, slot < rows, -1)
+    sums, pointers = tl.where(place < 0, float("nan"), 0.0), terms + place
+    for _ in tl.range(count, loop_unroll_factor=8):
+        sums += tl.load(pointers, place >= 0, 0.0)
+        pointers += rows
+    tl.store(out + slot, sums.to(out.dtype.element_ty), slot < rows)
+
+
 @triton.jit(do_not_specialize=["number", "size"])
 def _finish_kernel(spans, blocks, number, out, size, columns, OVERLAPS: tl.constexpr):
     follow_previous_kernel(OVERLAPS)
@@ -62,5 +83,6 @@ def _finish_kernel(spans, blocks, number, out, size, columns, OVERLAPS: tl.const
         tl.store(out + index, value, index < size)
 
 
+_BY_SLOT = Kernel(_by_slot_kernel)
 _COMBINE = Kernel(_combine_kernel)
 _FINISH = Kernel(_finish_kernel)

@@ -29,8 +29,17 @@ def rows_from(first, column, C: gl.constexpr):
 
 
 @gluon.jit
-def read(front, first, column, rows, columns, ACTIVATION: gl.constexpr, C: gl.constexpr):
-    """One tile; or with `dh` two, the gradients of gate and of up, which have `columns` each."""
+def read(
+    front,
+    first,
+    column,
+    rows,
+    columns,
+    ACTIVATION: gl.constexpr,
+    RESULTS: gl.constexpr,
+    C: gl.constexpr,
+):
+    """A tile of each of the `Rows.results`, which have `columns` each."""
     DTYPE: gl.constexpr = front.matrix.dtype.element_ty
     row = rows_from(first, column, C)
     exists = row < rows
@@ -50,14 +59,16 @@ def read(front, first, column, rows, columns, ACTIVATION: gl.constexpr, C: gl.co
         x, up = x.to(gl.float32), up.to(gl.float32)
         p, slope = openness(x, ACTIVATION)
         if len(front.dh) == 0:
-            return (paired((x * p * up * weight).to(DTYPE)),)
+            return (paired((x * p * weight * up).to(DTYPE)),)
         else:
             opened, both = x * p, up * dh
-            dgate = paired(((p + x * slope) * weight * both).to(DTYPE))
-            dup = paired((opened * weight * dh).to(DTYPE))
+            tiles = (paired(((p + x * slope) * weight * both).to(DTYPE)),)
+            tiles += (paired((opened * weight * dh).to(DTYPE)),)
+            if RESULTS == 3:
+                tiles += (paired((opened * weight * up).to(DTYPE)),)
             if len(front.dweights) > 0:
                 gl.store(front.dweights[0] + row, gl.sum(opened * both, 1), exists)
-            return dgate, dup
+            return tiles
 
 
 @gluon.jit

@@ -6,6 +6,7 @@ With one scale a row, a survey walks down whole rows. It writes the rowwise copy
 of each column, so each copy takes one pass, and the second may wait for backward.
 """
 
+import itertools
 from typing import Any
 
 import torch
@@ -40,8 +41,8 @@ from lineal.kernels.tiles import (
     write_copies,
 )
 
-_SURVEYED_WEIGHTS, _SURVEYED_ROWS = 32, 16
-"""A program's rows, which share one atomic for each column. Tokens are too few for as many."""
+_SURVEYED_ROWS = 16
+"""A program's rows, which share one atomic for each column. More leave a longer last wave."""
 _TILES_AHEAD = gl.constexpr(2)
 
 
@@ -50,10 +51,9 @@ def quantize_rows(
     groups: Groups,
     rowwise: Operand | None,
     columnwise: Operand | None,
-    column_amax: Tensor | None,
     dweights: Tensor | None,
 ) -> None:
-    _quantize(rows, groups, (rowwise, columnwise), column_amax, dweights)
+    _quantize(rows, groups, (rowwise, columnwise), None, dweights)
 
 
 def quantize_stack(
@@ -83,12 +83,15 @@ def _quantize(
     x_scales: Tensor | None = None,
 ) -> None:
     """Without `groups` the source's matrix is a stack, and with `x_scales` one in FP8."""
-    matrix, tokens, places, activation, *gating = source
+    matrix, tokens, places, activation, *gating, _ = source
     matrix = matrix.contiguous() if activation else matrix
     (rowwise, columnwise), gpu = copies, gpu_for(matrix)
-    scaling, results = present(rowwise or columnwise).scaling, 1 if source.dh is None else 2
+    scaling, results = present(rowwise or columnwise).scaling, source.results
     number, rows, width = matrix.shape if groups is None else (groups.number, *source.shape)
     columns, strides = width // results, (0, *matrix.stride())[-3:]
+
+    # Each pass starts with what the kernel before it touched last, which is still in L2.
+    directions = itertools.cycle((1, 0))
 
     def launch(plan: QuantizePlan, walk: int, copies: Copies, *rest: Tensor | None) -> None:
         """A program takes one tile, or in a survey `walk` rows. `rest`: amaxes, and `dweights`."""
@@ -100,30 +103,32 @@ def _quantize(
         config, picks = tile_config(plan, scaling, gpu), (tokens, None, None)
         if walk and places is not None:
             picks, each = (None, places, places.shape[1]), -(-len(places) // walk)
-        front = matrix, *strides, x_scales, *picks, activation, *gating
+        front = matrix, *strides, x_scales, *picks, activation, results, *gating
         _QUANTIZE(
             *(matrix.get_device(), matrices * each),
             Options(plan.warps, 1, config.overlaps, plan.registers),
             *(*front, rest[2], *group_arguments(groups), by_block, each, rows, columns),
             *(*copy_arguments(copies[0]), rest[0], *copy_arguments(copies[1]), rest[1]),
-            *(NO_LIMIT, walk, config),
+            *(NO_LIMIT, next(directions), walk, config),
         )
 
     def zeros(size: int) -> Tensor:
         return torch.zeros(size, dtype=torch.int32, device=matrix.device)
 
     amaxes: list[Any] = [None, None if column_amax is None else column_amax.view(torch.int32)]
-    tiles = plan_group_tiles(scaling, results, gpu)
     survey = plan_survey(columns, scaling, results) if x_scales is None else None
     # Gathered tiles go down strips of columns, which stay in L2 as whole rows would not.
     surveys_columns = columnwise is not None and column_amax is None and tokens is None
     if survey is not None and (rowwise is not None or surveys_columns):
         amaxes[1] = zeros(number * width) if surveys_columns else amaxes[1]
-        walk = _SURVEYED_WEIGHTS if groups is None else _SURVEYED_ROWS
-        launch(survey, 1 if amaxes[1] is None else walk, (rowwise, None), *amaxes, dweights)
+        launch(
+            survey, 1 if amaxes[1] is None else _SURVEYED_ROWS, (rowwise, None), *amaxes, dweights
+        )
         rowwise = dweights = None
     if rowwise is None and columnwise is None:
         return
+    only_gathers = rowwise is None and tokens is not None and matrix.itemsize == 2
+    tiles = plan_group_tiles(scaling, results, only_gathers, gpu)
     if tiles.needs_amax_pass and amaxes[1] is None:
         split = padded_length(len(rowwise.data), 4) if rowwise else 0
         room = zeros(split + number * width)
@@ -153,6 +158,7 @@ def _survey(
     amax,
     limit,
     ACTIVATION: gl.constexpr,
+    RESULTS: gl.constexpr,
     C: gl.constexpr,
 ):
     """Quantize these whole rows into `copy`, and raise each column's `amax`. Either may be ().
@@ -160,22 +166,26 @@ def _survey(
     With `targets`, the rows are tokens, and each goes to all its places that are in a group.
     """
     _, _, column, inside = tile_at(first // C.rows, end, columns, C)
-    largest = (gl.zeros_like(inside.to(gl.int32)),) * (1 + len(front.dh))
+    largest = (gl.zeros_like(inside.to(gl.int32)),) * RESULTS
     if len(amax) > 0:
         for ahead in gl.static_range(1, _TILES_AHEAD):
             read_ahead(front, first + ahead * C.rows, end, columns, C)
     for start in range(first, end, C.rows):
         if len(amax) > 0:
             read_ahead(front, start + _TILES_AHEAD * C.rows, end, columns, C)
-        tiles, magnitudes, raised = read(front, start, column, end, columns, ACTIVATION, C), (), ()
+        tiles, magnitudes, raised = (
+            read(front, start, column, end, columns, ACTIVATION, RESULTS, C),
+            (),
+            (),
+        )
         for result in gl.static_range(len(tiles)):
             magnitudes += (magnitude_bits(tiles[result].to(gl.float32)),)
             raised += (gl.maximum(largest[result], magnitudes[result]),)
-        largest, in_row = raised, gl.maximum(magnitudes[0], magnitudes[-1])  # type: ignore[misc]
+        largest, in_row = raised, gl.maximum(magnitudes[0], magnitudes[len(front.dh)])  # type: ignore[misc]
         if len(copy) > 0:
             scale, inverse = scale_rule(gl.max(in_row, 1), limit, C.rule)
             row, codes = rows_from(start, column, C).to(gl.int64), ()
-            for result in gl.static_range(len(tiles)):
+            for result in gl.static_range(1 + len(front.dh)):
                 codes += (encode(tiles[result].to(gl.float32) * inverse[:, None], C.has_fp8),)
             if len(targets) == 0:
                 _store_rows(copy, codes, scale, row, row < end, column, columns)
@@ -200,7 +210,7 @@ def _moved(pointer, distance):
         return (pointer + distance,)
 
 
-@gluon.jit(do_not_specialize=["top", "number", "each", "rows", *SCALE_STRIDES])
+@gluon.jit(do_not_specialize=["backwards", "top", "number", "each", "rows", *SCALE_STRIDES])
 def _quantize_groups_kernel(
     matrix,
     matrix_stride,
@@ -211,6 +221,7 @@ def _quantize_groups_kernel(
     places,
     top,
     ACTIVATION: gl.constexpr,
+    RESULTS: gl.constexpr,
     weights,
     slots,
     dh,
@@ -235,15 +246,14 @@ def _quantize_groups_kernel(
     columnwise_scale_step,
     column_amax,
     limit,
+    backwards,
     WALK: gl.constexpr,
     C: gl.constexpr,
 ):
     """One of a matrix's `each` tiles or walks. A tile without a copy is the amax pass."""
     follow_previous_kernel(C.overlaps)
     WRITES: gl.constexpr = rowwise is not None or columnwise is not None
-    # Start with what the kernel before this one touched last, which is still in L2.
-    IS_SECOND: gl.constexpr = WALK == 0 and WRITES
-    program = gl.num_programs(0) - 1 - gl.program_id(0) if IS_SECOND else gl.program_id(0)
+    program = gl.where(backwards != 0, gl.num_programs(0) - 1 - gl.program_id(0), gl.program_id(0))
     if tokens is not None:
         strips = gl.cdiv(columns, C.columns)
         length = gl.num_programs(0) // strips
@@ -261,7 +271,7 @@ def _quantize_groups_kernel(
     if height <= index * WALK:
         return
 
-    first, group, width = first.to(gl.int64), group.to(gl.int64), columns * (1 + (dh is not None))
+    first, group, width = first.to(gl.int64), group.to(gl.int64), columns * RESULTS
     if tokens is None:
         matrix += group * matrix_stride if spans is None else first * row_stride
     if dweights is not None and WALK == 0:
@@ -278,10 +288,10 @@ def _quantize_groups_kernel(
         rowwise_scales += first // C.block_rows * rowwise_scale_stride
     if columnwise is not None:
         columnwise += group * width * columnwise_pitch if spans is None else which * BLOCK
-        if spans is None or C.block_columns == 0:
+        if spans is None:
             columnwise_scales += group * width // C.block_rows * columnwise_scale_stride
         else:
-            across = which.to(gl.int64) * (BLOCK // C.block_columns)
+            across = which.to(gl.int64) * (BLOCK // C.block_columns) if C.block_columns else group
             columnwise_scales += across * columnwise_scale_step
     along = copy_of(
         rowwise, rowwise_pitch, rowwise_scales, rowwise_scale_stride, rowwise_scale_step, row_amax
@@ -300,11 +310,13 @@ def _quantize_groups_kernel(
         targets = (
             () if places is None else (places, top, rows_in_use(Tables(spans, blocks, number)))
         )
-        _survey(front, index * WALK, last, columns, along, targets, amax, limit, ACTIVATION, C)
+        _survey(
+            front, index * WALK, last, columns, along, targets, amax, limit, ACTIVATION, RESULTS, C
+        )
     else:
         origin, _, column, _ = tile_at(index, height, columns, C)
         if x_scales is None:
-            tiles = read(front, origin[0], column, height, columns, ACTIVATION, C)
+            tiles = read(front, origin[0], column, height, columns, ACTIVATION, RESULTS, C)
         else:
             in_row = gl.cdiv(columns, C.block_columns) if C.block_columns else 1
             x_scales += first // C.block_rows * in_row

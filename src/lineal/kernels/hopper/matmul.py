@@ -130,4 +130,4 @@ def _scales(operand: Operand) -> tuple[Tensor | None, int, int, int]:
         return None, 0, 0, 0
     row_stride, step = scale.stride()
     shift = max(scaling.rows.bit_length() - 1, 0)
-    return scale, shift, row_stride if scaling.rows else 0, step if scaling.columns else 0
+    return scale, shift, row_stride if scaling.rows else 0, step if scale.shape[1] > 1 else 0

@@ -104,6 +104,15 @@ def from_row(vector, row):
 
 
 @gluon.jit
+def at_step(vector, index):
+    if len(vector) == 0:
+        return vector
+    else:
+        base = vector.base + index.to(gl.int64) * vector.step
+        return Vector(base, vector.shift, vector.stride, vector.step)
+
+
+@gluon.jit
 def entry_pointers(vector, first, length, COUNT: gl.constexpr, LAYOUT: gl.constexpr):
     """The first entry of COUNT rows. Rows past the edge repeat the last one."""
     row = gl.minimum(first + gl.arange(0, COUNT, LAYOUT), length - 1)

@@ -7,7 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from lineal.kernels.groups import block_at, blocks_in_use, group_of_rank, segment_of
-from lineal.kernels.hopper.shared import from_row
+from lineal.kernels.hopper.shared import at_step, from_row
 
 
 class Tile(NamedTuple):
@@ -136,11 +136,11 @@ def tile_of(index, problem, C: gl.constexpr):
 @gluon.jit
 def vectors_of(a_scales, b_scales, bias, tile, problem, C: gl.constexpr):
     """Those of the tile's group. Scales that change along K are found by their place in it."""
-    if C.walk == "grouped" or (C.walk == "segmented" and not C.blockwise):
+    if C.walk == "grouped":
         first = tile.group * problem.n
         b_scales, bias = from_row(b_scales, first), from_row(bias, first)
-        if C.walk == "segmented":
-            a_scales = from_row(a_scales, tile.group * problem.m)
+    if C.walk == "segmented" and not C.blockwise:
+        a_scales, b_scales = at_step(a_scales, tile.group), at_step(b_scales, tile.group)
     return a_scales, b_scales, bias
 
 

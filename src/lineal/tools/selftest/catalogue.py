@@ -64,7 +64,7 @@ PROBES: tuple[Probe, ...] = (
     MatmulProbe("row", "row", (912, 400, 300), walk="sampled", block=(64, 64)),
     MatmulProbe("row", "row", (912, 400, 2600), walk="sampled", block=(32, 32), density=0.9),
     *(RouteProbe(tokens) for tokens in (13, 9000)),
-    *(RowsProbe("row", front) for front in ("gathered", "gradient")),
+    *(RowsProbe("row", front) for front in ("gathered", "both")),
     RowsProbe("row", "gated", columnwise=False),
     *(StackProbe("row", source) for source in ("surveyed", "frozen")),
     *(GroupedProbe("row", "row", sizes) for sizes in (FEW_EACH, SOME_EACH, MANY_EACH)),

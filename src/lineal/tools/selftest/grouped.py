@@ -49,7 +49,12 @@ class RouteProbe:
         reference.route(index, expected)
         groups, matrix = expected.groups, random_matrix(rows, 1040, torch.bfloat16, device)
         sums, exact = (poisoned((self.tokens, 1040), matrix.dtype, device) for _ in range(2))
+        terms, by_slot = (
+            matrix[:, :3].T.float().round().contiguous(),
+            poisoned((rows,), torch.float32, device),
+        )
         backend.grouped.route(index, got)
+        backend.grouped.by_slot(terms, expected.places, by_slot)
         backend.grouped.tabulate(groups.spans[1:, 0].contiguous(), rows, tables)
         backend.grouped.combine(matrix, expected.places, groups, sums)
 
@@ -57,6 +62,7 @@ class RouteProbe:
             reference.combine(matrix, expected.places, groups, exact)
             names = [*Groups._fields, *Routing._fields[1:], "sums"]
             check = bits_check(dict(zip(names, [*groups, *expected[1:], exact], strict=True)))
+            require_all(by_slot == terms.sum(0)[expected.places.flatten()], "slots' sums are wrong")
             for made in (got.groups, tables):
                 check([*made, *got[1:], sums])
 
@@ -70,7 +76,7 @@ class RouteProbe:
 
 @dataclass(frozen=True)
 class RowsProbe:
-    """Quantize grouped rows that are "plain", "gathered", "gated" or a gate's "gradient"."""
+    """Quantize rows in groups: "plain", "gathered", "gated", a gate's "gradient", or "both"."""
 
     scaling: str
     front: str
@@ -81,21 +87,20 @@ class RowsProbe:
 
     def __str__(self) -> str:
         copies = " and ".join(name for name in ("rowwise", "columnwise") if getattr(self, name))
-        front = self.front + f" {self.activation}" * (self.front in ("gated", "gradient"))
+        front = self.front + f" {self.activation}" * (self.front not in ("plain", "gathered"))
         return f"quantize {front} rows in groups to {self.scaling}, {copies}, {self.columns} wide"
 
     def launch(self, backend: ModuleType, device: torch.device) -> Verify:
         groups, height = _groups(_SIZES, device)
         rows, scaling = self._rows(height, device), SCALINGS[self.scaling]
         width = rows.shape[1]
-        along = poisoned_copy(height, width, scaling, device) if self.rowwise else None
+        own = width - self.columns * rows.with_product
+        along = poisoned_copy(height, own, scaling, device) if self.rowwise else None
         down = empty_columnwise(width, groups, scaling) if self.columnwise else None
         if down is not None:
             as_bits(down.data).fill_(0x7F)
-        terms, exact_terms = torch.zeros(2, width // 128 + 1, height, device=device)
-        backend.grouped.quantize_rows(
-            rows, groups, along, down, None, None if rows.dh is None else terms
-        )
+        terms, exact_terms = torch.zeros(2, width // 64, height, device=device)
+        backend.grouped.quantize_rows(rows, groups, along, down, None if rows.dh is None else terms)
 
         def verify() -> None:
             compare = verify_rounded if rows.activation else verify_bits
@@ -104,7 +109,7 @@ class RowsProbe:
                     rows, slice(*span), None if rows.dh is None else exact_terms
                 )
                 if along is not None:
-                    compare(reference.part(along, *span), exact)
+                    compare(reference.part(along, *span), exact[:, :own])
                 if down is not None:
                     padding = exact.new_zeros(columns[1] - columns[0] - len(exact), width)
                     compare(reference.segment(down, group, *columns), torch.cat([exact, padding]).T)
@@ -122,8 +127,8 @@ class RowsProbe:
         if self.front == "gathered":
             return Rows(narrow[: height // 2], order // 2, order.argsort().int().view(-1, 2))
         weights = torch.linspace(0.1, 1, height, device=device)
-        dh = narrow if self.front == "gradient" else None
-        return Rows(wide, None, None, self.activation, weights, order, dh)
+        dh = None if self.front == "gated" else narrow
+        return Rows(wide, None, None, self.activation, weights, order, dh, self.front == "both")
 
 
 @dataclass(frozen=True)
@@ -229,7 +234,7 @@ class SegmentedProbe:
             return plain(padded_columns(Rows(matrix), groups))
         copy = empty_columnwise(matrix.shape[1], groups, SCALINGS[self.scaling])
         as_bits(copy.data).fill_(0x7F)
-        reference.quantize_rows(Rows(matrix), groups, None, copy, None, None)
+        reference.quantize_rows(Rows(matrix), groups, None, copy, None)
         return copy
 
 
