@@ -5,7 +5,7 @@ import pickle
 import pytest
 import ranks
 import torch
-from support import assert_same_bits, every_format
+from support import assert_same_bits, assert_same_results, every_format
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -61,10 +61,19 @@ def test_weights_that_rounding_does_not_hold_back_take_exactly_their_step(change
     assert_same_bits(model[0].weight, before)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_loop_without_an_optimizer_finds_the_weights_as_a_step_would(kind, device):
+    ours, theirs = (lineal.unfreeze(build(kind).to(device)) for _ in range(2))
+    for loss in [ours(inputs().to(device)).sum() for _ in range(2)]:
+        loss.backward()
+    torch.optim.SGD(theirs.parameters(), 0.0).step()
+    assert_same_results(ours.parameters(), theirs.parameters())
+
+
 def test_a_compiled_step_is_a_first_step_too():
     model = lineal.unfreeze(build())
     before, optimizer = model[0].weight.clone(), torch.optim.SGD(model.parameters(), 0.0)
-    model(inputs()).sum().backward()
+    model[0].weight.grad = torch.ones_like(before)
     torch.compile(optimizer.step, backend="eager")()
     assert not torch.equal(model[0].weight, before)
 

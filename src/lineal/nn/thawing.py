@@ -1,5 +1,8 @@
 """An unfrozen weight holds exactly the values of its codes, where rounding would undo any small
-update. So it is scattered just before its first one: an optimizer's step, or a merge of peft's."""
+update. So it is scattered before its first one: when it gets a gradient, or peft merges into it.
+
+Sharding replaces the Parameter that has the hook, so an optimizer's step counts too.
+"""
 
 import functools
 import weakref
@@ -21,13 +24,23 @@ from lineal.nn.stored import codes_in
 
 THAWED = "_thawed"
 """The attribute of a layer that awaits its first update."""
-_LAYERS: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+_LAYERS: "weakref.WeakKeyDictionary[nn.Module, list[Any]]" = weakref.WeakKeyDictionary()
+"""Those layers, with the hooks on their weights."""
 
 
 def note(layer: nn.Module) -> None:
     vars(layer)[THAWED] = True
-    _LAYERS.add(layer)
     _watch_optimizers()
+    hook = torch.compiler.disable(functools.partial(_after_gradient, weakref.ref(layer)))
+    trained = [x for x in _masters(layer) if x.requires_grad]
+    _LAYERS.setdefault(layer, []).extend(
+        x.register_post_accumulate_grad_hook(hook) for x in trained
+    )
+
+
+def _after_gradient(reference: "weakref.ref[nn.Module]", _: Tensor) -> None:
+    if (layer := reference()) in _LAYERS:
+        _scatter(layer)
 
 
 def before_read(layer: nn.Module) -> None:
@@ -58,10 +71,10 @@ def _masters(layer: nn.Module) -> list[Tensor]:
 @torch.no_grad()
 def _scatter(layer: Any) -> None:
     del vars(layer)[THAWED]
-    _LAYERS.remove(layer)
+    for handle in _LAYERS.pop(layer):
+        handle.remove()
     for weight in _masters(layer) if layer.recipe.format != "none" else ():
-        # No scale spans two experts, so a rank needs only its own.
-        if is_sharded(weight) and "_weight_caches" not in vars(layer):
+        if is_sharded(weight) and not _has_own_scales(layer, weight):
             from lineal.nn import sharded
 
             with sharded.as_in_a_call(weight, vars(layer).get("_sharding") is not None) as local:
@@ -70,9 +83,16 @@ def _scatter(layer: Any) -> None:
             _scatter_local(layer, getattr(weight, "_local_tensor", weight))
 
 
+def _has_own_scales(layer: Any, shard: Any) -> bool:
+    """Whole experts have, and so has any part of them that a call takes as it is."""
+    is_whole = all(getattr(at, "dim", 0) == 0 for at in shard.placements)
+    return "_weight_caches" in vars(layer) and (is_whole or layer._owns_shard(shard))
+
+
 def _scatter_local(layer: Any, weight: Tensor) -> None:
     pattern: Any = sparsity.pattern_of(layer)
-    weight = getattr(weight, "_blocks", weight)
+    # The codes stay, so a backward that is still pending need not hear of the write.
+    weight = getattr(weight, "_blocks", weight).data
     if pattern is not None and weight.dim() == 3:
         matrix = to_matrix(weight, pattern := pattern.to(weight.device))
         weight.copy_(to_blocks(_scattered(matrix, weight_scaling(layer.recipe)), pattern))
