@@ -60,7 +60,7 @@ def placed_like(ours: Tensor, theirs: Tensor) -> Tensor:
     if not isinstance(ours, DTensor) or ours.shape != theirs.shape:
         return theirs
     mesh, placements, part = ours.device_mesh, ours.placements, theirs.detach()
-    if not isinstance(part, Codes):
+    if not isinstance(part, Codes) or not _is_one_piece(ours):
         return distribute_tensor(part, mesh, placements, src_data_rank=None)
     # That would clone the part, which gives its values.
     for dim, span in enumerate(own_ranges(ours)):
@@ -68,8 +68,14 @@ def placed_like(ours: Tensor, theirs: Tensor) -> Tensor:
     return DTensor.from_local(part, mesh, placements, shape=ours.shape, stride=ours.stride())
 
 
+def _is_one_piece(weight: Any) -> bool:
+    """transformers gives a rank its rows of gate and then those of up, by a last strided cut."""
+    last_cuts = {at.dim: at for at in weight.placements if hasattr(at, "dim")}
+    return not any(hasattr(at, "split_factor") for at in last_cuts.values())
+
+
 def own_ranges(weight: Any) -> list[slice]:
-    """Where this rank's shard lies in the whole."""
+    """Where this rank's shard lies in the whole, if it is one piece."""
     layout = weight.shape, weight.device_mesh, weight.placements
     lengths, starts = compute_local_shape_and_global_offset(*layout)
     return [slice(start, start + n) for start, n in zip(starts, lengths, strict=True)]
