@@ -1,6 +1,8 @@
 """Whole mixture-of-experts models from transformers."""
 
 import copy
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 import ranks
@@ -9,8 +11,12 @@ from experts_support import KINDS, error, experts_of, mixture, output, stacks, t
 from support import assert_same_bits, assert_same_results, held_bytes
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor.placement_types import _StridedShard
 
 import lineal
+from lineal.tools.evaluation.layer_sizes import estimate_shapes, measure_shapes
+from lineal.tools.evaluation.trial import try_recipe
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
 EXPERTS = "model.layers.0.mlp.experts"
@@ -104,6 +110,34 @@ def test_explain_lists_each_stack_and_ends_with_the_share_that_is_converted():
     assert str(lineal.explain(model)).endswith(f"converted, with {share:.1%} of the parameters")
 
 
+@pytest.mark.parametrize("setting", [{"num_experts_per_tok": [2, 3]}, {"top_k_experts": 3}])
+def test_explain_plans_for_all_the_experts_of_a_token(setting):
+    experts = lineal.convert(stacks())
+    experts.config = mock.Mock(spec=[], **setting)
+    with mock.patch("lineal.kernels.describe_grouped_matmul", return_value="") as describe:
+        lineal.explain(experts, tokens=10)
+    assert describe.call_args.args[0] == (30, 5, 80, 72)
+
+
+def test_a_trial_says_whether_experts_are_too_small(device):
+    model = mixture(device=device, inner=32)
+    trial = try_recipe(model, "fp8", tokens_for(model)[:1], tokens_for(model), timed=False)
+    assert (64, 128, [EXPERTS], True, None, 5) in trial.shapes
+
+
+def test_experts_are_timed_beside_their_original(device, monkeypatch):
+    monkeypatch.setattr("lineal.tools.evaluation.speed._LAYER_CALLS", 1)
+    pair = stacks("gpt_oss", device), lineal.freeze(lineal.convert(stacks("gpt_oss", device)))
+    (shape,) = measure_shapes([replace(lineal.explain(pair[1])[0], name="")], 4, 2, pair)
+    assert shape.experts == 5 and shape.too_small == (shape.speedup <= 1)
+
+
+@pytest.mark.parametrize(("tokens", "too_small"), [(1, True), (16, False)])
+def test_the_size_rule_counts_the_experts_that_are_read(tokens, too_small):
+    row = mock.Mock(shape=(128, 1536, 2048))
+    assert estimate_shapes([row], tokens, 8)[0].too_small == too_small
+
+
 def with_own_forward(model):
     plain = type(experts_of(model))
     experts_of(model).__class__ = type("Mine", (plain,), {"forward": lambda self, x, *_: x})
@@ -153,3 +187,28 @@ def shard(me):
 @ranks.sharing(2)
 def test_fsdp_keeps_the_bits_and_gives_each_rank_its_share_of_the_experts():
     assert ranks.run(shard, 2) == [pytest.approx(0.5, rel=0.01)] * 2
+
+
+def cut_within_matrices(me):
+    mesh, whole = init_device_mesh("cpu", (me.size,)), lineal.convert(stacks(dtype=torch.float32))
+    lineal.freeze(whole)
+    # As transformers' tensor parallelism cuts gate and up.
+    part, cut = (
+        lineal.convert(stacks(seed=1, dtype=torch.float32)),
+        _StridedShard(1, split_factor=2),
+    )
+    part.gate_up_proj = torch.nn.Parameter(distribute_tensor(part.gate_up_proj.data, mesh, [cut]))
+    lineal.freeze(part).load_state_dict(whole.state_dict())
+    wanted = whole.gate_up_proj.clone().unflatten(1, (2, me.size, -1))[:, :, me.rank].flatten(1, 2)
+    assert error(part.gate_up_proj.to_local(), wanted) < 1e-6
+
+    part = copy.deepcopy(lineal.unfreeze(whole))
+    fully_shard(part, mesh=mesh, shard_placement_fn=lambda _: Shard(2))
+    for each in (whole, part):
+        torch.optim.SGD(each.parameters(), 0.0).step()
+    assert_same_results([stack.full_tensor() for stack in part.parameters()], whole.parameters())
+
+
+@ranks.sharing(2)
+def test_experts_that_are_cut_within_their_matrices_load_and_thaw():
+    ranks.run(cut_within_matrices, 2)

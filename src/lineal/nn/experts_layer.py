@@ -31,6 +31,7 @@ _ACTIVATIONS = {
     "transformers.activations.GELUActivation": "gelu",
     "transformers.activations.GELUTanh": "gelu_tanh",
 }
+_TOP_SETTINGS = ("num_experts_per_tok", "top_k_experts", "moe_topk")
 
 
 class QuantizedExperts(QuantizedModule):
@@ -99,8 +100,8 @@ class QuantizedExperts(QuantizedModule):
         stacks = {name: getattr(self, name) for name in self._weight_caches}
         with torch.no_grad():
             up, down = (self._uncached(n, x) for n, x in stacks.items())
-        top, like = getattr(self.config, "num_experts_per_tok", None) or 1, stacks["down_proj"]
-        return experts.describe(up, down, self._gate(), tokens * top, like.dtype, like.device)
+        rows, like = tokens * experts_per_token(self), stacks["down_proj"]
+        return experts.describe(up, down, self._gate(), rows, like.dtype, like.device)
 
     @property
     def _stores_transposed(self) -> bool:  # type: ignore[override]
@@ -154,6 +155,12 @@ def is_experts(module: nn.Module) -> bool:
 def stack_names(module: nn.Module) -> tuple[str, str]:
     """The names of the first and the second projection of converted or plain experts."""
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+
+
+def experts_per_token(module: nn.Module) -> int:
+    """By the config; the most, if that has a number for each layer."""
+    top = next(filter(None, (getattr(module.config, name, None) for name in _TOP_SETTINGS)), 1)
+    return top if isinstance(top, int) else max(top)
 
 
 @functools.cache

@@ -3,10 +3,8 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from torch import nn
-
 from lineal.model.explanation import Row
-from lineal.tools.evaluation.speed import time_layer
+from lineal.tools.evaluation.speed import Pair, time_layer
 
 LAUNCH_BOUND_MICROSECONDS = 40
 """A bf16 matmul that is shorter saves less than the launches of a quantized layer cost."""
@@ -25,29 +23,37 @@ class LayerShape(NamedTuple):
     too_small: bool
     speedup: float | None
     """Of the frozen layer over the original; None where `too_small` is an estimate."""
+    experts: int | None = None
+    """For modules of experts, which go by the shape of their first stack."""
 
 
-def estimate_shapes(rows: Iterable[Row], tokens: int) -> list[LayerShape]:
-    return [
-        LayerShape(n, k, names, h100_microseconds(tokens, n, k) < LAUNCH_BOUND_MICROSECONDS, None)
-        for (n, k), names in _by_shape(rows).items()
-    ]
-
-
-def measure_shapes(
-    rows: Iterable[Row], tokens: int, original: nn.Module, frozen: nn.Module
-) -> list[LayerShape]:
+def estimate_shapes(rows: Iterable[Row], tokens: int, top: int = 1) -> list[LayerShape]:
+    """Each token goes to `top` experts."""
     shapes = []
-    for (n, k), names in _by_shape(rows).items():
-        layers = original.get_submodule(names[0]), frozen.get_submodule(names[0])
-        speedup = time_layer(layers, tokens, k).speedup
-        shapes.append(LayerShape(n, k, names, speedup <= 1, speedup))
+    for (*stack, n, k), names in _by_shape(rows).items():
+        time = h100_microseconds(tokens * (top if stack else 1), n, k, *stack)
+        shapes.append(LayerShape(n, k, names, time < LAUNCH_BOUND_MICROSECONDS, None, *stack))
     return shapes
 
 
-def h100_microseconds(m: int, n: int, k: int) -> float:
+def measure_shapes(rows: Iterable[Row], tokens: int, top: int, models: Pair) -> list[LayerShape]:
+    """Experts are timed with a uniform routing."""
+    shapes = []
+    for (*stack, n, k), names in _by_shape(rows).items():
+        original, frozen = (model.get_submodule(names[0]) for model in models)
+        weight = next(original.parameters())
+        inputs = [weight.new_empty(tokens, k).normal_()]
+        if stack:
+            shares, index = weight.new_empty(tokens, *stack).uniform_().topk(top)
+            inputs += index, shares
+        speedup = time_layer((original, frozen), *inputs).speedup
+        shapes.append(LayerShape(n, k, names, speedup <= 1, speedup, *stack))
+    return shapes
+
+
+def h100_microseconds(m: int, n: int, k: int, experts: int = 1) -> float:
     """The time of a bf16 matmul at the limit of arithmetic or of memory, whichever is slower."""
-    moved_bytes = 2 * (m * k + n * k + m * n)
+    moved_bytes = 2 * (m * k + min(m, experts) * n * k + m * n)
     return 1e6 * max(2 * m * n * k / _H100_FLOPS, moved_bytes / _H100_BYTES_A_SECOND)
 
 

@@ -160,7 +160,8 @@ def _small_layers(trial: Trial, report: Report) -> str:
         )
     rows = [
         (
-            f"{shape.out_features} x {shape.in_features}",
+            f"{shape.experts} x " * bool(shape.experts)
+            + f"{shape.out_features} x {shape.in_features}",
             "" if shape.speedup is None else f"{shape.speedup:.2f}x",
             "too small" if shape.too_small else "gains",
             glob,

@@ -77,16 +77,13 @@ def time_training(models: Pair, batch: Tensor) -> Timing:
     return _time_pair("training step", step, models, batch.numel(), batch.device)
 
 
-def time_layer(layers: Pair, tokens: int, in_features: int) -> Timing:
-    weight = next(layers[0].parameters())
-    x = torch.randn(tokens, in_features, dtype=weight.dtype, device=weight.device)
-
+def time_layer(layers: Pair, x: Tensor, *routing: Tensor) -> Timing:
     @torch.no_grad()
     def call(layer: nn.Module) -> None:
         for _ in range(_LAYER_CALLS):
-            layer(x)
+            layer(x, *routing)
 
-    return _time_pair("layer", call, layers, tokens * _LAYER_CALLS, x.device)
+    return _time_pair("layer", call, layers, len(x) * _LAYER_CALLS, x.device)
 
 
 def _time_pair(

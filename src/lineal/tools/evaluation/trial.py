@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,8 @@ from lineal.core.recipe import as_recipe, weight_scaling
 from lineal.model.conversion import convert
 from lineal.model.explanation import Row, explain
 from lineal.model.freezing import freeze
+from lineal.nn import selection
+from lineal.nn.experts_layer import experts_per_token
 from lineal.nn.stored import codes_in
 from lineal.tools.evaluation import speed
 from lineal.tools.evaluation.accuracy import Accuracy, measure_accuracy
@@ -49,19 +52,21 @@ def try_recipe(
     rows = explain(twin)
     is_quantized = weight_scaling(as_recipe(recipe)) != UNSCALED
     quantized = [row for row in rows if row.recipe is not None and is_quantized]
-    names = dict.fromkeys(map(_module_name, quantized))
-    accuracy = measure_accuracy(model, twin, names, progress(windows, f"{recipe} accuracy"))
+    firsts: dict[str, Row] = {}
+    for row in quantized:
+        firsts.setdefault(_module_name(row), row)
+    accuracy = measure_accuracy(model, twin, firsts, progress(windows, f"{recipe} accuracy"))
     uncalled = [row.name for row in quantized if _module_name(row) not in accuracy.layer_errors]
-    # The size of an expert's product depends on the routing, so only the whole model is timed.
-    linears = [row for row in quantized if row.name not in uncalled and len(row.shape) == 2]
+    called = [replace(row, name=name) for name, row in firsts.items() if row.name not in uncalled]
+    top = max(map(experts_per_token, selection.experts(model)), default=1)
     token_counts = {"accuracy": len(windows[0])}
     if timed:
         timings["prefill"] = _if_it_fits(speed.time_prefill, pair, batch)
         timings["decode"] = _if_it_fits(speed.time_decode, pair, batch)
         token_counts |= {"prefill": batch.numel(), "decode": 1}
-        shapes = measure_shapes(linears, batch.numel(), model, twin)
+        shapes = measure_shapes(called, batch.numel(), top, pair)
     else:
-        shapes = estimate_shapes(linears, batch.numel())
+        shapes = estimate_shapes(called, batch.numel(), top)
     kernels = {work: _kernels(twin, tokens, uncalled) for work, tokens in token_counts.items()}
     left_alone = {row.name: row.note for row in rows if row.recipe is None}
     left_alone |= dict.fromkeys(uncalled, "converted, but the model never called it")
