@@ -6,8 +6,10 @@ import tempfile
 from contextlib import contextmanager
 from unittest import mock
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITCallable
 
 from lineal.kernels import dispatch as dispatch
 from lineal.kernels.gpu import Gpu
@@ -33,6 +35,16 @@ class OfflineDriver:
         return GPUTarget("cuda", self.capability, 32)
 
 
+_trees = {}
+
+
+def _parsed_once(function, parse=JITCallable.parse):
+    """Triton would parse a function again at each call of it in each kernel."""
+    if function.src not in _trees:
+        _trees[function.src] = parse(function)
+    return _trees[function.src]
+
+
 @contextmanager
 def targeting(capability, family=None):
     """Inside, plans are those of this GPU, and Triton compiles for it."""
@@ -40,6 +52,7 @@ def targeting(capability, family=None):
     with (
         mock.patch.object(triton.runtime.driver, "_active", OfflineDriver(capability)),
         mock.patch("lineal.kernels.gpu.gpu_of", lambda device: gpu),
+        mock.patch.object(JITCallable, "parse", _parsed_once),
     ):
         yield
 
@@ -54,6 +67,21 @@ def compiling_for(capability, family=None):
 
     with targeting(capability, family), mock.patch.object(Kernel, "__call__", compile_only):
         yield binaries
+
+
+@contextmanager
+def without_data():
+    """Inside, probes lay out their operands but fill in no values, which no compiler reads."""
+
+    def unfilled(rows, columns, dtype, device):
+        return torch.empty(rows, columns, dtype=dtype, device=device)
+
+    with (
+        mock.patch("lineal.tools.selftest.probes.random_matrix", unfilled),
+        mock.patch("lineal.tools.selftest.grouped.random_matrix", unfilled),
+        mock.patch("lineal.core.reference.quantize", lambda *_: None),
+    ):
+        yield
 
 
 def cuobjdump(binary, flag):

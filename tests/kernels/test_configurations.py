@@ -212,7 +212,7 @@ def test_the_probes_cover_every_format():
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the kernels in the next test")
 @pytest.mark.parametrize(("capability", "probe"), cases(offline.FAMILY))
 def test_it_compiles_without_spills_and_fits_shared_memory(capability, probe, monkeypatch):
-    with offline.compiling_for(capability) as binaries:
+    with offline.compiling_for(capability) as binaries, offline.without_data():
         launch(probe, torch.device("cpu"), monkeypatch)
     assert binaries
     for binary in binaries:
