@@ -1,6 +1,8 @@
 """Fixtures for every test. The same files run on the GPU when there is one."""
 
+import gc
 import os
+import warnings
 
 import pytest
 import torch
@@ -29,6 +31,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     # The workers already fill the cores.
     torch.set_num_threads(1)
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+
+def pytest_collection_finish():
+    """Modules and tests last to the end, so garbage collections need not walk them."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
@@ -84,3 +91,26 @@ def fresh_compiler():
     torch.compiler.reset()
     yield
     torch.compiler.reset()
+
+
+@pytest.fixture
+def quick_cpu_matmuls():
+    """On a CPU without bf16 instructions torch's own bf16 matmul is many times slower than
+    one in fp32 that is rounded once, which has the same precision."""
+
+    def through_fp32(operator):
+        def kernel(*tensors, **factors):
+            dtype = tensors[0].dtype
+            if all(tensor.dtype == torch.bfloat16 for tensor in tensors):
+                tensors = [tensor.float() for tensor in tensors]
+            # The overload with `out` keeps torch's kernel.
+            return operator(*tensors, **factors, out=tensors[0].new_empty(0)).to(dtype)
+
+        return kernel
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for operator in (torch.mm, torch.addmm):
+                library.impl(operator.__name__, through_fp32(operator), "CPU")
+        yield

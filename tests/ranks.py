@@ -13,6 +13,7 @@ collective unmatched and no setting changed. After a failure they are replaced.
 
 import atexit
 import contextlib
+import gc
 import importlib.util
 import io
 import multiprocessing
@@ -48,6 +49,7 @@ ENVIRONMENT = {
     "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
 }
 PRELOADED = ["pytest", "lineal", "torch._dynamo", "torch.distributed.tensor"]
+PRELOADED_IF_IN_USE = ["transformers.modeling_utils", "peft"]
 
 
 def sharing(size, device="cpu"):
@@ -180,7 +182,8 @@ def run(function, size, /, *args, device="cpu", **kwargs):
 def _forking_context():
     """CPU ranks are forked from one process that has imported torch and sees no GPU."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(PRELOADED)
+    in_use = [name for name in PRELOADED_IF_IN_USE if name in sys.modules]
+    context.set_forkserver_preload(PRELOADED + in_use)
     with mock.patch.dict(os.environ, ENVIRONMENT, CUDA_VISIBLE_DEVICES=""):
         multiprocessing.forkserver.ensure_running()
     return context
@@ -194,6 +197,7 @@ def _die_with_parent(folder):
 
 
 def _serve(me, pipe, folder, timeout, backend):
+    gc.freeze()  # A collection would walk, and so copy, all that the fork inherited.
     watchdog = threading.Thread(target=_die_with_parent, args=(folder,), daemon=True)
     watchdog.start()
     if me.device.type == "cuda":

@@ -20,6 +20,7 @@ def example(monkeypatch):
     return module
 
 
+@pytest.mark.usefixtures("quick_cpu_matmuls")
 def test_the_pruned_model_learns_and_has_the_weights_of_the_narrow_one(example, tmp_path, capsys):
     path = tmp_path / "pruning.json"
     example.main([*TINY, "--json", str(path)])

@@ -40,6 +40,7 @@ def write_curves(path, losses, **changes):
     return str(path)
 
 
+@pytest.mark.usefixtures("quick_cpu_matmuls")
 def test_the_loss_falls_and_every_recipe_tracks_bf16(tmp_path):
     path = tmp_path / "curves.json"
     training.main([*TINY, "--json", str(path)])
@@ -56,6 +57,7 @@ def test_the_loss_falls_and_every_recipe_tracks_bf16(tmp_path):
     assert len({tuple(run["training_loss"]) for run in runs.values()}) == len(runs)
 
 
+@pytest.mark.usefixtures("quick_cpu_matmuls")
 def test_a_mixture_of_experts_tracks_bf16_too(tmp_path):
     path = tmp_path / "curves.json"
     training.main(
