@@ -6,6 +6,9 @@ INSTALL := $(BIN)/python -m pip install
 # The release that the project is tested with, and the Triton that it was made for.
 TORCH := torch==2.13.0
 TRITON := 'triton==3.7.1; sys_platform == "linux"'
+# Compilers allocate and free all the time, so glibc keeps freed memory and uses huge pages.
+MALLOC := glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=4096:glibc.malloc.top_pad=16777216
+MALLOC := $(MALLOC):glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=268435456
 
 .PHONY: demo test lint report
 
@@ -13,7 +16,8 @@ demo: $(VENV)/installed-try
 	$(BIN)/lineal try $(ARGS)
 
 test: $(VENV)/installed-test
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist loadgroup $(ARGS)
+	GLIBC_TUNABLES=$(MALLOC) OMP_NUM_THREADS=1 \
+		$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist loadgroup $(ARGS)
 
 lint: $(VENV)/installed-test $(VENV)/installed-lint
 	$(BIN)/ruff check .
