@@ -113,7 +113,7 @@ def test_other_kinds_of_experts_are_right(name, kind, count, device):
 
 @pytest.mark.parametrize("activation", ["silu", "swish", "gelu", "gelu_pytorch_tanh", "relu2"])
 def test_a_gate_is_fused_only_while_it_is_known(activation, device):
-    experts = stacks(device=device, hidden_act=activation)
+    experts = stacks(device=device, inner=128, hidden_act=activation)
     assert_follows_float64(experts)
     assert ("fused gate" in lineal.explain(experts)[0].kernel) == (activation != "relu2")
     with experts.act_fn.register_forward_hook(lambda module, x, y: y * 0):

@@ -111,9 +111,8 @@ def run(
     y = _product(h, down._replace(bias=None), layout, combines=True)
     if down.bias is None:
         return y
-    shares = ((index[..., None] == torch.arange(count, device=x.device)) * weights[..., None]).sum(
-        1
-    )
+    is_chosen = index[..., None] == torch.arange(count, device=x.device)
+    shares = (is_chosen * weights[..., None]).sum(1)
     return torch.addmm(y, shares.to(y.dtype), down.bias.to(y.dtype))
 
 
