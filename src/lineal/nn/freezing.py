@@ -79,15 +79,15 @@ def take_sharded_states(model: nn.Module) -> None:
 
 def _mapped(weight: Any, change: Any, requires_grad: bool) -> nn.Parameter:
     """A new Parameter with `change` applied to what a rank's shard and a packed tensor hold."""
-
-    def inside(tensor: Any) -> Tensor:
-        if is_sharded(tensor):
-            layout = {"shape": tensor.shape, "stride": tensor.stride()}
-            local = inside(tensor._local_tensor)
-            return type(tensor).from_local(local, tensor.device_mesh, tensor.placements, **layout)
-        if isinstance(tensor, PackedWeight):
-            return tensor._like(change(tensor._blocks))
-        return change(tensor)
-
     with torch.inference_mode(False), torch.no_grad():
-        return nn.Parameter(inside(weight), requires_grad)
+        return nn.Parameter(_changed(weight, change), requires_grad)
+
+
+def _changed(tensor: Any, change: Any) -> Tensor:
+    if is_sharded(tensor):
+        layout = {"shape": tensor.shape, "stride": tensor.stride()}
+        local = _changed(tensor._local_tensor, change)
+        return type(tensor).from_local(local, tensor.device_mesh, tensor.placements, **layout)
+    if isinstance(tensor, PackedWeight):
+        return tensor._like(change(tensor._blocks))
+    return change(tensor)

@@ -35,12 +35,14 @@ def test_a_trial_leaves_the_model_as_it_was(kind, batch, device):
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
-def test_a_trial_frees_its_quantized_weights_before_the_next(batch, device):
+def test_a_trial_frees_its_quantized_weights_before_the_next(batch, device, request):
     def frozen_layers():
         return sum(issubclass(type(item), StoredWeight) for item in gc.get_objects())
 
     model = tiny_model().to(device)
     gc.collect()
+    gc.disable()  # A cycle must not be saved by a collection that happens to come.
+    request.addfinalizer(gc.enable)
     before = frozen_layers()
     try_recipe(model, "fp8", list(batch), batch, timed=True)
     assert frozen_layers() == before
