@@ -33,6 +33,7 @@ from lineal.tools.bench.suites import SUITES
 SOURCES = {
     "bench.json": "lineal bench",
     "training.json": "python examples/train_transformer.py",
+    "experts.json": "python examples/train_transformer.py --experts 8",
     "pruning.json": "python examples/prune_transformer.py",
 }
 """The command that writes each file, given --json."""
@@ -75,9 +76,9 @@ def regions(folder: Path) -> dict[str, Region]:
         path = folder / "bench.json"
         raise ValueError(f"suites are missing; run `lineal bench {' '.join(absent)} --json {path}`")
     runs = plot_training.load_runs([folder / "training.json"])
-    training, pruning = (
+    training, experts, pruning = (
         json.loads((folder / name).read_text(encoding="utf-8"))
-        for name in ("training.json", "pruning.json")
+        for name in ("training.json", "experts.json", "pruning.json")
     )
     return {
         "setup": report.heading(bench),
@@ -85,6 +86,7 @@ def regions(folder: Path) -> dict[str, Region]:
         "goals": report.markdown_table(summary.goals(bench)),
         **{name: report.suite_as_markdown(name, cases) for name, cases in suites.items()},
         "training": f"{_setup(training)}\n\n{plot_training.final_table(runs)}",
+        "training-experts": f"{_setup(experts)}\n\n{plot_training.final_table(experts['runs'])}",
         "pruning": f"{_setup(pruning)}\n\n{prune_transformer.table(pruning['runs'])}",
         "speed": Plot("Speed of a Llama against eager bf16", plot_speed.draw, bench),
         "sparse-speed": Plot("Speed against sparsity", plot_sparse.draw, bench),

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from lineal.tools.bench import compiled, decode, matmul, model, sparse, startup, step
+from lineal.tools.bench import compiled, decode, experts, matmul, model, sparse, startup, step
 from lineal.tools.bench.contest import Case
 from lineal.tools.bench.report import Report
 from lineal.tools.bench.tables import Table, speedup
@@ -43,7 +43,13 @@ def headline(results: Report) -> Table:
         for case in suites["compiled"]
     ]
     steps = _whole_steps(suites["step"])
-    rows = [*_llama(suites["model"]), *steps, *rivals, *_matmul(suites["matmul"])[:2]]
+    rows = [
+        *_llama(suites["model"]),
+        *steps,
+        *_experts(suites["experts"]),
+        *rivals,
+        *_matmul(suites["matmul"])[:2],
+    ]
     return Table(
         "Headline",
         [f"work on one {results['hardware']['name']}", "against", "lineal"],
@@ -185,6 +191,23 @@ def _steps(cases: Sequence[Case]) -> list[Result]:
                 sparse_goals[case["sparsity"]],
             )
             for case in sparse.cases_of(cases, sparse.TRAINING)
+        ),
+    ]
+
+
+def _experts(cases: Sequence[Case]) -> list[Result]:
+    """The first shape, with uniform routing."""
+    training = experts.cases_of(cases, experts.TRAINING, "uniform")[0]
+    work, ours = f"experts of {training['name']}, forward and backward", f"{experts.OURS} fp8"
+    return [
+        *(
+            Result(work, rival, speedup(training, ours, [rival]))
+            for rival in (experts.THEIRS, experts.COMPILED)
+        ),
+        *(
+            Result(f"frozen experts of {case['name']}", rival, speedup(case, ours, [rival]))
+            for case in experts.cases_of(cases, experts.FROZEN, "uniform")
+            for rival in [experts.THEIRS]
         ),
     ]
 

@@ -9,6 +9,7 @@ import pytest
 from lineal.tools.bench import (
     compiled,
     decode,
+    experts,
     llama,
     matmul,
     model,
@@ -52,6 +53,7 @@ def made_up_suites():
     curve[sparse.ours("fp8", 64)] = 3
     point = {"work": sparse.FORWARD, "shape": [1, 2, 3], "sparsity": 0.5, "dense_kernel": []}
     pruned = {"work": sparse.TRAINING, "shape": [1, 2, 3], "dense_kernel": []}
+    mixture = {experts.THEIRS: 70, experts.COMPILED: 35, "lineal fp8": 20}
     whole_steps = [
         case("small", {step.TORCH_LAYER: 40, step.OUR_LAYER: 100}, work=step.LAYER),
         *(
@@ -77,6 +79,10 @@ def made_up_suites():
         "startup": [case("first step", {startup.COLD: 21e6, startup.WARM: 1e6})],
         "sparse": [case("forward", curve, **point)],
         "step": whole_steps,
+        "experts": [
+            case("Qwen", mixture, work=work, routing="uniform")
+            for work in (experts.TRAINING, experts.FROZEN)
+        ],
     }
 
 
@@ -96,7 +102,8 @@ def checkout(tmp_path, monkeypatch):
     setup = {"version": 1, "settings": sizes, "text": {}, "device": "CPU", "versions": {}}
     run = {"validation_steps": [0, 1], "validation_loss": [5.0, 2.0]}
     runs = {"bf16": run, "fp8": run | {"validation_loss": [5.0, 2.01]}}
-    (results / "training.json").write_text(json.dumps(setup | {"runs": runs}))
+    for name in ("training.json", "experts.json"):
+        (results / name).write_text(json.dumps(setup | {"runs": runs}))
     dense = run | {"mlp_weights": 1000, "milliseconds": {"forward": 1.0}}
     (results / "pruning.json").write_text(json.dumps(setup | {"runs": {"dense": dense}}))
     return tmp_path
@@ -123,6 +130,7 @@ def test_regions_are_rewritten_with_losses_like_wins_and_then_stay(script, check
     assert readme.startswith("Before.\n") and "\nAfter.\n" in readme and "stale" not in readme
     assert "| eager bf16 | 1.50x |" in readme and "| torchao rowwise, compiled | 0.80x |" in readme
     assert "| torchao rowwise, compiled | 1.25x |" in readme
+    assert "| transformers | 3.50x |" in readme and "| transformers, compiled | 1.75x |" in readme
     assert "](docs/speed.png)" in readme and "](speed.png)" in page
     assert (checkout / "docs" / "speed.png").read_bytes().startswith(b"\x89PNG")
     assert "| fp8 | 2.0100 | +0.50 % |" in page and "| dense | 1,000 |" in page
