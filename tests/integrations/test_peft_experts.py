@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import statistics
 
 import pytest
 import ranks
@@ -180,7 +181,9 @@ def test_adapters_for_modules_of_old_reach_the_experts_and_load_into_any_base(tm
         for base in (lineal.fuse(lineal.freeze(lineal.convert(mixture()))), mixture())
     )
     assert_same_bits(adapt(frozen)(tokens).logits, model(tokens).logits)
-    assert error(plain(tokens).logits, model(tokens).logits) < 0.2
+    # FP8 sends a few tokens to other experts, and which depends on the CPU.
+    rows = zip(*(each(tokens).logits.flatten(0, 1) for each in (plain, model)), strict=True)
+    assert statistics.median(error(*pair) for pair in rows) < 0.1
 
 
 def sharded(me, kind):
