@@ -159,14 +159,13 @@ def can_survey(width: int, scaling: Scaling) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def plan_survey(columns: int, scaling: Scaling, results: int) -> QuantizePlan | None:
-    """For rows of `results` times `columns`. With 32 elements a thread, finding a row's scale
-    costs little beside them. A tile of 4 rows took up to 3 times as long, to merge their amaxes."""
+    """For rows of `results` times `columns`. With up to 32 elements a thread, finding a row's
+    scale costs little. A tile of 4 rows takes up to 3 times as long, to merge their amaxes."""
     if not can_survey(results * columns, scaling):
         return None
     width = max(1 << (columns - 1).bit_length(), 256)
-    return QuantizePlan(
-        1, width, 1, 1, 1, max(min(results, 2) * width // 1024, 1), None, False, False
-    )
+    warps = max(width // 1024 * 2 ** (results - 1), 1)
+    return QuantizePlan(1, width, 1, 1, 1, warps, None, False, False)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -174,7 +173,8 @@ def plan_group_tiles(scaling: Scaling, results: int, only_gathers: bool, gpu: Gp
     """`only_gathers`: 16-bit rows go to a columnwise copy alone."""
     plan = plan_quantize(BLOCK, scaling, True, False, gpu)
     if only_gathers and plan.needs_amax_pass and gpu.family == "hopper":
-        return plan._replace(registers=80)  # One more program hides the three loads in a row.
+        # Many small programs hide the three loads in a row.
+        return plan._replace(columns=64, warps=2, registers=80)
     if results == 1:
         return plan
     # Several results leave room for only 4 x 8 elements a thread.
