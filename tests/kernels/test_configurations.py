@@ -30,10 +30,10 @@ from lineal.tools.selftest.grouped import (
     SegmentedProbe,
     StackProbe,
 )
+from lineal.tools.selftest.norm import NormProbe
 from lineal.tools.selftest.probes import (
     GatedProbe,
     MatmulProbe,
-    NormProbe,
     OneLaunchProbe,
     QuantizeBlocksProbe,
     QuantizeProbe,

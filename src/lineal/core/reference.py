@@ -16,9 +16,6 @@ from lineal.core.operand import Copies, Operand, copy_operand, scale_of
 from lineal.core.pattern import Pattern
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
-NORM_FORMS = ("round-first", "round-last", "one-plus")
-"""Llama rounds the normalised value before it multiplies by the weight. torch.nn.RMSNorm rounds
-once, at the end, and so does Gemma, which multiplies by `1 + weight`."""
 
 _NAN_BYTE = 0x7F
 _NAN_EXPONENT = 0xFF
@@ -75,26 +72,6 @@ def gated(gate: Tensor, up: Tensor, dh: Tensor | None, activation: str) -> list[
     if activation == "silu":
         return [aten.silu_backward(dh * up, gate), dh * opened]
     return [aten.gelu_backward(dh * up, gate, approximate=form), dh * opened]
-
-
-@torch.no_grad()
-def quantize_normed(
-    x: Tensor,
-    weight: Tensor,
-    eps: float,
-    form: str,
-    out: Tensor,
-    inverse_rms: Tensor,
-    rowwise: Operand | None,
-) -> None:
-    """Write the RMSNorm of each row to `out`, and quantize that into `rowwise`."""
-    wide = x.float()
-    inverse_rms.copy_(torch.rsqrt(wide.pow(2).mean(-1) + eps))
-    normalised = wide * inverse_rms[:, None]
-    if form == "round-first":
-        normalised = normalised.to(x.dtype).float()
-    out.copy_(normalised * (1 + weight.float() if form == "one-plus" else weight.float()))
-    quantize(out, rowwise, None, None)
 
 
 def sum_in_order(terms: Sequence[Tensor], out: Tensor) -> None:

@@ -8,10 +8,11 @@ from torch import Tensor
 from lineal.core.formats import SCALINGS, Scaling
 from lineal.core.operand import Copies, Operand, has_aligned_rows, plain, present, scale_of
 from lineal.core.pattern import Pattern
-from lineal.kernels import blocks, gated, matmul, norm, summation
+from lineal.kernels import blocks, gated, matmul, summation
 from lineal.kernels import grouped as grouped
 from lineal.kernels.dequantize import dequantize as launch_dequantize
 from lineal.kernels.gpu import gpu_for
+from lineal.kernels.norm import quantize_normed as quantize_normed
 from lineal.kernels.plan import (
     dense_is_faster,
     plan_few_rows,
@@ -69,18 +70,6 @@ def quantize_gated(
 ) -> None:
     up_copies = (None, None) if dh is None else outs[1]
     gated.quantize_gated(gate, up, dh, activation, outs[0], up_copies, gpu_for(gate))
-
-
-def quantize_normed(
-    x: Tensor,
-    weight: Tensor,
-    eps: float,
-    form: str,
-    out: Tensor,
-    inverse_rms: Tensor,
-    rowwise: Operand | None,
-) -> None:
-    norm.quantize_normed(x, weight, eps, form, out, inverse_rms, rowwise, gpu_for(x))
 
 
 def dequantize(operand: Operand, out: Tensor) -> None:

@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 from lineal.core.formats import SCALINGS
 from lineal.core.operand import Operand
 from lineal.kernels.elements import NO_LIMIT, follow_previous_kernel
-from lineal.kernels.gpu import Gpu
+from lineal.kernels.gpu import gpu_for
 from lineal.kernels.launch import Kernel, Options
 from lineal.kernels.plan import plan_rows
 from lineal.kernels.tiles import copy_arguments, copy_of, tile_at, tile_config, write_copies
@@ -21,10 +21,9 @@ def quantize_normed(
     out: Tensor,
     inverse_rms: Tensor,
     rowwise: Operand | None,
-    gpu: Gpu,
 ) -> None:
-    """See `reference.quantize_normed`. `x` and `out` are contiguous."""
-    rows, columns = x.shape
+    """See `norm_reference.quantize_normed`. `x` and `out` are contiguous."""
+    (rows, columns), gpu = x.shape, gpu_for(x)
     scaling = rowwise.scaling if rowwise else SCALINGS["row"]
     plan = plan_rows(columns, scaling, gpu)
     config = tile_config(plan, scaling, gpu)

@@ -3,8 +3,8 @@
 from lineal.kernels.replay import is_direct
 from lineal.ops.grouped import transpose_stack
 from lineal.ops.into import mark_written, matmul_nt_into, overlaps, quantize_into
+from lineal.ops.norm import WIDEST_NORM, rms_norm
 from lineal.ops.operations import (
-    WIDEST_NORM,
     dequantize,
     linear,
     matmul_nt,
@@ -12,7 +12,6 @@ from lineal.ops.operations import (
     quantize_gated,
     quantize_one,
     quantize_static,
-    rms_norm,
     sum_in_order,
     transpose,
     weight_gradient,

@@ -25,9 +25,6 @@ from lineal.kernels.replay import is_direct, is_recording
 from lineal.ops.dispatch import backend_for, operator
 from lineal.ops.grouped import quantize_stack
 
-WIDEST_NORM = 16384
-"""The norm's kernel holds a whole row in registers."""
-
 
 def quantize(
     x: Tensor,
@@ -92,20 +89,6 @@ def write_gated(gate: Tensor, up: Tensor, dh: Tensor | None, activation: str) ->
     outs = [gate.new_empty(gate.shape) for _ in range(1 if dh is None else 2)]
     backend_for(gate).write_gated(*_contiguous(gate, up, dh), activation, outs)
     return outs
-
-
-@operator()
-def rms_norm(x: Tensor, weight: Tensor, eps: float, form: str, scaling: Scaling) -> list[Tensor]:
-    """The norm of `x` over its last dimension, and each row's inverse RMS. Then, unless
-    `scaling` is none, the data and the scale of the norm's rowwise copy."""
-    rows, columns = x.numel() // x.shape[-1], x.shape[-1]
-    out, inverse_rms = x.new_empty(x.shape), x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)
-    copy = None if scaling == UNSCALED else empty_operand(rows, columns, scaling, x.device)
-    matrix, result = x.contiguous().view(rows, columns), out.view(rows, columns)
-    backend_for(x).quantize_normed(
-        matrix, weight.contiguous(), eps, form, result, inverse_rms.view(rows), copy
-    )
-    return [out, inverse_rms, *_tensors((copy, None), False)]
 
 
 def dequantize(operand: Operand, dtype: torch.dtype) -> Tensor:

@@ -6,7 +6,7 @@ import ranks
 import torch
 from parallel.routes import taking
 
-from lineal.core import grouped_reference, reference
+from lineal.core import grouped_reference, norm_reference, reference
 from lineal.core.operand import Operand
 from lineal.tools.cli.check_command import check, check_ranks
 from lineal.tools.cli.main import main
@@ -47,7 +47,7 @@ def backend(spoil=lambda written: None):
         transpose=spoiling(reference.transpose, lambda given: given[1].data),
         quantize_gated=spoiling(reference.quantize_gated, lambda given: given[4][-1][1].data),
         write_gated=reference.write_gated,
-        quantize_normed=spoiling(reference.quantize_normed, lambda given: given[6].data),
+        quantize_normed=spoiling(norm_reference.quantize_normed, lambda given: given[6].data),
         sum_in_order=spoiling(reference.sum_in_order, lambda given: given[1]),
         linear_in_one_launch=lambda *given: False,
         matmul_nt=spoiling(reference.matmul_nt, lambda given: given[3]),
