@@ -35,8 +35,8 @@ class GatedMlp(NamedTuple):
         sharding = gate._sharding or up._sharding or down._sharding
         return None if sharding is None else sharding.mlp_obstacle(layers)
 
-    def run(self, module: nn.Module, x: Tensor) -> Tensor | None:
-        """The module's result, or None if this call needs its own forward."""
+    def run(self, module: nn.Module, x: Tensor, residual: Tensor | None = None) -> Tensor | None:
+        """The module's result plus `residual`, or None if this call needs its own forward."""
         if self.obstacle(module) is not None:
             return None
         children: Any = module._modules
@@ -52,6 +52,8 @@ class GatedMlp(NamedTuple):
             return None
         shared, sharding = shared_by(gate, x), base_of(gate)._sharding
         if sharding is None:
-            return chain.run(x, weights, self.activation, shared)
+            y = chain.run(x, weights, self.activation, shared)
+            return y if residual is None else residual + y
         layers = [base_of(child) for child in (gate, up, down)]
-        return sharding.run(layers, x, weights, self.activation, shared)
+        y = sharding.run(layers, x, weights, self.activation, shared)
+        return y if residual is None else residual + y
