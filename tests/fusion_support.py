@@ -2,6 +2,7 @@
 
 import copy
 from collections import Counter
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -51,7 +52,19 @@ def round_last(width=WIDTH, eps=1e-2):
     return norm
 
 
+def layer_norm(width=WIDTH, eps=1e-2, **options):
+    norm = nn.LayerNorm(width, eps, **options)
+    for parameter in norm.parameters():
+        nn.init.uniform_(parameter, 0.5, 1.5)
+    return norm
+
+
 NORMS = {"round-first": RoundFirst, "round-last": round_last, "one-plus": OnePlus}
+LAYER_NORMS = {
+    "layer norm": layer_norm,
+    "layer norm without bias": partial(layer_norm, bias=False),
+    "bare layer norm": partial(layer_norm, elementwise_affine=False),
+}
 
 
 class Attention(nn.Module):
@@ -148,7 +161,7 @@ def count_calls(monkeypatch):
         lineal.ops, "quantize_gated", lambda g, u, dh, *_: ["gated" if dh is None else "gradients"]
     )
     watch(lineal.ops, "write_gated", lambda *_: ["written"])
-    watch(lineal.ops, "rms_norm", norm)
+    watch(lineal.ops, "normalize", norm)
     monkeypatch.setattr(replay, "run", lambda function, *arguments: function(*arguments))
     return counts
 

@@ -30,7 +30,7 @@ from lineal.tools.selftest.grouped import (
     SegmentedProbe,
     StackProbe,
 )
-from lineal.tools.selftest.norm import NormProbe
+from lineal.tools.selftest.norm import NormGradientProbe, NormProbe
 from lineal.tools.selftest.probes import (
     GatedProbe,
     MatmulProbe,
@@ -79,7 +79,12 @@ def fused_probes():
     for columns, gradients in ((8192, True), (14336, False), (18944, False)):
         yield GatedProbe("row", "silu", gradients, False, (5, columns))
     yield from (NormProbe(name) for name in ("none", "1x128", "mx-rebased"))
-    yield from (NormProbe("row", "round-last", 16384), NormProbe("row", "one-plus", 100))
+    yield NormProbe("row", "round-last", 16384, adds=True)
+    yield NormProbe("row", "one-plus", 100)
+    yield NormProbe("none", "centred", 8192, adds=True, weighted=False, dtype=torch.float32)
+    yield NormGradientProbe("one-plus", (9001, 100), adds=False)
+    for columns in (8192, 12288):
+        yield NormGradientProbe("centred", (5, columns), ("input", "weight", "bias"))
     yield QuantizeProbe("1x128", (5, 14336))
     yield GatedProbe("1x128", "silu", False, False, (5, 14336))
 

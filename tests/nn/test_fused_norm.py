@@ -1,8 +1,18 @@
-"""The fused RMSNorm against float64, and against the module's own forward."""
+"""The fused norms against float64, and against the module's own forward."""
 
 import pytest
 import torch
-from fusion_support import NORMS, ROWS, WIDTH, RoundFirst, assert_alike, count_calls, inputs, twins
+from fusion_support import (
+    LAYER_NORMS,
+    NORMS,
+    ROWS,
+    WIDTH,
+    RoundFirst,
+    assert_alike,
+    count_calls,
+    inputs,
+    twins,
+)
 from support import (
     BF16,
     assert_same_bits,
@@ -17,7 +27,9 @@ from torch.nn.utils import parametrize
 
 import lineal
 
-every_form = pytest.mark.parametrize("form", NORMS)
+FORMS = NORMS | LAYER_NORMS | {"bare": lambda width=WIDTH: nn.RMSNorm(width, 1e-2, False)}
+every_form = pytest.mark.parametrize("form", FORMS)
+both_kinds = pytest.mark.parametrize("form", ["round-first", "layer norm"])
 
 
 def norm_twins(norm, device, dtype=BF16):
@@ -27,27 +39,30 @@ def norm_twins(norm, device, dtype=BF16):
 
 @every_form
 @pytest.mark.parametrize("dtype", [BF16, torch.float16, torch.float32], ids=str)
-def test_the_result_and_both_gradients_are_those_of_float64(form, dtype, device, monkeypatch):
-    (norm, _), counts = norm_twins(NORMS[form](250), device, dtype), count_calls(monkeypatch)
+def test_the_result_and_all_gradients_are_those_of_float64(form, dtype, device, monkeypatch):
+    (norm, _), counts = norm_twins(FORMS[form](250), device, dtype), count_calls(monkeypatch)
     x, dy = (varied(6 * 11, 250, device=device, dtype=dtype).view(6, 11, 250) / 8 for _ in range(2))
+    x += x.std(-1, keepdim=True)
+    parameters = [each.detach().double().requires_grad_() for each in norm.parameters()]
 
     def exact(x):
+        weight, bias = (*parameters, *(1, 0)[len(parameters) :])
+        x = x - x.mean(-1, keepdim=True) if form in LAYER_NORMS else x
         gain = weight + (form == "one-plus")
-        return x / (x.pow(2).mean(-1, keepdim=True) + 1e-2).sqrt() * gain
+        return x / (x.pow(2).mean(-1, keepdim=True) + 1e-2).sqrt() * gain + bias
 
-    weight = norm.weight.detach().double().requires_grad_()
-    y, dx, dw = training_step(norm, x, [norm.weight], dy)
-    exact_y, exact_dx, exact_dw = training_step(exact, x.double(), [weight], dy.double())
+    y, *gradients = training_step(norm, x, norm.parameters(), dy)
+    exact_y, *exact_gradients = training_step(exact, x.double(), parameters, dy.double())
     step = max(torch.finfo(dtype).eps, 2.0**-20)
-    assert_within(y, exact_y, (exact_y.abs() + 2.0**-12) * step)
-    assert_within(dx, exact_dx, exact_dx.abs().amax(-1, keepdim=True) * step)
-    assert_within(dw, exact_dw, exact_dw.abs().max() * step)
+    assert_within(y, exact_y, (exact_y.abs() + (1 if form in LAYER_NORMS else 2.0**-12)) * step)
+    for ours, theirs in zip(gradients, exact_gradients, strict=True):
+        assert_within(ours, theirs, theirs.abs().amax(-1, keepdim=True) * step)
     assert counts == {"norm": 1}
 
 
 @every_form
 def test_it_rounds_where_the_module_does(form, device):
-    (fused, plain), x = norm_twins(NORMS[form](), device), inputs(device)
+    (fused, plain), x = norm_twins(FORMS[form](), device), inputs(device)
     # Rounding at another step changes a quarter of the elements.
     assert (fused(x) != plain(x)).float().mean() <= (0.01 if x.is_cuda else 0)
 
@@ -63,23 +78,30 @@ def test_it_saves_its_input_and_one_number_a_row(device):
     assert held_bytes(saved_by(norm, x)) == x.nbytes + norm.weight.nbytes + 4 * ROWS
 
 
-@pytest.mark.parametrize("trains_weight", [False, True])
-def test_either_gradient_can_be_asked_for_alone(trains_weight, device):
-    results, x = [], inputs(device).requires_grad_(not trains_weight)
-    for norm in norm_twins(RoundFirst(), device):
-        leaf = norm.requires_grad_(trains_weight).weight if trains_weight else x
+@pytest.mark.parametrize("trained", ["input", "weight", "bias"])
+def test_each_gradient_can_be_asked_for_alone(trained, device):
+    results, x = [], inputs(device).requires_grad_(trained == "input")
+    for norm in norm_twins(FORMS["layer norm"](), device):
+        leaf = getattr(norm.requires_grad_(False), trained, x).requires_grad_()
         results.append(torch.autograd.grad(norm(x).mul_(2).sum(), leaf))
     assert_alike(*results, exact=False)
 
 
-def test_second_derivatives_and_transforms_stay_right(device):
+@both_kinds
+def test_second_derivatives_and_transforms_stay_right(form, device):
     results, x = [], inputs(device, dtype=torch.float32).requires_grad_()
-    for norm in norm_twins(RoundFirst(), device, torch.float32):
+    for norm in norm_twins(FORMS[form](), device, torch.float32):
         (dx,) = torch.autograd.grad(norm(x).pow(3).sum(), x, create_graph=True)
-        second = torch.autograd.grad(dx.pow(2).sum(), (x, norm.weight))
+        second = torch.autograd.grad(dx.pow(2).sum(), (x, *norm.parameters()))
         results.append([*second, torch.vmap(norm)(x), *torch.func.jvp(norm, (x,), (x.cos(),))])
     for ours, theirs in zip(*results, strict=True):
         assert (ours - theirs).norm() < 1e-4 * theirs.norm()
+
+
+def test_a_norm_without_a_weight_still_refuses_another_width(device):
+    norm, _ = norm_twins(FORMS["bare layer norm"](), device)
+    with pytest.raises(RuntimeError, match="normalized_shape"):
+        norm(inputs(device).view(-1, 2 * WIDTH))
 
 
 def test_other_layouts_and_dtypes_get_the_module_s_own_result(device):
@@ -90,9 +112,10 @@ def test_other_layouts_and_dtypes_get_the_module_s_own_result(device):
 
 
 @every_form
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")
 def test_autocast_gives_the_module_s_own_dtype(form, device):
-    for dtype in (BF16, torch.float32):
-        (fused, plain), x = norm_twins(NORMS[form](), device, dtype), inputs(device, dtype=dtype)
+    for held, dtype in ((BF16, BF16), (torch.float32, BF16), (torch.float32, torch.float32)):
+        (fused, plain), x = norm_twins(FORMS[form](), device, held), inputs(device, dtype=dtype)
         with torch.autocast(device.type, BF16):
             assert_alike(fused(x), plain(x), exact=False)
 

@@ -64,7 +64,8 @@ def test_every_fake_describes_its_operator_s_results(name, flat, device):
         for dh in (None, x):
             ops.quantize_gated(x, x, dh, "silu", scaling, True, True, flat)
             ops.write_gated(x, x, dh, "silu")
-        ops.rms_norm(x, x[0], 1e-2, "round-first", SCALINGS["none"])
+        statistics = ops.normalize(x, x, x[0], x[1], 1e-2, "centred", BF16, SCALINGS["none"])[1]
+        ops.norm_gradients(x, statistics, x[0], x, x, "centred", True, True, True)
         ops.quantize_static(x, torch.ones(1, device=device))
 
     for operator, arguments in calls_of(work):

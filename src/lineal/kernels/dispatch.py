@@ -13,6 +13,7 @@ from lineal.kernels import grouped as grouped
 from lineal.kernels.dequantize import dequantize as launch_dequantize
 from lineal.kernels.gpu import gpu_for
 from lineal.kernels.norm import quantize_normed as quantize_normed
+from lineal.kernels.norm import write_norm_gradients as write_norm_gradients
 from lineal.kernels.plan import (
     dense_is_faster,
     plan_few_rows,

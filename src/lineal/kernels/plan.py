@@ -25,6 +25,10 @@ LONGEST_ROW = 32768
 """The row that 16 warps can hold in registers, at 64 elements a thread."""
 LONGEST_SURVEYED_ROW = 16384
 """The same, beside the amax of each column."""
+LONGEST_SUMMED_ROW = 8192
+"""The same, beside its gradient and two sums for each column."""
+RESIDENT_WARPS = 16
+"""On a multiprocessor, at 128 registers a thread."""
 _HOST_BOUND_WEIGHTS = 32 << 20
 """An H100 streams this many in the time that its host spends on a replayed call."""
 _STEP_NANOSECONDS = {
@@ -150,6 +154,15 @@ def plan_rows(columns: int, scaling: Scaling, gpu: Gpu) -> QuantizePlan:
     if columns <= 128:  # One attention head.
         return QuantizePlan(32, 128, 1, 2, 8, 8, None, False, rebases)
     return QuantizePlan(rows, width, 1, 1, rows, warps, None, False, rebases)
+
+
+@functools.lru_cache(maxsize=1024)
+def plan_norm_gradient(columns: int, has_sums: bool, gpu: Gpu) -> QuantizePlan:
+    """Whole rows, which the input's gradient needs, unless that leaves no room for the sums."""
+    plan = plan_rows(min(columns, LONGEST_SUMMED_ROW) if has_sums else columns, UNSCALED, gpu)
+    warps = RESIDENT_WARPS if plan.columns >= LONGEST_SUMMED_ROW else plan.warps
+    # Ragged rows are loaded element by element, which takes more registers.
+    return plan._replace(warps=warps, registers=None if columns % 16 else 128)
 
 
 def can_survey(width: int, scaling: Scaling) -> bool:

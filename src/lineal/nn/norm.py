@@ -1,4 +1,4 @@
-"""RMSNorm in one kernel, which also quantizes its result for the layers that will read it."""
+"""A norm in one kernel, which may first add a residual, and quantizes for the next layers."""
 
 from typing import Any, NamedTuple
 
@@ -7,7 +7,9 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from lineal import ops
+from lineal.core import norm_reference
 from lineal.core.formats import UNSCALED, Scaling
+from lineal.core.norm_reference import CENTRED
 from lineal.kernels import replay
 from lineal.kernels.tape import Tensors
 from lineal.nn.chain import autocast_dtype, unchecked_apply
@@ -18,112 +20,176 @@ from lineal.nn.shared_input import copies_of, shared_by
 class Norm(NamedTuple):
     """What a module was verified to compute."""
 
-    weight: str
+    weight: str | None
     """The name of its parameter."""
     eps: float
     form: str
+    bias: str | None = None
+    width: int | None = None
+    """The length of a row, if the module insists on one."""
 
     def obstacle(self, module: nn.Module) -> str | None:
-        if self._weight(module) is None:
-            return f"its {self.weight} is computed from other tensors"
-        return None
+        held = {name: _held(module, name) for name in (self.weight, self.bias) if name is not None}
+        width = self.width or 0
+        for name, vector in held.items():
+            if vector is None:
+                return f"its {name} is computed from other tensors"
+            width = vector.numel()
+        return f"it is wider than {ops.WIDEST_NORM}" if width > ops.WIDEST_NORM else None
 
     def run(self, module: nn.Module, x: Tensor) -> Tensor | None:
         """The module's result, or None if this call needs its own forward."""
-        weight = self._weight(module)
-        if weight is None or not self._takes(x, weight):
+        return self._run(module, x, None, False)
+
+    def run_on_stream(
+        self, module: nn.Module, x: Tensor, addend: Tensor | None
+    ) -> tuple[Tensor, Tensor] | None:
+        """The same for the input `x + addend`, and that stream itself. Its other reader must take
+        it from here, so that backward can add both gradients in the norm's kernel."""
+        if addend is not None and not _can_add(x, addend):
             return None
-        shared, work = shared_by(module, x), _Work(self.eps, self.form)
-        if shared is not None and shared.scaling.rows == 1 and ops.is_direct(x, weight):
-            work = _Work(self.eps, self.form, shared.scaling, shared.columnwise)
+        return self._run(module, x, addend, True)
+
+    def _run(self, module: nn.Module, x: Tensor, addend: Tensor | None, streams: bool) -> Any:
+        weight, bias = _held(module, self.weight), _held(module, self.bias)
+        dtype = self._result_dtype(x, weight, bias)
+        if dtype is None:
+            return None
+        shared, work = shared_by(module, x), _Work(self.eps, self.form, dtype)
+        if shared is not None and shared.scaling.rows == 1 and ops.is_direct(x, addend, weight):
+            work = _Work(self.eps, self.form, dtype, shared.scaling, shared.columnwise)
+        tensors: list[Any] = [x, addend, weight, bias]
         copies: list[Any] = []
-        if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
-            out = (_RmsNorm.apply if replay.is_watched() else _apply)(x, weight, work, copies)
+        if torch.is_grad_enabled() and any([t is not None and t.requires_grad for t in tensors]):
+            apply: Any = _Function.apply if replay.is_watched() else _apply
+            returns_stream = streams and (addend is not None or x.requires_grad)
+            results = apply(*tensors, work, returns_stream, copies)
+            out, stream = results if returns_stream else (results, None)
         elif work.scaling != UNSCALED and torch.is_inference_mode_enabled():
             # Only an ordinary tensor counts its writes, which is how a copy is known to be fresh.
             with torch.inference_mode(False):
-                out, _, *copies = replay.run(_normed, work, [x, weight])
+                out, _, stream, *copies = replay.run(_normed, work, tensors)
         else:
-            out, _, *copies = replay.run(_normed, work, [x, weight])
+            out, _, stream, *copies = replay.run(_normed, work, tensors)
         if shared is not None and copies:
             shared.offer(out, copies)
-        return out
+        return (out, x if stream is None else stream) if streams else out
 
-    def _weight(self, module: nn.Module) -> Tensor | None:
-        """Wrappers that shard a model put the tensor to use among the plain attributes."""
-        if self.weight in module._parameters or self.weight in module.__dict__:
-            return getattr(module, self.weight)
-        return None
+    def _result_dtype(
+        self, x: Tensor, weight: Tensor | None, bias: Tensor | None
+    ) -> torch.dtype | None:
+        """None where the module's own forward would keep the strides of `x`, promote mixed
+        dtypes, broadcast or raise an error."""
+        width, dtype = x.shape[-1], x.dtype
+        if (
+            width > ops.WIDEST_NORM
+            or (self.width is not None and self.width != width)
+            or not x.is_contiguous()
+            or forward_ad._current_level >= 0
+            or torch._C._are_functorch_transforms_active()
+        ):
+            return None
+        is_widened = False
+        if self.form in ("round-last", CENTRED) and autocast_dtype(x) is not None:
+            # CUDA's autocast runs LayerNorm in fp32. Other rules depend on torch's version.
+            is_widened = self.form == CENTRED and x.is_cuda
+            if dtype != torch.float32 and not is_widened:
+                return None
+        for name, vector in ((self.weight, weight), (self.bias, bias)):
+            if name is not None and not (
+                vector is not None
+                and is_ordinary(vector)
+                and vector.shape == (width,)
+                and (vector.dtype == dtype or is_widened)
+                and vector.device == x.device
+            ):
+                return None
+        return torch.float32 if is_widened else dtype
 
-    def _takes(self, x: Tensor, weight: Tensor) -> bool:
-        """The module's own forward keeps the strides of `x`, and promotes mixed dtypes."""
-        return (
-            is_ordinary(weight)
-            and weight.shape == x.shape[-1:]
-            and weight.shape[0] <= ops.WIDEST_NORM
-            and weight.dtype == x.dtype
-            and weight.device == x.device
-            and x.is_contiguous()
-            and not self._may_be_widened(x)
-            and forward_ad._current_level < 0
-            and not torch._C._are_functorch_transforms_active()
-        )
 
-    def _may_be_widened(self, x: Tensor) -> bool:
-        """Whether autocast makes torch's own norm return fp32 depends on its version."""
-        is_torch_s = self.form == "round-last" and x.dtype != torch.float32
-        return is_torch_s and autocast_dtype(x) is not None
+def _held(module: nn.Module, name: str | None) -> Tensor | None:
+    """Wrappers that shard a model put the tensor to use among the plain attributes."""
+    if name in module.__dict__:
+        return getattr(module, name)
+    return module._parameters.get(name)  # type: ignore[arg-type]
+
+
+def _can_add(x: Tensor, addend: Tensor) -> bool:
+    """Under autocast an fp32 stream gets addends of 16 bits."""
+    return (
+        is_ordinary(addend)
+        and addend.shape == x.shape
+        and x.dtype in (addend.dtype, torch.float32)
+        and addend.device == x.device
+        and addend.is_contiguous()
+    )
 
 
 class _Work(NamedTuple):
     eps: float
     form: str
+    dtype: torch.dtype
     scaling: Scaling = UNSCALED
     columnwise: bool = False
 
 
-def _normed(work: _Work, tensors: list[Tensor]) -> Tensors:
-    """The result and each row's inverse RMS. Then any copies, as `SharedInput` holds them."""
-    out, inverse_rms, *rowwise = ops.rms_norm(tensors[0], tensors[1], *work[:3])
+def _normed(work: _Work, tensors: list[Any]) -> Tensors:
+    """The result, its statistics and the sum. Then any copies, as `SharedInput` holds them."""
+    x, addend, weight, bias = tensors
+    out, statistics, *rowwise = ops.normalize(x, addend, weight, bias, *work[:4])
+    stream = None if addend is None else rowwise.pop(0)
     if not rowwise:
-        return out, inverse_rms
-    return out, inverse_rms, *rowwise, *copies_of((work.scaling, False, work.columnwise), [out])[2:]
+        return out, statistics, stream
+    columnwise = copies_of((work.scaling, False, work.columnwise), [out])[2:]
+    return out, statistics, stream, *rowwise, *columnwise
 
 
-class _RmsNorm(torch.autograd.Function):
-    """Saves its input and one number a row, where the step-by-step norm saves fp32 copies."""
+def _gradients(wanted: tuple[str, bool, bool, bool], tensors: list[Any]) -> Tensors:
+    x, statistics, weight, dy, dstream = tensors
+    found = iter(ops.norm_gradients(x, statistics, weight, dy, dstream, *wanted))
+    return [next(found) if is_wanted else None for is_wanted in wanted[1:]]
+
+
+class _Function(torch.autograd.Function):
+    """Saves its input and a number or two a row, where the step-by-step norm saves fp32 copies."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, work: _Work, copies: list[Any]) -> Any:
-        out, inverse_rms, *made = replay.run(_normed, work, [x, weight])
-        ctx.save_for_backward(x, weight, inverse_rms)
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        addend: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        work: _Work,
+        returns_stream: bool,
+        copies: list[Any],
+    ) -> Any:
+        out, statistics, stream, *made = replay.run(_normed, work, [x, addend, weight, bias])
+        stream = x if stream is None else stream
+        ctx.save_for_backward(stream, statistics, weight)
         ctx.eps, ctx.form = work[:2]
         if made:
             copies += made
-        return out
+        return (out, stream) if returns_stream else out
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, inverse_rms = ctx.saved_tensors
-        needs, is_eager = ctx.needs_input_grad[:2], not torch.compiler.is_compiling()
-        is_differentiated = is_eager and torch.is_grad_enabled()
-        if x.is_cuda and is_eager and not is_differentiated:
-            gain = 1 + weight if ctx.form == "one-plus" else weight
-            arguments = dy.contiguous(), x, weight.shape, inverse_rms, gain, needs
-            return *torch.ops.aten._fused_rms_norm_backward.default(*arguments), None, None
-        rows, outer = (each.reshape(-1, x.shape[-1]).float() for each in (x, dy))
-        inverse_rms = inverse_rms.view(-1, 1)
-        if is_differentiated:
-            inverse_rms = torch.rsqrt(rows.pow(2).mean(-1, keepdim=True) + ctx.eps)
-        normalised = rows * inverse_rms
-        scaled = outer * (1 + weight.float() if ctx.form == "one-plus" else weight.float())
-        dx = (scaled - normalised * (scaled * normalised).mean(-1, keepdim=True)) * inverse_rms
+    def backward(ctx: Any, dy: Tensor, dstream: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        (x, statistics, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
+        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+            # A second derivative goes through the statistics too.
+            statistics = norm_reference.statistics_of(x, ctx.eps, ctx.form)
+            found: Tensors = norm_reference.gradients(x, statistics, weight, dy, dstream, ctx.form)
+        else:
+            wanted = ctx.form, needs[0] or needs[1], needs[2], needs[3]
+            found = replay.run(_gradients, wanted, [x, statistics, weight, dy, dstream])
+        dx, dweight, dbias = found
         return (
-            dx.contiguous().view(x.shape).to(x.dtype) if needs[0] else None,
-            (outer * normalised).sum(0).to(weight.dtype) if needs[1] else None,
-            None,
-            None,
+            dx if needs[0] else None,
+            dx if needs[1] else None,
+            dweight if needs[2] else None,
+            dbias if needs[3] else None,
+            *(None, None, None),
         )
 
 
-_apply = unchecked_apply(_RmsNorm)
+_apply = unchecked_apply(_Function)

@@ -3,7 +3,7 @@
 from lineal.kernels.replay import is_direct
 from lineal.ops.grouped import transpose_stack
 from lineal.ops.into import mark_written, matmul_nt_into, overlaps, quantize_into
-from lineal.ops.norm import WIDEST_NORM, rms_norm
+from lineal.ops.norm import WIDEST_NORM, norm_gradients, normalize
 from lineal.ops.operations import (
     dequantize,
     linear,
@@ -26,13 +26,14 @@ __all__ = [
     "mark_written",
     "matmul_nt",
     "matmul_nt_into",
+    "norm_gradients",
+    "normalize",
     "overlaps",
     "quantize",
     "quantize_gated",
     "quantize_into",
     "quantize_one",
     "quantize_static",
-    "rms_norm",
     "sum_in_order",
     "transpose",
     "transpose_stack",

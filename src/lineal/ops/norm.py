@@ -1,4 +1,4 @@
-"""The norms, over the last dimension."""
+"""The norms over the last dimension, and their gradients; see `core.norm_reference`."""
 
 from typing import Any
 
@@ -11,21 +11,66 @@ from lineal.core.operand import empty_operand, scale_of
 from lineal.ops.dispatch import backend_for, operator
 
 WIDEST_NORM = 16384
-"""The norm's kernel holds a whole row in registers."""
+"""The norm's kernels hold a whole row in registers."""
 
 
 @operator()
-def rms_norm(x: Tensor, weight: Tensor, eps: float, form: str, scaling: Scaling) -> list[Tensor]:
-    """The norm of `x` over its last dimension, and each row's inverse RMS. Then, unless
-    `scaling` is none, the data and the scale of the norm's rowwise copy."""
+def normalize(
+    x: Tensor,
+    addend: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    form: str,
+    dtype: torch.dtype,
+    scaling: Scaling,
+) -> list[Tensor]:
+    """The norm of `x + addend` in `dtype`, and each row's statistics. Then that sum, if there is
+    an addend; and the data and the scale of the norm's rowwise copy, unless `scaling` is none."""
     rows, columns = x.numel() // x.shape[-1], x.shape[-1]
-    out, inverse_rms = x.new_empty(x.shape), x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)
+    out = x.new_empty(x.shape, dtype=dtype)
+    statistics = x.new_empty((rows, 1 + (form == norm_reference.CENTRED)), dtype=torch.float32)
+    stream = None if addend is None else x.new_empty(x.shape)
     copy = None if scaling == UNSCALED else empty_operand(rows, columns, scaling, x.device)
-    matrix, result = x.contiguous().view(rows, columns), out.view(rows, columns)
     _backend_for(x).quantize_normed(
-        matrix, weight.contiguous(), eps, form, result, inverse_rms.view(rows), copy
+        *(_matrix(x), _matrix(addend), _vector(weight), _vector(bias), eps, form),
+        *(_matrix(out), statistics, _matrix(stream), copy),
     )
-    return [out, inverse_rms, *([] if copy is None else [copy.data, scale_of(copy)])]
+    parts = [] if copy is None else [copy.data, scale_of(copy)]
+    return [each for each in (out, statistics, stream, *parts) if each is not None]
+
+
+@operator()
+def norm_gradients(
+    x: Tensor,
+    statistics: Tensor,
+    weight: Tensor | None,
+    dy: Tensor,
+    dstream: Tensor | None,
+    form: str,
+    wants_dx: bool,
+    wants_weight: bool,
+    wants_bias: bool,
+) -> list[Tensor]:
+    """Those that are wanted, of the norm's input `x`, its weight and its bias."""
+    dx, dweight, dbias = (
+        like.new_empty(like.shape) if is_wanted and like is not None else None
+        for like, is_wanted in ((x, wants_dx), (weight, wants_weight), (weight, wants_bias))
+    )
+    _backend_for(x).write_norm_gradients(
+        *(_matrix(x), _matrix(statistics), _vector(weight), _matrix(dy), _matrix(dstream), form),
+        [_matrix(dx), dweight, dbias],
+    )
+    return [each for each in (dx, dweight, dbias) if each is not None]
+
+
+def _matrix(x: Tensor | None) -> Tensor | None:
+    """A gradient, or a tensor from a saved-tensor hook, may have any layout."""
+    return None if x is None else x.contiguous().view(-1, x.shape[-1])
+
+
+def _vector(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.contiguous()
 
 
 def _backend_for(x: Tensor) -> Any:

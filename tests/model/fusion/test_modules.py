@@ -110,7 +110,7 @@ class TestCompiler:
             with torch._dynamo.config.patch(error_on_recompile=True):
                 assert_alike(step(fused, x, compiled), step(fused, x), exact=not x.is_cuda)
         code = counter.graphs[-1].print_readable(print_output=False)
-        assert "lineal.quantize_gated" in code and "lineal.rms_norm" in code
+        assert "lineal.quantize_gated" in code and "lineal.normalize" in code
 
     def test_a_compiled_block_sees_writes_and_later_changes(self, device):
         (fused, plain), x = twins(Block(), device, frozen=True), inputs(device)

@@ -8,7 +8,7 @@ import types
 import pytest
 import torch
 import torch.nn.functional as F
-from fusion_support import WIDTH, Mlp, RoundFirst, assert_alike, inputs, notes, twins
+from fusion_support import ROWS, WIDTH, Mlp, RoundFirst, assert_alike, inputs, notes, twins
 from support import assert_same_bits
 from torch import nn
 
@@ -262,24 +262,29 @@ OTHER_NORMS = {
     "one plus, rounded": lambda m, x: (m.normalised(x) * (1 + m.weight)).to(x.dtype),
     "left in fp32": lambda m, x: m.normalised(x) * m.weight,
     "always bf16": lambda m, x: m.normalised(x).to(torch.bfloat16) * m.weight,
-    "layer norm": lambda m, x: F.layer_norm(x, (WIDTH,), m.weight),
+    "layer norm with a bias alone": lambda m, x: F.layer_norm(x, (WIDTH,), None, m.weight),
+    "layer norm of all rows": lambda m, x: F.layer_norm(x, x.shape) * m.weight,
+    "layer norm of two dimensions": lambda m, x: F.layer_norm(x, (ROWS, WIDTH)),
 }
 
 
 @pytest.mark.parametrize("name", OTHER_NORMS)
 def test_a_look_alike_of_a_norm_keeps_its_own_forward(name, device):
     fused, plain = fused_beside_a_norm(with_forward(RoundFirst, OTHER_NORMS[name]), device)
-    reason = "its forward is not exactly that of a known RMSNorm"
+    reason = "its forward is not exactly that of a known norm"
     assert f"\n1 of 2 norms fused\n0 is not fused: {reason}\n" in repr(lineal.explain(fused))
     x = inputs(device)
     assert_same_bits(fused[0](x), plain[0](x))
 
 
-def test_another_spelling_of_a_norm_is_fused(device):
-    def forward(m, x):
-        wide = x.type(torch.float32)
-        return (root_mean(wide, 0.5) * x.float()).to(x.dtype) * m.weight
+SAME_NORMS = [
+    lambda m, x: (root_mean(x.type(torch.float32), 0.5) * x.float()).to(x.dtype) * m.weight,
+    lambda m, x: F.layer_norm(x, m.weight.shape, m.weight, None, 0.5),
+]
 
+
+@pytest.mark.parametrize("forward", SAME_NORMS)
+def test_another_spelling_of_a_norm_is_fused(forward, device):
     (fused, plain), x = (
         fused_beside_a_norm(with_forward(RoundFirst, forward), device),
         inputs(device),

@@ -47,7 +47,10 @@ def backend(spoil=lambda written: None):
         transpose=spoiling(reference.transpose, lambda given: given[1].data),
         quantize_gated=spoiling(reference.quantize_gated, lambda given: given[4][-1][1].data),
         write_gated=reference.write_gated,
-        quantize_normed=spoiling(norm_reference.quantize_normed, lambda given: given[6].data),
+        quantize_normed=spoiling(norm_reference.quantize_normed, lambda given: given[9].data),
+        write_norm_gradients=spoiling(
+            norm_reference.write_norm_gradients, lambda given: given[6][1]
+        ),
         sum_in_order=spoiling(reference.sum_in_order, lambda given: given[1]),
         linear_in_one_launch=lambda *given: False,
         matmul_nt=spoiling(reference.matmul_nt, lambda given: given[3]),

@@ -35,6 +35,12 @@ def _rms_norm(x: Tensor, shape: Any, weight: Tensor | None = None, eps: Any = No
     return "rms_norm", (x, shape, weight, eps)
 
 
+def _layer_norm(
+    x: Tensor, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Spelled:
+    return "layer_norm", (x, normalized_shape, weight, bias, eps)
+
+
 _GROUPS: dict[tuple[Any, ...], Callable[..., Spelled | None]] = {
     (torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__): _mul,
     (torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__): lambda a, b: ("add", (a, b)),
@@ -49,5 +55,6 @@ _GROUPS: dict[tuple[Any, ...], Callable[..., Spelled | None]] = {
     (F.gelu,): lambda x, approximate="none": ("gelu", (x, approximate)),
     (F.dropout,): _dropout,
     (F.rms_norm, torch.rms_norm): _rms_norm,
+    (F.layer_norm, torch.layer_norm): _layer_norm,
 }
 _SPELLINGS = {function: spell for functions, spell in _GROUPS.items() for function in functions}

@@ -1,4 +1,4 @@
-"""Prove that a module is a gated MLP or an RMSNorm: its trace must be that of the formula."""
+"""Prove that a module is a gated MLP or a norm: its trace must be that of the formula."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lineal import ops
 from lineal.core import reference
 from lineal.core.formats import FLOAT_DTYPES
+from lineal.core.norm_reference import CENTRED
 from lineal.model.fusion.outside import Read, follow, is_constant
 from lineal.model.fusion.tracing import Path, Trace
 from lineal.nn.hooks import is_hooked
@@ -59,8 +59,12 @@ def _is_same(found: Any, value: object) -> bool:
 
 
 def looks_like_norm(module: nn.Module) -> bool:
-    parameters = list(module.parameters())
-    return not module._modules and len(parameters) == 1 and parameters[0].dim() == 1
+    """Whether it holds nothing but a weight and perhaps a bias, or is one of torch's norms."""
+    if isinstance(module, nn.LayerNorm | nn.RMSNorm):
+        return True
+    if module._modules or module._buffers or is_linear(module):
+        return False
+    return [parameter.dim() for parameter in module.parameters()] in ([1], [1, 1])
 
 
 def verify(module: nn.Module) -> Verified | str | None:
@@ -68,10 +72,8 @@ def verify(module: nn.Module) -> Verified | str | None:
     layers = [child for child in module.children() if _has_state(child)]
     if len(layers) == 3 and all(map(holds_linear, layers)):
         kind, candidates = "gated MLP", _mlps
-    elif looks_like_norm(module) and not isinstance(module, nn.Linear):
-        kind, candidates = "RMSNorm", _norms
-        if next(module.parameters()).shape[0] > ops.WIDEST_NORM:
-            return f"it is wider than {ops.WIDEST_NORM}"
+    elif looks_like_norm(module):
+        kind, candidates = "norm", _norms
     else:
         return None
     # The forward may ask for the dtype and the mode, so each is traced, and all must agree.
@@ -127,23 +129,30 @@ def _mlps(trace: Trace) -> _Candidates:
 
 
 def _norms(trace: Trace) -> _Candidates:
-    def formula(function: Callable[..., Tensor], path: Path, constant: Any) -> Tensor:
-        return function(*trace.inputs.values(), trace.record("parameter", (path,)), constant)
+    def formula(function: Callable[..., Tensor], names: tuple[Any, ...], *rest: Any) -> Tensor:
+        held = (name and trace.record("parameter", ((name,),)) for name in names)
+        return function(*trace.inputs.values(), *held, *rest)
 
-    for (path,) in trace.arguments_of("parameter"):
-        for _, shape, _, eps in trace.arguments_of("rms_norm"):
-            if is_constant((shape, eps)) and isinstance(shape, tuple) and len(shape) == 1:
-                used = torch.finfo(torch.float32).eps if eps is None else float(eps)
-                unit = Norm(path[0], used, "round-last")
-                yield unit, partial(formula, _native, path, (shape, eps))
+    for order in itertools.permutations(path[0] for (path,) in trace.arguments_of("parameter")):
+        weight, bias, *_ = *order, None, None
+        for operation, form in (("rms_norm", "round-last"), ("layer_norm", CENTRED)):
+            for _, shape, *_, eps in trace.arguments_of(operation):
+                width = shape[0] if isinstance(shape, tuple) and is_constant(shape) else None
+                if is_constant(eps) and (width or weight):
+                    used = torch.finfo(torch.float32).eps if eps is None else float(eps)
+                    unit = Norm(weight, used, form, bias, width)
+                    yield unit, partial(formula, _native, (weight, bias), form, width, eps)
         added = {value for operands in trace.arguments_of("add") for value in operands}
-        for eps in (value for value in added if isinstance(value, int | float)):
+        for eps in (value for value in added if weight and isinstance(value, int | float)):
             for form, function in _NORMS:
-                yield Norm(path[0], float(eps), form), partial(formula, function, path, eps)
+                yield Norm(weight, float(eps), form), partial(formula, function, (weight,), eps)
 
 
-def _native(x: Tensor, weight: Tensor, constants: tuple[Any, Any]) -> Tensor:
-    return F.rms_norm(x, constants[0], weight, constants[1])
+def _native(x: Tensor, weight: Any, bias: Any, form: str, width: int | None, eps: Any) -> Tensor:
+    shape = weight.shape if width is None else (width,)
+    if form == CENTRED:
+        return F.layer_norm(x, shape, weight, bias, eps)
+    return F.rms_norm(x, shape, weight, eps)
 
 
 def _normalised(x: Tensor, eps: float) -> Tensor:

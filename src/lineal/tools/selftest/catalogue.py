@@ -7,7 +7,7 @@ from lineal.tools.selftest.grouped import (
     SegmentedProbe,
     StackProbe,
 )
-from lineal.tools.selftest.norm import NormProbe
+from lineal.tools.selftest.norm import NormGradientProbe, NormProbe
 from lineal.tools.selftest.probes import (
     GatedProbe,
     MatmulProbe,
@@ -35,7 +35,10 @@ PROBES: tuple[Probe, ...] = (
     TransposeProbe("row"),
     QuantizeBlocksProbe("row", (64, 64)),
     *(GatedProbe("row", gradients=gradients) for gradients in (False, True)),
-    NormProbe("row"),
+    NormProbe("row", adds=True),
+    NormProbe("row", "centred"),
+    NormGradientProbe(),
+    NormGradientProbe("centred", wanted=("input", "weight", "bias"), adds=False),
     OneLaunchProbe("row", "row"),
     OneLaunchProbe("1x128", "128x128", (3, 4300, 2320)),
     OneLaunchProbe("mx-rebased", "mx", (13, 4300, 2320)),
