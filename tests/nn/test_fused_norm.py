@@ -9,6 +9,7 @@ from fusion_support import (
     WIDTH,
     RoundFirst,
     assert_alike,
+    assert_trains_alike,
     count_calls,
     inputs,
     twins,
@@ -96,6 +97,13 @@ def test_second_derivatives_and_transforms_stay_right(form, device):
         results.append([*second, torch.vmap(norm)(x), *torch.func.jvp(norm, (x,), (x.cos(),))])
     for ours, theirs in zip(*results, strict=True):
         assert (ours - theirs).norm() < 1e-4 * theirs.norm()
+
+
+def test_layer_norm_takes_a_transposed_input(device, monkeypatch):
+    (fused, plain), x = norm_twins(FORMS["layer norm"](), device), inputs(device).T.contiguous().T
+    counts = count_calls(monkeypatch)
+    assert_trains_alike(fused, plain, x, exact=False)
+    assert counts == {"norm": 1} and fused(x).stride() == plain(x).stride()
 
 
 def test_a_norm_without_a_weight_still_refuses_another_width(device):

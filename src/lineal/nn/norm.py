@@ -44,8 +44,8 @@ class Norm(NamedTuple):
     def run_on_stream(
         self, module: nn.Module, x: Tensor, addend: Tensor | None
     ) -> tuple[Tensor, Tensor] | None:
-        """The same for the input `x + addend`, and that stream itself. Its other reader must take
-        it from here, so that backward can add both gradients in the norm's kernel."""
+        """The same for the input `x + addend`, and that stream itself; `x` is contiguous. Its other
+        reader must take it from here, so that backward adds both gradients in the norm's kernel."""
         if addend is not None and not _can_add(x, addend):
             return None
         return self._run(module, x, addend, True)
@@ -84,7 +84,7 @@ class Norm(NamedTuple):
         if (
             width > ops.WIDEST_NORM
             or (self.width is not None and self.width != width)
-            or not x.is_contiguous()
+            or not (x.is_contiguous() or self.form == CENTRED)
             or forward_ad._current_level >= 0
             or torch._C._are_functorch_transforms_active()
         ):

@@ -52,6 +52,7 @@ def test_all_of_a_decoder_is_fused_and_trains_alike(
     assert counts == {"gated": 1, "gradients": 1, "norm with copy": 2, "norm": norms - 2}
     found = {name.rpartition(".")[2]: note for name, note in notes(fused).items()}
     assert {found[f"{x}_proj"] for x in "qkv"} == {"input quantized by input_layernorm"}
+    assert found["o_proj"].startswith("residual added by p")
     assert found["up_proj"].startswith(f"up of a fused {activation} MLP; input quantized by")
     assert f"\n{norms} of {norms} norms fused\n" in repr(lineal.explain(fused))
 

@@ -1,11 +1,14 @@
 """What `fuse` does for each module as the model is now, in words for `explain`."""
 
+from typing import Any
+
 from torch import nn
 
 from lineal.model.fusion import groups
+from lineal.model.fusion.block import Block, bodies_of
 from lineal.model.fusion.groups import Group, child, scaling_of, taker_obstacle
 from lineal.model.fusion.modules import NOTE, FusedModule
-from lineal.model.fusion.units import is_linear, looks_like_norm
+from lineal.model.fusion.units import holds_linear, is_linear, looks_like_norm
 from lineal.nn.mlp import GatedMlp
 from lineal.nn.norm import Norm
 
@@ -15,8 +18,12 @@ def describe_layers(model: nn.Module) -> dict[nn.Module, str]:
     inputs: dict[nn.Module, str] = {}
     sharing: set[nn.Module] = set()
     units: dict[nn.Module, str] = {}
+    residuals: dict[nn.Module, str] = {}
     for module in model.modules():
         unit, reason = _unit(module)
+        if _block(module) or bodies_of(module):
+            residuals |= _residual_note(module)
+            reason = None
         if isinstance(unit, GatedMlp) and reason is None:
             for role in ("gate", "up", "down"):
                 layer = child(module, (getattr(unit, role),))
@@ -36,8 +43,8 @@ def describe_layers(model: nn.Module) -> dict[nn.Module, str]:
                 if shares:
                     sharing.add(layer)
     return {
-        layer: "; ".join(filter(None, [units.get(layer), inputs.get(layer)]))
-        for layer in units | inputs
+        layer: "; ".join(filter(None, [units.get(layer), inputs.get(layer), residuals.get(layer)]))
+        for layer in units | inputs | residuals
     }
 
 
@@ -60,11 +67,35 @@ def _unit(module: nn.Module) -> tuple[GatedMlp | Norm | None, str | None]:
     if not isinstance(module, FusedModule) or module._fusion.verified is None:
         return None, module.__dict__.get(NOTE)
     verified = module._fusion.verified
+    reason = _replacement(module) or verified.change(module) or verified.unit.obstacle(module)
+    return verified.unit, reason
+
+
+def _block(module: nn.Module) -> Block | None:
+    return module._fusion.block if isinstance(module, FusedModule) else None
+
+
+def _replacement(module: Any) -> str | None:
     if "forward" in module.__dict__:
-        return verified.unit, "its forward was replaced, and may bypass the fused one"
+        return "its forward was replaced, and may bypass the fused one"
     if not module._is_as_traced():
-        return verified.unit, "its class has another forward now; call lineal.fuse again"
-    return verified.unit, verified.change(module) or verified.unit.obstacle(module)
+        return "its class has another forward now; call lineal.fuse again"
+    return None
+
+
+def _residual_note(module: Any) -> dict[nn.Module, str]:
+    """What becomes of a block's additions, as a note for the last layer of its attention."""
+    block = _block(module)
+    if block is None:
+        attention, reason = bodies_of(module)[0], module.__dict__.get(NOTE)
+        note = reason and f"residual not fused: {reason}"
+    else:
+        attention = getattr(module, block.attention.body, module)
+        reason = _replacement(module) or block.obstacle(module) or block.norm_obstacle(module)
+        note = f"residual not fused: {reason}" if reason else f"residual added by {block.mlp.norm}"
+    layers = [*filter(holds_linear, attention.children())]
+    layers = layers or [*filter(is_linear, attention.modules())]
+    return {_base(layers[-1]): note} if layers and note else {}
 
 
 def _group_notes(parent: nn.Module, group: Group) -> dict[nn.Module, tuple[bool, str]]:

@@ -10,6 +10,7 @@ from torch.nn.utils import parametrize
 
 from lineal.core.versions import FORMAT_VERSION, require_known_version
 from lineal.model.conversion import Model
+from lineal.model.fusion.block import Block, find_block
 from lineal.model.fusion.groups import Group, find_groups, members
 from lineal.model.fusion.tracing import PLAIN_FORWARD, plain_forward
 from lineal.model.fusion.units import Verified, verify
@@ -26,6 +27,7 @@ class Fusion(NamedTuple):
 
     verified: Verified | None = None
     groups: tuple[Group, ...] = ()
+    block: Block | None = None
 
 
 def fuse(model: Model) -> Model:
@@ -54,11 +56,13 @@ def fuse(model: Model) -> Model:
 
 
 def _examine(module: nn.Module) -> tuple[Fusion, str | None]:
-    verified = verify(module)
+    verified = find_block(module) or verify(module)
     if "forward" in module.__dict__:
         obstacle = "its forward was replaced, as by a device_map's hooks; fuse before that"
     elif parametrize.is_parametrized(module):
         obstacle = "it is parametrized"
+    elif isinstance(verified, Block):
+        return Fusion(None, find_groups(module), block=verified), None
     elif isinstance(verified, Verified):
         return Fusion(verified, find_groups(module)), None
     else:
@@ -99,7 +103,7 @@ def _class_for(plain_class: Any, traced: Any) -> type[FusedModule]:
 
     @functools.wraps(traced, updated=())
     def forward(self: FusedModule, *args: Any, **kwargs: Any) -> Any:
-        verified, groups = self._fusion
+        verified, groups, block = self._fusion
         own_forward = plain_class.forward
         if own_forward is not traced:
             return own_forward(self, *args, **kwargs)
@@ -109,13 +113,15 @@ def _class_for(plain_class: Any, traced: Any) -> type[FusedModule]:
             y = verified.unit.run(self, x) if is_proven else None
             if y is not None:
                 return y
-        if not groups or torch.compiler.is_compiling():
+        if not (groups or block) or torch.compiler.is_compiling():
             return own_forward(self, *args, **kwargs)
         with Scope(functools.partial(members, self, groups)):
-            return own_forward(self, *args, **kwargs)
+            y = None if block is None else block.run(self, args, kwargs)
+            return own_forward(self, *args, **kwargs) if y is None else y
 
     setattr(forward, PLAIN_FORWARD, traced)
     attributes = {"__module__": __name__, "forward": forward, "_plain_class": plain_class}
+    attributes["_fused_forward"] = forward  # A base class may wrap the other.
     return type(plain_class.__name__, (FusedModule, plain_class), attributes)
 
 

@@ -10,7 +10,7 @@ import functools
 import inspect
 import itertools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,6 +21,12 @@ _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 _LIBRARIES = ("builtins", "math", "torch")
 _PURE = (isinstance, getattr, hasattr, len, min, max, abs, all, any, sum, callable)
 """Not `id` or the class `type`, which would see a trace's stand-ins."""
+_PLAIN_OPERATIONS = (
+    *("RESUME", "NOP", "LOAD_FAST", "STORE_FAST", "DELETE_FAST", "LOAD_CONST", "LOAD_SMALL_INT"),
+    *("PUSH_NULL", "PRECALL", "KW_NAMES", "CALL", "POP_TOP", "RETURN_VALUE", "BINARY_"),
+    *("BUILD_", "LIST_", "DICT_", "MAP_ADD", "UNPACK_SEQUENCE"),
+)
+"""How the names begin of the instructions that neither branch nor compare nor look outside."""
 
 
 class Unwatchable(Exception):
@@ -93,6 +99,15 @@ def _reads_in(function: types.FunctionType, owner: type) -> Iterator[Read]:
         is_fixed = root() is getattr(builtins, name, 0) or _is_library(root())
         if not ((is_fixed and _is_pure(value)) or (asks_classes and _is_own_class(value))):
             yield Read(".".join((name, *path)), root, path, value)
+
+
+def only_calls(function: object, attributes: Container[str]) -> bool:
+    """Whether its code runs straight through, on its arguments and these attributes alone. Then
+    one trace speaks for all arguments, though it could not have seen an `is None`."""
+    return isinstance(function, types.FunctionType) and all(
+        name in attributes if operation in _ATTRIBUTES else operation.startswith(_PLAIN_OPERATIONS)
+        for operation, name in _instructions(function.__code__)
+    )
 
 
 def raw_accesses(function: object) -> int:

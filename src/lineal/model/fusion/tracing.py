@@ -23,8 +23,10 @@ Path = tuple[str, ...]
 PLAIN_FORWARD = "_lineal_plain_forward"
 """The attribute in which a fused class keeps the forward that it replaced."""
 
-_PASS_ON = {("transformers", "forward_with_checkpointing"), ("kernels", "new_forward")}
-"""Wrappers, by package and name, that only hand a call on but cannot take a stand-in."""
+_RENAMES = ("transformers", "wrapped_func")
+_PASS_ON = {("transformers", "forward_with_checkpointing"), ("kernels", "new_forward"), _RENAMES}
+"""Wrappers, by package and name, that hand a call on, at most with a keyword renamed."""
+_LISTS = (nn.Sequential, nn.ModuleList)
 
 
 class Untraceable(Exception):
@@ -48,7 +50,10 @@ class Step(NamedTuple):
 
 
 class Trace:
-    """One run of `module`. Modules for which `is_leaf` holds are called; the rest are entered."""
+    """One run of `module`. Modules for which `is_leaf` holds are called; the rest are entered.
+
+    The arguments named in `inputs` get symbols. By default the optional ones are left out.
+    """
 
     def __init__(
         self,
@@ -56,6 +61,7 @@ class Trace:
         is_leaf: Callable[[nn.Module], bool],
         dtype: torch.dtype = torch.bfloat16,
         training: bool = True,
+        inputs: list[str] | None = None,
     ) -> None:
         self.is_leaf, self.training = is_leaf, training
         self.order: list[Ref] = []
@@ -64,6 +70,8 @@ class Trace:
         """The trace holds only while the attribute at each path has this value."""
         self.reads: dict[Any, Read] = {}
         """The same for globals and closures."""
+        self.keywords: dict[Path, tuple[str, ...]] = {}
+        """The names of the last values in the call of each leaf."""
         self.asked_mode: set[Path] = set()
         self.raw_accesses = 0
         self.entered: set[Path] = set()
@@ -74,12 +82,12 @@ class Trace:
         self._refs: dict[Step, Ref] = {}
         with torch.inference_mode(False), torch.set_grad_enabled(training):
             self._mode = _mode()
-            self._run(module, dtype)
+            self._run(module, dtype, inputs)
 
-    def _run(self, module: nn.Module, dtype: torch.dtype) -> None:
+    def _run(self, module: nn.Module, dtype: torch.dtype, inputs: list[str] | None) -> None:
         try:
             forward = self.entering(plain_forward(module), module)
-            names = _inputs_of(forward)
+            names = inputs or _inputs_of(forward)
             self.inputs = {name: self.record("input", (name,), dtype=dtype) for name in names}
             self.result = forward(_StandIn(self, module, ()), **self.inputs)
         except Exception as error:
@@ -91,8 +99,7 @@ class Trace:
 
     def entering(self, function: Any, target: object) -> Any:
         """Return this method of `target`, having noted what it reads from outside."""
-        while _origin(function) in _PASS_ON and hasattr(function, "__wrapped__"):
-            function = function.__wrapped__
+        function, _ = unwrapped(function)
         self.using(function, "its own code", target)
         self.raw_accesses += raw_accesses(function)
         return function
@@ -157,7 +164,7 @@ class Trace:
         ours = {ref for ref in self.order if self.steps[ref.number].operation != "input"}
         return _frozen(result) == _frozen(self.result) and ours == set(theirs)
 
-    def arguments_of(self, operation: str) -> list[tuple[Any, ...]]:
+    def arguments_of(self, operation: Hashable) -> list[tuple[Any, ...]]:
         steps = [self.steps[ref.number] for ref in dict.fromkeys(self.order)]
         return [step.arguments for step in steps if step.operation == operation]
 
@@ -165,6 +172,16 @@ class Trace:
 def plain_forward(module: nn.Module) -> Any:
     forward = type(module).forward
     return getattr(forward, PLAIN_FORWARD, forward)
+
+
+def unwrapped(function: Any) -> tuple[Any, list[str]]:
+    """What is inside the wrappers that hand a call on, and the keywords that they rename."""
+    renamed = []
+    while _origin(function) in _PASS_ON and hasattr(function, "__wrapped__"):
+        if _origin(function) == _RENAMES:
+            renamed.append(inspect.getclosurevars(function).nonlocals["old_name"])
+        function = function.__wrapped__
+    return function, renamed
 
 
 def _inputs_of(forward: Callable[..., Any]) -> list[str]:
@@ -287,7 +304,9 @@ class _StandIn:
             trace.facts[path] = value
             trace.using(value, ".".join(path), target)
             return value
-        if hasattr(value, "__dict__") and not hasattr(value, "__len__"):
+        if isinstance(value, _LISTS) or (
+            hasattr(value, "__dict__") and not hasattr(value, "__len__")
+        ):
             trace.unused.add(path)
             return _StandIn(trace, value, path)
         return trace.record("unknown", (path,))
@@ -297,9 +316,16 @@ class _StandIn:
 
     def __bool__(self) -> bool:
         trace, target, path = _state(self)
-        if hasattr(type(target), "__bool__"):
+        if hasattr(type(target), "__bool__") or isinstance(target, _LISTS):
             raise trace.refuse(f"depends on the truth of {'.'.join(path)}")
         return True
+
+    def __iter__(self) -> Any:
+        trace, target, path = _state(self)
+        if getattr(type(target), "__iter__", None) not in [kind.__iter__ for kind in _LISTS]:
+            raise trace.refuse(f"goes through {'.'.join(path) or 'the module'}")
+        names = trace.facts[(*path, "_modules")] = tuple(target._modules)
+        return (getattr(self, name) for name in names)
 
     def __eq__(self, other: object) -> bool:
         trace, _, path = _state(self)
@@ -311,6 +337,7 @@ class _StandIn:
         if type(module).__call__ is not nn.Module.__call__:
             trace.doubt(f"calls {'.'.join(path)}, which has its own __call__")
         if trace.is_leaf(module):
+            trace.keywords[path] = tuple(kwargs)
             return trace.apply("call", (path, *args, *kwargs.values()), {})
         trace.entered.add(path)
         trace.facts[(*path, "forward")] = type(module).forward

@@ -52,7 +52,26 @@ class Verified(NamedTuple):
         return None
 
 
+def unit_for_call(module: Any) -> Unit | str:
+    """The unit that a parent may run in place of calling this module, or why there is none."""
+    fusion, kind = module.__dict__.get("_fusion"), type(module)
+    if fusion is None or fusion.verified is None:
+        return "is not fused"
+    if is_hooked(module) or kind.__call__ is not nn.Module.__call__:
+        return "has a hook"
+    if (
+        kind.forward is not getattr(kind, "_fused_forward", None)
+        or module._compiled_call_impl is not None
+        or not module._is_as_traced()
+        or fusion.verified.change(module) is not None
+    ):
+        return "runs its own forward"
+    return fusion.verified.unit
+
+
 def _is_same(found: Any, value: object) -> bool:
+    if isinstance(found, dict):  # The children of a list of modules.
+        return tuple(found) == value
     if is_constant(value):
         return type(found) is type(value) and bool(found == value)
     return getattr(found, "__func__", None) is value
@@ -69,7 +88,7 @@ def looks_like_norm(module: nn.Module) -> bool:
 
 def verify(module: nn.Module) -> Verified | str | None:
     """The unit that `module` is, or why it is none, or None if it does not look like one."""
-    layers = [child for child in module.children() if _has_state(child)]
+    layers = [child for child in module.children() if has_state(child)]
     if len(layers) == 3 and all(map(holds_linear, layers)):
         kind, candidates = "gated MLP", _mlps
     elif looks_like_norm(module):
@@ -82,7 +101,7 @@ def verify(module: nn.Module) -> Verified | str | None:
     reads: dict[Any, Read] = {}
     entered: set[Path] = set()
     for dtype, training in itertools.product(FLOAT_DTYPES, (True, False)):
-        trace = Trace(module, _has_state, dtype, training)
+        trace = Trace(module, has_state, dtype, training)
         if trace.failure is not None:
             return f"its forward {trace.failure}"
         if len(trace.inputs) != 1:
@@ -104,7 +123,7 @@ def verify(module: nn.Module) -> Verified | str | None:
     )
 
 
-def _has_state(module: nn.Module) -> bool:
+def has_state(module: nn.Module) -> bool:
     return next(itertools.chain(module.parameters(), module.buffers()), None) is not None
 
 
