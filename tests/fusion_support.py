@@ -157,9 +157,7 @@ def count_calls(monkeypatch):
 
     for module in (lineal.ops, lineal.ops.operations):
         watch(module, "quantize", copies)
-    watch(
-        lineal.ops, "quantize_gated", lambda g, u, dh, *_: ["gated" if dh is None else "gradients"]
-    )
+    watch(lineal.ops, "quantize_gated", lambda g, *_: ["gated" if g.dh is None else "gradients"])
     watch(lineal.ops, "write_gated", lambda *_: ["written"])
     watch(lineal.ops, "normalize", norm)
     monkeypatch.setattr(replay, "run", lambda function, *arguments: function(*arguments))

@@ -33,6 +33,7 @@ from lineal.tools.selftest.grouped import (
 from lineal.tools.selftest.norm import NormGradientProbe, NormProbe
 from lineal.tools.selftest.probes import (
     GatedProbe,
+    JoinedProbe,
     MatmulProbe,
     OneLaunchProbe,
     QuantizeBlocksProbe,
@@ -76,6 +77,15 @@ def fused_probes():
             yield GatedProbe(name, "silu", gradients, columnwise)
     for activation, gradients in itertools.product(("gelu", "gelu_tanh"), (False, True)):
         yield GatedProbe("row", activation, gradients)
+    yield from (
+        GatedProbe("row", "gelu_tanh", each, each, form="plain", sums=each)
+        for each in (False, True)
+    )
+    yield GatedProbe("row", "gelu", True, form="plain", sums=True)
+    yield GatedProbe("row", columnwise=False, form="merged")
+    yield GatedProbe("row", "silu", True, form="merged", sums=True)
+    for name in ("row", "1x128"):
+        yield GatedProbe(name, "silu", True, shape=(300, 384), form="merged")
     for columns, gradients in ((8192, True), (14336, False), (18944, False)):
         yield GatedProbe("row", "silu", gradients, False, (5, columns))
     yield from (NormProbe(name) for name in ("none", "1x128", "mx-rebased"))
@@ -98,6 +108,16 @@ def one_launch_probes():
     yield from (OneLaunchProbe(a, "mx") for a in ("mx", "mx-ocp-rebased", "none"))
     for a, b in (("1x128", "mx"), ("1x128", "row"), ("tensor", "128x128")):
         yield OneLaunchProbe(a, b, (5, 208, 2320))
+
+
+def epilogue_probes():
+    for a, b in (("1x128", "128x128"), ("mx-rebased", "mx"), ("none", "row")):
+        yield from (MatmulProbe(a, b, shape, addend=True) for shape in ((3, 208, 912), LARGE))
+        yield JoinedProbe(a, b, (3, 400), (4304, 4304))
+    yield MatmulProbe("row", "row", NARROW, addend=True, bias=True)
+    yield JoinedProbe("row", "row", (3, 400), (200, 72, 72), bias=True)
+    yield JoinedProbe("1x128", "128x128", (2600, 400), (1800, 200, 328), bias=True)
+    yield JoinedProbe("1x128", "1x128", (2448, 400), (1800, 200, 328), shares_a=False)
 
 
 def grouped_probes():
@@ -179,6 +199,7 @@ def probes_for(family):
     extra += [MatmulProbe("mx", "mx", (13, 208, 1016)), MatmulProbe("row", "row", (300, 250, 250))]
     extra += [MatmulProbe("row", "row", shape) for shape in ((30, 4800, 912), (100, 6160, 400))]
     extra += [MatmulProbe(a, b, LARGE) for a, b in (("1x128", "tensor"), ("128x128", "128x128"))]
+    extra += epilogue_probes()
     extra += [SumProbe(1), SumProbe(2, torch.float16), SumProbe(17, torch.float32)]
     extra += [MatmulProbe("none", "row", (101, 200, 1296), bias=True), *one_launch_probes()]
     return list(

@@ -102,10 +102,10 @@ def test_only_the_input_and_its_gradient_meet_the_ordinary_quantizer(device, mon
     assert counts == {"rows": 2, "columns": 2, "gated": 1, "gradients": 1}
 
 
-def test_it_saves_gate_up_and_two_fp8_copies(device):
+def test_it_saves_gate_up_and_one_fp8_copy(device):
     (fused, _), x = twins(Mlp(), device), inputs(device).requires_grad_()
     saved = [tensor for tensor in saved_by(fused, x) if not isinstance(tensor, nn.Parameter)]
-    assert held_bytes(saved) == ROWS * (2 * 2 * HIDDEN + HIDDEN + WIDTH) + 4 * (HIDDEN + WIDTH)
+    assert held_bytes(saved) == ROWS * (2 * 2 * HIDDEN + WIDTH) + 4 * WIDTH
 
 
 @frozen_or_not

@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import lineal
 from lineal import ops
 from lineal.core.formats import SCALINGS
+from lineal.core.gate import Gate
 from lineal.core.pattern import pattern_of
 
 QUANTIZING = [name for name in SCALINGS if name != "none"]
@@ -61,11 +62,12 @@ def test_every_fake_describes_its_operator_s_results(name, flat, device):
         _, columns = ops.quantize(x, scaling, columnwise=True, flat=flat)
         for kept in (None, pattern):
             ops.weight_gradient(columns, columns, [128, 128, 250], kept, BF16, "precise")
-        for dh in (None, x):
-            ops.quantize_gated(x, x, dh, "silu", scaling, True, True, flat)
-            ops.write_gated(x, x, dh, "silu")
         statistics = ops.normalize(x, x, x[0], x[1], 1e-2, "centred", BF16, SCALINGS["none"])[1]
         ops.norm_gradients(x, statistics, x[0], x, x, "centred", True, True, True)
+        ops.quantize_gated(Gate(x, x, x, "silu"), scaling, True, True, flat, True, BF16)
+        for gate in (Gate(x, x, None, "silu"), Gate(x, None, x[:, :64], "silu", merged=True)):
+            ops.quantize_gated(gate, scaling, True, True, flat)
+            ops.write_gated(gate)
         ops.quantize_static(x, torch.ones(1, device=device))
 
     for operator, arguments in calls_of(work):

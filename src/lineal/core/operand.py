@@ -35,6 +35,15 @@ Copies = tuple[Operand | None, Operand | None]
 """The rowwise and the columnwise copy of a matrix."""
 
 
+class Matmul(NamedTuple):
+    """`out = a @ b.T + bias`."""
+
+    a: Operand
+    b: Operand
+    bias: Tensor | None
+    out: Tensor
+
+
 def plain(matrix: Tensor, pattern: Pattern | None = None) -> Operand:
     return Operand(matrix, None, UNSCALED, pattern)
 

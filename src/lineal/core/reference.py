@@ -12,7 +12,8 @@ from torch import Tensor
 
 from lineal.core.blocks import dense_operand, sparse_operand, to_blocks, to_matrix
 from lineal.core.formats import E4M3, E4M3_MAX, E8M0, WHOLE, Scaling
-from lineal.core.operand import Copies, Operand, copy_operand, scale_of
+from lineal.core.gate import Gate
+from lineal.core.operand import Copies, Matmul, Operand, copy_operand, scale_of
 from lineal.core.pattern import Pattern
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
@@ -48,30 +49,41 @@ def dequantize(operand: Operand, out: Tensor) -> None:
 
 
 @torch.no_grad()
-def write_gated(
-    gate: Tensor, up: Tensor, dh: Tensor | None, activation: str, outs: Sequence[Tensor]
-) -> None:
-    for out, result in zip(outs, gated(gate, up, dh, activation), strict=True):
+def write_gated(gate: Gate, outs: Sequence[Tensor]) -> None:
+    for out, result in zip(outs, results_of(gate), strict=True):
         out.copy_(result)
 
 
 @torch.no_grad()
 def quantize_gated(
-    gate: Tensor, up: Tensor, dh: Tensor | None, activation: str, outs: Sequence[Copies]
+    gate: Gate, outs: Sequence[Copies], product: Operand | None, sums: Sequence[Tensor]
 ) -> None:
-    for copies, result in zip(outs, gated(gate, up, dh, activation), strict=True):
+    """Beside the gradients, fill the `product`'s columnwise copy, and the `sums` of their rows."""
+    results = results_of(gate)
+    for copies, result in zip(outs, results, strict=True):
         quantize(result, *copies, None)
+    if product is not None:
+        quantize(results_of(gate._replace(dh=None))[0], None, product, None)
+    for out, result in zip(sums, results, strict=False):
+        out.copy_(result.sum(0, dtype=out.dtype))
 
 
-def gated(gate: Tensor, up: Tensor, dh: Tensor | None, activation: str) -> list[Tensor]:
-    """`activation(gate) * up`; or, given that product's gradient `dh`, those of `gate` and `up`."""
+def results_of(gate: Gate) -> list[Tensor]:
+    first, second = gate.first.chunk(2, -1) if gate.merged else gate[:2]
+    found = gated(first, second, gate.dh, gate.activation)
+    return [torch.cat(found, -1)] if gate.merged and gate.dh is not None else found
+
+
+def gated(gate: Tensor, up: Tensor | None, dh: Tensor | None, activation: str) -> list[Tensor]:
+    """The results of a `Gate` that is not merged."""
     aten, form = torch.ops.aten, "tanh" if activation == "gelu_tanh" else "none"
     opened = F.silu(gate) if activation == "silu" else F.gelu(gate, approximate=form)
     if dh is None:
-        return [opened * up]
+        return [opened if up is None else opened * up]
+    outer, of_up = (dh, []) if up is None else (dh * up, [dh * opened])
     if activation == "silu":
-        return [aten.silu_backward(dh * up, gate), dh * opened]
-    return [aten.gelu_backward(dh * up, gate, approximate=form), dh * opened]
+        return [aten.silu_backward(outer, gate), *of_up]
+    return [aten.gelu_backward(outer, gate, approximate=form), *of_up]
 
 
 def sum_in_order(terms: Sequence[Tensor], out: Tensor) -> None:
@@ -89,14 +101,30 @@ def transpose(operand: Operand, out: Operand) -> None:
 
 
 @torch.no_grad()
-def matmul_nt(a: Operand, b: Operand, bias: Tensor | None, out: Tensor, accumulate: str) -> None:
-    """`out = a @ b.T + bias`, summed in fp32 whatever `accumulate` says."""
+def matmul_nt(
+    a: Operand,
+    b: Operand,
+    bias: Tensor | None,
+    out: Tensor,
+    accumulate: str,
+    addend: Tensor | None = None,
+) -> None:
+    """`out = a @ b.T + bias`, summed in fp32 whatever `accumulate` says. The `addend`, which is
+    like `out`, is added to the rounded result."""
     (left, left_scale), (right, right_scale) = _factor(a), _factor(dense_operand(b))
     with torch.autocast(out.device.type, enabled=False):
         product = left @ right.T
     if a.data.shape[1] > 0:
         product *= left_scale * right_scale.T
     out.copy_(product if bias is None else product.add_(bias))
+    if addend is not None:
+        out.add_(addend)
+
+
+def joined_matmul_nt(parts: Sequence[Matmul], accumulate: str) -> None:
+    """Dense products that all have one `a`, or one `b`."""
+    for part in parts:
+        matmul_nt(*part, accumulate)
 
 
 @torch.no_grad()

@@ -6,7 +6,16 @@ import torch
 from torch import Tensor
 
 from lineal.core.formats import SCALINGS, Scaling
-from lineal.core.operand import Copies, Operand, has_aligned_rows, plain, present, scale_of
+from lineal.core.gate import Gate
+from lineal.core.operand import (
+    Copies,
+    Matmul,
+    Operand,
+    has_aligned_rows,
+    plain,
+    present,
+    scale_of,
+)
 from lineal.core.pattern import Pattern
 from lineal.kernels import blocks, gated, matmul, summation
 from lineal.kernels import grouped as grouped
@@ -17,6 +26,7 @@ from lineal.kernels.norm import write_norm_gradients as write_norm_gradients
 from lineal.kernels.plan import (
     dense_is_faster,
     plan_few_rows,
+    plan_joined,
     plan_matmul,
     plan_sampled,
     plan_signals,
@@ -60,17 +70,24 @@ def transpose(operand: Operand, out: Operand) -> None:
         )
 
 
-def write_gated(
-    gate: Tensor, up: Tensor, dh: Tensor | None, activation: str, outs: Sequence[Tensor]
-) -> None:
-    gated.write_gated(gate, up, dh, activation, outs, gpu_for(gate))
+def write_gated(gate: Gate, outs: Sequence[Tensor]) -> None:
+    gated.write_gated(gate, outs, gpu_for(gate.first))
 
 
 def quantize_gated(
-    gate: Tensor, up: Tensor, dh: Tensor | None, activation: str, outs: Sequence[Copies]
+    gate: Gate, outs: Sequence[Copies], product: Operand | None, sums: Sequence[Tensor]
 ) -> None:
-    up_copies = (None, None) if dh is None else outs[1]
-    gated.quantize_gated(gate, up, dh, activation, outs[0], up_copies, gpu_for(gate))
+    gpu = gpu_for(gate.first)
+    if gate.dh is None or not gate.merged or gate.columns % gated.WHOLE_TILES == 0:
+        gated.quantize_gated(gate, outs, product, sums, gpu)
+        return
+    values = torch.empty_like(gate.first)
+    gated.write_gated(gate, [values], gpu)
+    quantize(values, *outs[0], None)
+    if product is not None:
+        gated.quantize_gated(gate._replace(dh=None), [(None, product)], None, [], gpu)
+    if sums:
+        torch.sum(values, 0, dtype=sums[0].dtype, out=sums[0])
 
 
 def dequantize(operand: Operand, out: Tensor) -> None:
@@ -87,13 +104,38 @@ def sum_in_order(terms: Sequence[Tensor], out: Tensor) -> None:
     summation.sum_in_order(terms, out)
 
 
-def matmul_nt(a: Operand, b: Operand, bias: Tensor | None, out: Tensor, accumulate: str) -> None:
+def matmul_nt(
+    a: Operand,
+    b: Operand,
+    bias: Tensor | None,
+    out: Tensor,
+    accumulate: str,
+    addend: Tensor | None = None,
+) -> None:
     if b.pattern is not None:
         _sparse_matmul_nt(a, b, b.pattern, bias, out, accumulate)
+    else:
+        gpu, (m, n) = gpu_for(out), out.shape
+        plan = plan_matmul(m, n, a.data.shape[1], matmul.product_of(a, b, accumulate), gpu)
+        if addend is not None and matmul.can_add(addend):
+            matmul.run(a, b, bias, out, plan, gpu, addend=addend)
+            return
+        matmul.run(a, b, bias, out, plan, gpu)
+    if addend is not None:
+        out.add_(addend)
+
+
+def joined_matmul_nt(parts: Sequence[Matmul], accumulate: str) -> None:
+    (a, b, _, out), plan = parts[0], None
+    gpu, product = gpu_for(out), matmul.product_of(a, b, accumulate)
+    if matmul.can_join(parts):
+        shapes = tuple(part.out.shape for part in parts)
+        plan = plan_joined(shapes, a.data.shape[1], parts[1].a is a, product, gpu)
+    if plan is not None:
+        matmul.run(*parts[0], plan, gpu, joined=parts[1:])
         return
-    gpu, (m, n) = gpu_for(out), out.shape
-    plan = plan_matmul(m, n, a.data.shape[1], matmul.product_of(a, b, accumulate), gpu)
-    matmul.run(a, b, bias, out, plan, gpu)
+    for part in parts:
+        matmul_nt(*part, accumulate)
 
 
 def linear_in_one_launch(

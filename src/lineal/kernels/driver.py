@@ -84,7 +84,9 @@ class Launch:
 
     def __init__(self, binary: Any, programs: int, arguments: Sequence[Any]) -> None:
         self._binary, self._function = binary, c_void_p(binary.function)
-        self._memory = ctypes.create_string_buffer(_MAP_BYTES * 8 + 8 * len(arguments))
+        # A map also needs room to be aligned, and for its shape and strides.
+        room = sum(3 * _MAP_BYTES if isinstance(x, Tile) else 8 for x in arguments)
+        self._memory = ctypes.create_string_buffer(room + 8 * (_SCRATCH_POINTERS + 1))
         self._start = ctypes.addressof(self._memory)
         self._words = memoryview(self._memory).cast("B").cast("Q")
         self._pointers: list[tuple[int, int, int]] = []

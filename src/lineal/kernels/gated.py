@@ -1,20 +1,21 @@
-"""The quantizer with a gated activation in front, so that the wide result exists only in FP8.
+"""The quantizer with an MLP's activation in front, so that the wide result exists only in FP8.
 
-In backward two neighbouring programs take the same tile, one for each gradient, and the second
-finds its inputs in L2. One program for both would not fit its registers.
+In backward a program makes all the results of a tile: the gradients, and the product once more.
 """
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from lineal.core.operand import Copies, present
+from lineal.core.gate import Gate
+from lineal.core.operand import Copies, Operand, present, scale_of
 from lineal.kernels.elements import NO_LIMIT, follow_previous_kernel
 from lineal.kernels.gpu import Gpu
 from lineal.kernels.launch import Kernel, Options
-from lineal.kernels.plan import FEW_ROWS, plan_quantize
+from lineal.kernels.plan import FEW_ROWS, plan_gated
 from lineal.kernels.tiles import (
     SCALE_STRIDES,
     copy_arguments,
@@ -26,54 +27,76 @@ from lineal.kernels.tiles import (
     zeroed_amax,
 )
 
+WHOLE_TILES = 128
+"""A merged gradient's halves must be multiples of this, so that no tile or block spans both."""
 _WRITTEN_ELEMENTS = 1024
 """One vector of 16 bytes for each thread of 4 warps."""
 
 
 def quantize_gated(
-    gate: Tensor,
-    up: Tensor,
-    dh: Tensor | None,
-    activation: str,
-    copies: Copies,
-    up_copies: Copies,
-    gpu: Gpu,
+    gate: Gate, outs: Sequence[Copies], product: Operand | None, sums: Sequence[Tensor], gpu: Gpu
 ) -> None:
-    """Fill `copies` from `act(gate) * up`; or, given that product's gradient `dh`, fill them from
-    gate's gradient and `up_copies` from up's. All the matrices are contiguous."""
-    rowwise, columnwise = copies
-    scaling, (rows, columns) = present(rowwise or columnwise).scaling, gate.shape
-    results = 1 if dh is None else 2
-    plan = plan_quantize(
-        columns, scaling, columnwise is not None, rows <= FEW_ROWS, gpu, inputs=1 + results
-    )
-    config = tile_config(plan, scaling, gpu)
-    programs = results * -(-rows // plan.rows) * -(-columns // plan.columns)
-    # The exact GELU's derivative needs a few registers more than the plan allows.
-    registers = None if activation == "gelu" and dh is not None else plan.registers
-    device, options = gate.get_device(), Options(plan.warps, 1, config.overlaps, registers)
-    source = (gate, up, dh, rows, columns, activation)
+    """See `reference.quantize_gated`. All the matrices are contiguous."""
+    rows, columns = len(gate.first), gate.columns
+    results, is_halved = [*outs], gate.merged and gate.dh is not None
+    if is_halved:
+        results.append((_from(outs[0][0], columns, 1), _from(outs[0][1], columns, 0)))
+    if product is not None:
+        results.append((None, product))
+    (rowwise, columnwise), count = results[0], len(results)
+    scaling = present(rowwise or columnwise).scaling
+    inputs = 1 + (gate.merged or gate.second is not None) + (gate.dh is not None)
+    needs_tiles = columnwise is not None or is_halved or len(sums) > 0
+    plan = plan_gated(columns, scaling, needs_tiles, rows <= FEW_ROWS, gpu, inputs, count)
+    config, down = tile_config(plan, scaling, gpu), -(-rows // plan.rows)
+    launch = gate.first.get_device(), down * -(-columns // plan.columns)
+    options = Options(plan.warps, 1, config.overlaps, plan.registers)
+    source = (*_inputs(gate), rows, columns, count)
 
-    row_amax = column_amax = None
+    amaxes: tuple[Tensor | None, ...] = None, None
     if plan.needs_amax_pass:
         wanted = (rowwise is not None, columnwise is not None)
-        row_amax, column_amax = zeroed_amax(gate, scaling, *wanted, results)
-        _AMAX(device, programs, options, *source, row_amax, column_amax, config)
+        amaxes = zeroed_amax(gate.first[:, :columns], scaling, *wanted, count)
+        _AMAX(*launch, options, *source, *amaxes, config)
+    width = sum(map(len, sums))
+    terms = gate.first.new_empty((down, width), dtype=torch.float32) if sums else None
+    seconds = results[1] if count - (product is not None) == 2 else (None, None)
     arguments: list[object] = []
-    for copy, second, amax in zip(copies, up_copies, (row_amax, column_amax), strict=True):
-        arguments += [*copy_arguments(copy), amax, *(second[:2] if second else (None, None))]
-    _QUANTIZE(device, programs, options, *source, *arguments, NO_LIMIT, config)
+    for copy, second in zip(results[0], seconds, strict=True):
+        arguments += [*copy_arguments(copy), *(second[:2] if second else (None, None))]
+    arguments += [*(product[:2] if product else (None, None)), *amaxes, terms, NO_LIMIT, config]
+    _QUANTIZE(*launch, options, *source, *arguments)
+    if terms is not None:
+        for out, total in zip(sums, terms.sum(0).chunk(len(sums)), strict=True):
+            out.copy_(total)
 
 
-def write_gated(
-    gate: Tensor, up: Tensor, dh: Tensor | None, activation: str, outs: Sequence[Tensor], gpu: Gpu
-) -> None:
-    """The same results unquantized, for adapters, biases and `weight_only`."""
-    size, overlaps = gate.numel(), gpu.family == "hopper"
+def write_gated(gate: Gate, outs: Sequence[Tensor], gpu: Gpu) -> None:
+    """The same results unquantized, for adapters and `weight_only`."""
+    size, overlaps = len(gate.first) * gate.columns, gpu.family == "hopper"
+    second = outs[0][:, gate.columns :] if gate.merged and gate.dh is not None else outs[-1]
     _WRITE(
-        *(gate.get_device(), -(-size // _WRITTEN_ELEMENTS), Options(4, 1, overlaps)),
-        *(gate, up, dh, outs[0], outs[-1], size, activation, _WRITTEN_ELEMENTS, overlaps),
+        *(gate.first.get_device(), -(-size // _WRITTEN_ELEMENTS), Options(4, 1, overlaps)),
+        *(*_inputs(gate), outs[0], second, size, gate.columns * gate.merged),
+        *(_WRITTEN_ELEMENTS, overlaps),
     )
+
+
+def _inputs(gate: Gate) -> tuple[object, ...]:
+    up = gate.first[:, gate.columns :] if gate.merged else gate.second
+    return gate.first, up, gate.dh, gate.activation, gate.merged
+
+
+def _from(copy: Operand | None, start: int, dim: int) -> Operand | None:
+    """A copy from this row or column on."""
+    if copy is None:
+        return None
+    block = (copy.scaling.rows, copy.scaling.columns)[dim]
+    data, scale = (
+        x[first:] if dim == 0 else x[:, first:]
+        for x, first in ((copy.data, start), (scale_of(copy), start // block if block else 0))
+    )
+    return Operand(data, scale, copy.scaling)
 
 
 @gluon.jit
@@ -124,49 +147,75 @@ def paired(x):
 
 
 @gluon.jit
-def _gated_tile(gate, up, dh, rows, columns, index, ACTIVATION: gl.constexpr, C: gl.constexpr):
-    """Program `index`'s tile, with each step rounded as eager PyTorch does; and which result."""
+def _results(gate, up, dh, at, dh_at, inside, ACTIVATION: gl.constexpr, COUNT: gl.constexpr):
+    """The gate's results at these offsets, with each step rounded as eager PyTorch does. If they
+    are gradients, and fewer than COUNT, the product follows."""
     DTYPE: gl.constexpr = gate.dtype.element_ty
-    RESULTS: gl.constexpr = 1 if dh is None else 2
-    result = index % RESULTS
-    origin, row, column, inside = tile_at(index // RESULTS, rows, columns, C)
-    offsets = row * columns + column
-    factor = gl.load(up + offsets, inside & (result == 0), 0.0 if dh is None else 1.0)
-    if dh is not None:
-        factor = paired(factor * gl.load(dh + offsets, inside, 0.0))
-    x = gl.load(gate + offsets, inside, 0.0).to(gl.float32)
+    x = gl.load(gate + at, inside, 0.0)
+    factor = 1.0 if up is None else gl.load(up + at, inside, 0.0)
+    outer = 1.0 if dh is None else gl.load(dh + dh_at, inside, 0.0)
+    x = x.to(gl.float32)
     p, slope = openness(x, ACTIVATION)
-    if dh is None:
-        tile = (x * p).to(DTYPE) * factor
-    else:
-        other = gl.where(result == 0, p + x * slope, (x * p).to(DTYPE).to(gl.float32))
-        tile = (other * factor.to(gl.float32)).to(DTYPE)
-    return paired(tile).to(gl.float32), origin, result
+    opened, results = (x * p).to(DTYPE), ()
+    if dh is not None:
+        results += (paired(((p + x * slope) * (factor * outer)).to(DTYPE)),)
+        if up is not None:
+            results += (paired(opened * outer),)
+    if len(results) < COUNT:
+        results += (paired(opened * factor),)
+    return results
+
+
+@gluon.jit
+def _tiles(
+    gate,
+    up,
+    dh,
+    rows,
+    columns,
+    index,
+    ACTIVATION: gl.constexpr,
+    MERGED: gl.constexpr,
+    COUNT: gl.constexpr,
+    C: gl.constexpr,
+):
+    origin, row, column, inside = tile_at(index, rows, columns, C)
+    at = row * (2 * columns if MERGED else columns) + column
+    return _results(gate, up, dh, at, row * columns + column, inside, ACTIVATION, COUNT), origin
+
+
+@gluon.jit
+def _amax_offsets(RESULT: gl.constexpr, rows, columns, MERGED: gl.constexpr, C: gl.constexpr):
+    """Where a result's amaxes of rows and of columns begin. Merged halves share their rows."""
+    MATRIX: gl.constexpr = RESULT // 2 if MERGED else RESULT
+    return MATRIX * (rows if C.block_rows else 1), RESULT * columns if C.block_rows else MATRIX
 
 
 @gluon.jit(do_not_specialize=["rows"])
 def _gated_amax_kernel(
-    gate, up, dh, rows, columns, ACTIVATION: gl.constexpr, row_amax, column_amax, C: gl.constexpr
+    gate,
+    up,
+    dh,
+    ACTIVATION: gl.constexpr,
+    MERGED: gl.constexpr,
+    rows,
+    columns,
+    COUNT: gl.constexpr,
+    row_amax,
+    column_amax,
+    C: gl.constexpr,
 ):
     follow_previous_kernel(C.overlaps)
-    tile, origin, result = _gated_tile(gate, up, dh, rows, columns, gl.program_id(0), ACTIVATION, C)
-    if row_amax is not None:
-        row_amax += result * (rows if C.block_rows else 1)
-    if column_amax is not None:
-        column_amax += result * (columns if C.block_rows else 1)
-    raise_amaxes(tile, origin, rows, columns, row_amax, column_amax, C)
-
-
-@gluon.jit
-def _copy_for(
-    result, data, pitch, scales, stride, step, amax, second, second_scales, rows, C: gl.constexpr
-):
-    if second is not None:
-        data = gl.where(result == 0, data, second)
-        scales = gl.where(result == 0, scales, second_scales)
-        if amax is not None:
-            amax += result * (rows if C.block_rows else 1)
-    return copy_of(data, pitch, scales, stride, step, amax)
+    index = gl.program_id(0)
+    tiles, origin = _tiles(gate, up, dh, rows, columns, index, ACTIVATION, MERGED, COUNT, C)
+    for result in gl.static_range(COUNT):
+        down, across = _amax_offsets(result, rows, columns, MERGED, C)
+        raise_amaxes(
+            *(tiles[result].to(gl.float32), origin, rows, columns),
+            None if row_amax is None else row_amax + down,
+            None if column_amax is None else column_amax + across,
+            C,
+        )
 
 
 @gluon.jit(do_not_specialize=["rows", *SCALE_STRIDES])
@@ -174,15 +223,16 @@ def _gated_kernel(
     gate,
     up,
     dh,
+    ACTIVATION: gl.constexpr,
+    MERGED: gl.constexpr,
     rows,
     columns,
-    ACTIVATION: gl.constexpr,
+    COUNT: gl.constexpr,
     rowwise,
     rowwise_pitch,
     rowwise_scales,
     rowwise_scale_stride,
     rowwise_scale_step,
-    row_amax,
     second_rowwise,
     second_rowwise_scales,
     columnwise,
@@ -190,43 +240,48 @@ def _gated_kernel(
     columnwise_scales,
     columnwise_scale_stride,
     columnwise_scale_step,
-    column_amax,
     second_columnwise,
     second_columnwise_scales,
+    product,
+    product_scales,
+    row_amax,
+    column_amax,
+    terms,
     limit,
     C: gl.constexpr,
 ):
+    """`terms` [tiles down, gradient, column] gets the sum of each tile's rows."""
+    GRADIENTS: gl.constexpr = COUNT - (product is not None)
     follow_previous_kernel(C.overlaps)
     # Start with what the kernel before this one touched last, which is still in L2.
     index = gl.num_programs(0) - 1 - gl.program_id(0)
-    tile, origin, result = _gated_tile(gate, up, dh, rows, columns, index, ACTIVATION, C)
-    along = _copy_for(
-        result,
-        rowwise,
-        rowwise_pitch,
-        rowwise_scales,
-        rowwise_scale_stride,
-        rowwise_scale_step,
-        row_amax,
-        second_rowwise,
-        second_rowwise_scales,
-        rows,
-        C,
-    )
-    down = _copy_for(
-        result,
-        columnwise,
-        columnwise_pitch,
-        columnwise_scales,
-        columnwise_scale_stride,
-        columnwise_scale_step,
-        column_amax,
-        second_columnwise,
-        second_columnwise_scales,
-        columns,
-        C,
-    )
-    write_copies(tile, origin, rows, columns, along, down, limit, C)
+    tiles, origin = _tiles(gate, up, dh, rows, columns, index, ACTIVATION, MERGED, COUNT, C)
+    for result in gl.static_range(COUNT):
+        tile = tiles[result].to(gl.float32)
+        down, across = _amax_offsets(result, rows, columns, MERGED, C)
+        along = copy_of(
+            None if result == GRADIENTS else second_rowwise if result else rowwise,
+            rowwise_pitch,
+            second_rowwise_scales if result else rowwise_scales,
+            *(rowwise_scale_stride, rowwise_scale_step),
+            None if row_amax is None else row_amax + down,
+        )
+        turned = copy_of(
+            product if result == GRADIENTS else second_columnwise if result else columnwise,
+            columnwise_pitch,
+            product_scales
+            if result == GRADIENTS
+            else second_columnwise_scales
+            if result
+            else columnwise_scales,
+            *(columnwise_scale_stride, columnwise_scale_step),
+            None if column_amax is None else column_amax + across,
+        )
+        write_copies(tile, origin, rows, columns, along, turned, limit, C)
+        if terms is not None and result < GRADIENTS:
+            column = origin[1] + gl.arange(0, C.columns, gl.SliceLayout(0, tile.type.layout))
+            first = (origin[0] // C.rows * GRADIENTS + result).to(gl.int64) * columns
+            gl.store(terms + first + column, gl.sum(tile, 0), column < columns)
 
 
 @gluon.jit
@@ -234,27 +289,23 @@ def _write_kernel(
     gate,
     up,
     dh,
+    ACTIVATION: gl.constexpr,
+    MERGED: gl.constexpr,
     first,
     second,
     size,
-    ACTIVATION: gl.constexpr,
+    columns,
     ELEMENTS: gl.constexpr,
     OVERLAPS: gl.constexpr,
 ):
-    DTYPE: gl.constexpr = gate.dtype.element_ty
     follow_previous_kernel(OVERLAPS)
     index = gl.arange(0, ELEMENTS, gl.BlockedLayout([8], [32], [4], [0]))
     index = gl.program_id(0).to(gl.int64) * ELEMENTS + index
-    inside = index < size
-    x, factor = gl.load(gate + index, inside).to(gl.float32), gl.load(up + index, inside)
-    p, slope = openness(x, ACTIVATION)
-    opened = (x * p).to(DTYPE)
-    if dh is None:
-        gl.store(first + index, opened * factor, inside)
-    else:
-        outer = gl.load(dh + index, inside)
-        gl.store(first + index, ((p + x * slope) * (factor * outer)).to(DTYPE), inside)
-        gl.store(second + index, opened * outer, inside)
+    inside, wide = index < size, index + index // columns * columns if MERGED else index
+    results = _results(gate, up, dh, wide, index, inside, ACTIVATION, 1)
+    gl.store(first + (index if dh is None else wide), results[0], inside)
+    if len(results) == 2:
+        gl.store(second + wide, results[1], inside)
 
 
 _WRITE = Kernel(_write_kernel)

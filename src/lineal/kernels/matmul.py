@@ -1,12 +1,20 @@
 """Running a matmul plan: bring the operands into the form that its kernel reads, and launch."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lineal.core.formats import SCALINGS, UNSCALED, WHOLE, Scaling
-from lineal.core.operand import Operand, padded_length, plain, with_aligned_rows
+from lineal.core.operand import (
+    Matmul,
+    Operand,
+    has_aligned_rows,
+    padded_length,
+    plain,
+    with_aligned_rows,
+)
 from lineal.kernels import matmul_portable
 from lineal.kernels.dequantize import dequantize
 from lineal.kernels.few_rows import matmul as matmul_few_rows
@@ -20,6 +28,32 @@ _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 def product_of(a: Operand, b: Operand, accumulate: str) -> Product:
     return Product(a.scaling, b.scaling, (a if a.scale is None else b).data.dtype, accumulate)
+
+
+def can_add(addend: Tensor) -> bool:
+    """Whether an epilogue can. The Hopper kernel has no registers for a tile of fp32."""
+    is_aligned = addend.shape[1] % 8 == addend.data_ptr() % 16 == 0
+    return addend.itemsize == 2 and is_aligned and addend.is_contiguous()
+
+
+def can_join(parts: Sequence[Matmul]) -> bool:
+    """Whether these differ in no more than the addresses and the rows of one operand."""
+
+    def layout(operand: Operand) -> object:
+        data, scale, scaling, _ = operand
+        return scaling, data.stride(0), scale is not None and scaling.rows and scale.stride(0)
+
+    shares_a = parts[1].a is parts[0].a
+    kinds = {
+        (
+            *(id(a if shares_a else b), layout(a), layout(b)),
+            b.scale is not None and shares_a and b.scale.stride(1) * b.scaling.columns,
+            None if bias is None else (bias.dtype, bias.stride(0)),
+        )
+        for a, b, bias, _ in parts
+    }
+    tensors = [x for a, b, _, out in parts for x in (a.data, b.data, out)]
+    return len(parts) <= 3 and len(kinds) == 1 and all(map(has_aligned_rows, tensors))
 
 
 def run(
@@ -38,7 +72,7 @@ def run(
     elif not isinstance(plan, HopperPlan):
         matmul_portable.matmul_nt(a, b, bias, out, plan, gpu, **walk)
     elif plan.rebases:
-        _run_rebased(a, b, bias, out, plan, gpu)
+        _run_rebased(a, b, bias, out, plan, gpu, **walk)
     else:
         if plan.element != "fp8":
             a, b = (_widened(side, _DTYPES[plan.element], gpu) for side in (a, b))
@@ -48,7 +82,13 @@ def run(
 
 
 def _run_rebased(
-    a: Operand, b: Operand, bias: Tensor | None, out: Tensor, plan: HopperPlan, gpu: Gpu
+    a: Operand,
+    b: Operand,
+    bias: Tensor | None,
+    out: Tensor,
+    plan: HopperPlan,
+    gpu: Gpu,
+    **walk: Any,
 ) -> None:
     """MXFP8. Both paths are launched, and a flag on the device lets exactly one of them work."""
     uneven = torch.zeros(1, dtype=torch.int32, device=out.device)
@@ -63,9 +103,11 @@ def _run_rebased(
         plan,
         gpu,
         gate=(uneven, 0),
+        **walk,
     )
     a, b = (_widened(side, torch.bfloat16, gpu, uneven) for side in (a, b))
-    matmul_hopper.matmul_nt(a, b, bias, out, plan._replace(promotes=False), gpu, gate=(uneven, 1))
+    plan = plan._replace(promotes=False)
+    matmul_hopper.matmul_nt(a, b, bias, out, plan, gpu, gate=(uneven, 1), **walk)
 
 
 def _widened(operand: Operand, dtype: torch.dtype, gpu: Gpu, gate: Tensor | None = None) -> Operand:

@@ -71,6 +71,7 @@ def matmul_nt(
     pattern: Pattern | None = None,
     groups: Groups | None = None,
     transposed: tuple[bool, bool] = (False, False),
+    addend: Tensor | None = None,
 ) -> None:
     """`out = a @ b.T + bias`; the arguments are those of the Hopper matmul."""
     k = a.data.shape[not transposed[0]]
@@ -108,7 +109,7 @@ def matmul_nt(
         return
     tiles = -(-m // plan.tile_m) * -(-n // block[0]) * (block[0] // plan.tile_n)
     bias_stride = 0 if bias is None else bias.stride(0)
-    _MATMUL(device, tiles, options, *operands, bias, bias_stride, out, m, n, k, config)
+    _MATMUL(device, tiles, options, *operands, bias, bias_stride, addend, out, m, n, k, config)
 
 
 @functools.cache
@@ -310,6 +311,7 @@ def _matmul_kernel(
     kept,
     bias,
     bias_stride,
+    addend,
     out,
     m,
     n,
@@ -360,8 +362,11 @@ def _matmul_kernel(
     total *= factor
     if bias is not None:
         total += tl.load(bias + b_row.to(tl.int64) * bias_stride).to(tl.float32)[:, None]
-    pointers = out + row.to(tl.int64)[None, :] * n + column[:, None]
-    tl.store(pointers, total.to(out.dtype.element_ty), (row < m)[None, :] & (column < n)[:, None])
+    at = row.to(tl.int64)[None, :] * n + column[:, None]
+    y, inside = total.to(out.dtype.element_ty), (row < m)[None, :] & (column < n)[:, None]
+    if addend is not None:
+        y += tl.load(addend + at, inside)
+    tl.store(out + at, y, inside)
 
 
 @triton.jit(do_not_specialize=[*_SCALE_STRIDES, *PATTERN_SIZES, "k"])

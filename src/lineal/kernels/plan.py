@@ -5,7 +5,7 @@ The figures come from an H100 SXM.
 
 import functools
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -29,6 +29,8 @@ LONGEST_SUMMED_ROW = 8192
 """The same, beside its gradient and two sums for each column."""
 RESIDENT_WARPS = 16
 """On a multiprocessor, at 128 registers a thread."""
+SURVEYED_WEIGHTS = 8 << 20
+"""A smaller matrix stays in L2 between the amax pass and the quantizer: a survey saves little."""
 _HOST_BOUND_WEIGHTS = 32 << 20
 """An H100 streams this many in the time that its host spends on a replayed call."""
 _STEP_NANOSECONDS = {
@@ -139,9 +141,6 @@ def plan_quantize(
     registers = 128 if gpu.family == "hopper" else None
     if scaling.columns == WHOLE:
         return QuantizePlan(64, 128, 8, 4, 2, 4, registers, True, False)
-    if inputs == 3:
-        # Three inputs and a scale for each block leave room for only 4 x 8.
-        return QuantizePlan(128, 128, 4, 4, 8, 16, registers, spans_rows, rebases)
     return QuantizePlan(128, 128, 8, 4, 4, 8, registers, spans_rows, rebases)
 
 
@@ -188,11 +187,22 @@ def plan_group_tiles(scaling: Scaling, results: int, only_gathers: bool, gpu: Gp
     if only_gathers and plan.needs_amax_pass and gpu.family == "hopper":
         # Many small programs hide the three loads in a row.
         return plan._replace(columns=64, warps=2, registers=80)
-    if results == 1:
-        return plan
-    # Several results leave room for only 4 x 8 elements a thread.
+    return plan if results == 1 else _for_several_results(plan)
+
+
+@functools.lru_cache(maxsize=1024)
+def plan_gated(
+    columns: int, scaling: Scaling, tiled: bool, few_rows: bool, gpu: Gpu, inputs: int, results: int
+) -> QuantizePlan:
+    """Unless it must be `tiled`, a program may take whole rows."""
+    plan = plan_quantize(columns, scaling, tiled, few_rows, gpu, inputs)
+    return plan if results == 1 or plan.thread_rows == 1 else _for_several_results(plan)
+
+
+def _for_several_results(plan: QuantizePlan) -> QuantizePlan:
+    """They leave room for only 4 x 8 elements a thread."""
     plan = plan._replace(thread_rows=4, warps_down=2 * plan.warps_down)
-    if plan.needs_amax_pass:
+    if plan.needs_amax_pass and not plan.rebases:
         return plan._replace(columns=NARROWEST_TILE, registers=168)
     return plan._replace(warps=16)
 
@@ -210,6 +220,24 @@ def plan_matmul(m: int, n: int, k: int, product: Product, gpu: Gpu) -> MatmulPla
     elif m <= SHORT_TILE:
         return _plan_portable("dense", m, product, gpu)
     return _plan_hopper("dense", m, n, product, gpu) or _plan_portable("dense", m, product, gpu)
+
+
+@functools.lru_cache(maxsize=1024)
+def plan_joined(
+    shapes: tuple[tuple[int, ...], ...], k: int, shares_a: bool, product: Product, gpu: Gpu
+) -> FewRowPlan | HopperPlan | None:
+    """One launch for products of these shapes, which have one a or else one b. None if they need
+    a launch each."""
+    heights, widths = zip(*shapes, strict=True)
+    m, n = (heights[0], sum(widths)) if shares_a else (sum(heights), widths[0])
+    plan = plan_matmul(m, n, k, product, gpu)
+    if isinstance(plan, HopperPlan):
+        return plan if plan.element == "fp8" and not plan.rebases else None
+    own: list[Any] = [plan_matmul(*shape, k, product, gpu) for shape in shapes]
+    # The warps fix the order of the sum, which must not depend on a layer's neighbours.
+    if isinstance(plan, FewRowPlan) and shares_a and len({each.warps for each in own}) == 1:
+        return own[widths.index(max(widths))]
+    return None
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,4 +1,4 @@
-"""The one autograd Function: a linear layer is one stage, and a gated MLP is two.
+"""The one autograd Function: layers that read one tensor are one stage, and an MLP is two.
 
 It is a chain, and not a Function for each stage, because the gate and its gradient cross from one
 stage to the next without being written.
@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from lineal.core.formats import require_float_tensor
+from lineal.core.gate import Activation, Gate
 from lineal.core.operand import Operand
 from lineal.kernels import replay
 from lineal.kernels.tape import Tensors
@@ -21,22 +22,24 @@ from lineal.nn.source import Gated, Source
 from lineal.nn.stage import LOCAL, Route, Stage, Wanted, check_weight, input_scaling
 from lineal.nn.weight import TENSORS, TRAINED, TURNED, Form, Weight
 
-_FIRST_WEIGHT = 5
-"""Forward's tensors are x, the copies that x may have already, and then each weight's."""
+_FIRST_WEIGHT = 6
+"""Forward's tensors are x, a residual, the copies that x may have, and then each weight's."""
 
 
 class Chain(NamedTuple):
     """All of a call that is no tensor."""
 
     forms: tuple[Form, ...]
-    activation: str | None
-    """With one, the weights are gate, up and down."""
+    activation: Activation | None
+    """With one, the last weight reads what it makes of the others' outputs."""
     autocast: torch.dtype | None
     wanted: tuple[torch.dtype | None, ...]
     """The dtype of x's gradient and of each weight's four, or None. Empty without autograd."""
     routes: tuple[Route, ...] | None
 
-    def stages(self, tensors: Sequence[Any], dtype: torch.dtype, flat: bool) -> list[Stage]:
+    def stages(
+        self, tensors: Sequence[Any], surveys: list[Any], dtype: torch.dtype, flat: bool
+    ) -> list[Stage]:
         count = len(self.forms)
         dx, *dtypes = self.wanted or [None] * (1 + TRAINED * count)
         weights = [
@@ -45,30 +48,36 @@ class Chain(NamedTuple):
         ]
         wanted = [Wanted(*dtypes[TRAINED * i : TRAINED * (i + 1)]) for i in range(count)]
         routes = self.routes or (LOCAL, LOCAL)
-        first = Stage(weights[:2], wanted[:2], dx, dtype, routes[0], flat)
         if self.activation is None:
-            return [first]
-        dh = dtype if any(self.wanted[: 1 + 2 * TRAINED]) else None
-        return [first, Stage(weights[2:], wanted[2:], dh, dtype, routes[1], flat)]
+            return [Stage(weights, wanted, surveys, dx, dtype, routes[0], flat)]
+        dh = dtype if any(self.wanted[:-TRAINED]) else None
+        return [
+            Stage(weights[:-1], wanted[:-1], surveys[:-1], dx, dtype, routes[0], flat),
+            Stage(weights[-1:], wanted[-1:], surveys[-1:], dh, dtype, routes[1], flat),
+        ]
 
 
 def run(
     x: Tensor,
     weights: Sequence[Weight],
-    activation: str | None = None,
+    activation: Activation | None = None,
     shared: SharedInput | None = None,
     routes: tuple[Route, ...] | None = None,
-) -> Tensor:
-    """The result of one weight, or of three around `activation`. `shared` may have x's copies.
+    residual: Tensor | None = None,
+) -> Any:
+    """The result of one weight or of an MLP; or a sequence of several weights' results.
 
-    With `routes`, one for each stage, x and the result are matrices.
+    Args:
+        shared: may have x's copies.
+        routes: one for each stage. x and the result are then matrices.
+        residual: is added to an MLP's result, whose shape and dtype it has.
     """
     if type(x) is not Tensor or x.is_nested or x.layout != torch.strided:
         if isinstance(x, Tensor) and x.is_nested:
             return _map_nested(x, lambda rows: run(rows, weights, activation))
         require_float_tensor("x", x)
     forms: tuple[Form, ...] = ()
-    tensors: list[Any] = [x, None, None, None, None]
+    tensors: list[Any] = [x, residual, None, None, None, None]
     for weight in weights:
         forms += weight[:1]
         tensors += weight[1:]
@@ -76,18 +85,19 @@ def run(
         refuse_tangents(tensors)
     wanted, trained = _wanted(tensors) if torch.is_grad_enabled() else ((), ())
     if shared is not None and forms[0].rule is None:
-        readers = weights[:2]
+        readers = weights if activation is None else weights[:-1]
         trains = any(wanted[1 : 1 + TRAINED * len(readers) : TRAINED])
         columnwise = trains and forms[0].recipe.quantize_weight_grad
         copies = shared.take(x, input_scaling(readers), columnwise, len(readers))
-        tensors[1:_FIRST_WEIGHT] = copies or [None] * 4
+        tensors[2:_FIRST_WEIGHT] = copies or [None] * 4
     # A replay only looks this up, and a `Chain` takes half a microsecond to make.
     chain = forms, activation, autocast_dtype(x), wanted, routes
     if trained:
         apply = _Function.apply if replay.is_watched() else _apply
         return apply(Chain(*chain), tensors, *trained)
     # An exchange waits for other ranks, which no tape can hold.
-    return (_forward(chain, tensors) if routes else replay.run(_forward, chain, tensors))[0]  # type: ignore[return-value]
+    results = _forward(chain, tensors) if routes else replay.run(_forward, chain, tensors)
+    return results[0] if len(results) == 1 else results
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -100,11 +110,13 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 
 def _wanted(tensors: list[Any]) -> tuple[tuple[torch.dtype | None, ...], Sequence[Tensor]]:
-    """`Chain.wanted`, and the tensors that it stands for."""
+    """`Chain.wanted`, and the tensors that it stands for; then the residual, if it trains."""
     candidates = tensors[:1]
     for start in range(_FIRST_WEIGHT, len(tensors), TENSORS):
         candidates += tensors[start : start + TRAINED]
     trained = [x for x in candidates if x is not None and x.requires_grad]
+    if tensors[1] is not None and tensors[1].requires_grad:
+        trained.append(tensors[1])
     if not trained:
         return (), ()
     return tuple(
@@ -133,9 +145,12 @@ class _Function(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, chain: Chain, tensors: list[Any], *trained: Tensor) -> Any:
-        routes, ctx.cached = chain.routes, []
-        y, *saved = _forward(chain, tensors) if routes else replay.run(_forward, chain, tensors)
-        for start in range(len(saved) - TENSORS * len(chain.forms), len(saved), TENSORS):
+        routes, ctx.cached, count = chain.routes, [], len(chain.forms)
+        made = _forward(chain, tensors) if routes else replay.run(_forward, chain, tensors)
+        outputs = 1 if chain.activation else count
+        # As with the cached copies below, a recomputation may find other surveys.
+        ctx.surveys, saved = made[outputs : outputs + count], [*made[outputs + count :]]
+        for start in range(len(saved) - TENSORS * count, len(saved), TENSORS):
             master, turned = saved[start], start + TURNED
             if master is not None and saved[turned] is not None:
                 # Checkpointing may recompute after the weight cache has gone, and must find the
@@ -147,17 +162,24 @@ class _Function(torch.autograd.Function):
         ctx.chain = (
             chain._replace(routes=tuple(r.for_backward() for r in routes)) if routes else chain
         )
-        return y
+        ctx.has_residual = tensors[1] is not None and tensors[1].requires_grad
+        if outputs == 1:
+            return made[0]
+        ctx.set_materialize_grads(False)
+        return tuple(made[:outputs])
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *dys: Any) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             refuse_second_derivative()
-        chain, tensors = ctx.chain, [dy, *ctx.saved_tensors]
+        chain, tensors = ctx.chain, [*dys, *ctx.surveys, *ctx.saved_tensors]
         for position, copy in ctx.cached:
-            tensors[1 + position : 3 + position] = copy
+            start = len(dys) + len(chain.forms) + position
+            tensors[start : start + 2] = copy
+        if len(dys) > 1 and any([dy is None for dy in dys]):
+            return None, None, *_backward_of_some(chain, tensors)
         found = _backward(chain, tensors) if chain.routes else replay.run(_backward, chain, tensors)
-        return None, None, *found
+        return (None, None, *found, dys[0]) if ctx.has_residual else (None, None, *found)
 
 
 def unchecked_apply(function: type) -> Callable[..., Tensor]:
@@ -169,14 +191,15 @@ _apply = unchecked_apply(_Function)
 
 
 def _forward(fields: tuple[Any, ...], tensors: list[Any]) -> Tensors:
-    """The result. Then what backward needs: x, gate, up, the stages' tensors, and the weights'."""
+    """The results. Then what backward needs: each weight's survey, x, the gate's two inputs, the
+    stages' tensors, and the weights'."""
     chain = Chain(*fields)
-    x, rows, row_scale, columns, column_scale = tensors[:_FIRST_WEIGHT]
+    x, residual, rows, row_scale, columns, column_scale = tensors[:_FIRST_WEIGHT]
     require_float_tensor("x", x)
     if x.dim() == 0:
         raise ValueError("x has no feature dimension; pass x.reshape(1)")
     dtype, flat = chain.autocast or x.dtype, torch.compiler.is_compiling()
-    stages = chain.stages(tensors[_FIRST_WEIGHT:], dtype, flat)
+    stages = chain.stages(tensors[_FIRST_WEIGHT:], [None] * len(chain.forms), dtype, flat)
     first, last, known = stages[0], stages[-1], None
     for weight in first.weights:
         check_weight(x, weight, chain.autocast is not None)
@@ -184,44 +207,72 @@ def _forward(fields: tuple[Any, ...], tensors: list[Any]) -> Tensors:
         turned = None if columns is None else Operand(columns, column_scale, first.scaling)
         known = Operand(rows, row_scale, first.scaling), turned
     outputs, saved = first.forward(Source([_matrix(x)], known))
-    wide: list[Tensor | None] = [None, None]
+    wide: list[Any] = [None, None]
     if chain.activation is not None:
-        check_weight(outputs[0], last.weights[0], chain.autocast is not None)
-        if last.dx is not None or last.needs_values:
-            wide = [*outputs]
-        source = Gated(outputs.pop(0), outputs.pop(0), None, chain.activation)
+        gate = Gate(outputs.pop(0), outputs.pop() if outputs else None, None, *chain.activation)
+        check_weight(gate.first[:, : gate.columns], last.weights[0], chain.autocast is not None)
+        is_kept = last.dx is not None or last.needs_values
+        wide, source = [*gate[:2]] if is_kept else wide, Gated(gate, is_kept)
+        del gate
+        last.residual = None if residual is None else _matrix(residual)
         outputs, more = last.forward(source)
         saved += more
-    y = _shaped(outputs[0], x)
+    results = [_shaped(y, x) for y in outputs]
     if not chain.wanted:
-        return [y]
+        return results
     for stage in stages:
+        results += stage.surveys  # type: ignore[arg-type]
         for weight in stage.weights:
             saved += weight.for_backward(stage.dx is not None)[1:]
-    return [y, x.to(dtype) if first.needs_values else None, *wide, *saved]
+    return [*results, x.to(dtype) if first.needs_values else None, *wide, *saved]
 
 
 def _backward(chain: Chain, tensors: list[Any]) -> Tensors:
     """The gradients that are wanted."""
-    dy, x, gate, up, *rest = tensors
     count = len(chain.forms)
-    saved, held = rest[: -TENSORS * count], rest[-TENSORS * count :]
-    flat = any(each is not None and each.dim() == 1 for each in (saved[0], saved[-4]))
-    stages = chain.stages(held, dy.dtype, flat)
-    source, outer = Source([] if x is None else [_matrix(x)]), Source([_matrix(dy)])
-    tokens = outer.values()[0].shape[0]
-    dx = None
-    gradients: list[Any] = [None] * (2 * TRAINED)
-    later: list[Any] = []
+    outputs = 1 if chain.activation else count
+    dys, surveys = tensors[:outputs], tensors[outputs : outputs + count]
+    x, wide, up, *saved = tensors[outputs + count : -TENSORS * count]
+    kept = [
+        each for each in (saved[0], saved[-4] if chain.activation else None) if each is not None
+    ]
+    flat = kept[0].dim() == 1 if kept else torch.compiler.is_compiling()
+    first, *rest = chain.stages(tensors[-TENSORS * count :], surveys, dys[0].dtype, flat)
+    source, outer = Source([] if x is None else [_matrix(x)]), Source([*map(_matrix, dys)])
+    tokens, dx = outer.values()[0].shape[0], None
+    gradients: list[Any] = [None] * (TRAINED * count)
     if chain.activation is not None:
-        inner = Gated(gate, up, None, chain.activation)
-        dh, later = stages[1].backward(outer, inner, saved[6:], tokens)
-        outer = Gated(gate, up, dh, chain.activation)
-        del inner, dh
-    if chain.activation is None or stages[1].dx is not None:
-        dx, gradients = stages[0].backward(outer, source, saved, tokens)
-    found = [None if dx is None else _shaped(dx, dy), *gradients, *later]
+        last, gate = rest[0], Gate(wide, up, None, *chain.activation)
+        inner = Gated(gate)
+        dh, later, (gradients[1 - TRAINED :],) = last.backward(outer, inner, saved[-4:], tokens)
+        is_due = last.quantizes_dw and later.x_columns is None and last.scaling == first.scaling
+        outer = Gated(gate._replace(dh=dh), False, inner if is_due else None, first.sums_dtype)
+        del dh
+    if not rest or rest[0].dx is not None:
+        dx, factors, others = first.backward(outer, source, saved, tokens)
+        pairs = zip(first.weight_gradients(factors, source), others, strict=True)
+        gradients[: TRAINED * len(others)] = [each for dw, three in pairs for each in (dw, *three)]
+        del factors
+    if rest:
+        (gradients[-TRAINED],) = last.weight_gradients(later, inner)
+    found = [None if dx is None else _shaped(dx, dys[0]), *gradients]
     return [each for each, dtype in zip(found, chain.wanted, strict=True) if dtype is not None]
+
+
+def _backward_of_some(chain: Chain, tensors: list[Any]) -> Tensors:
+    """The weight of an unused output gets no gradient, since an optimizer would act on zeros."""
+    dys = tensors[: len(chain.forms)]
+    used = [dy is not None for dy in dys]
+    counts = [any(used), *[is_used for is_used in used for _ in range(TRAINED)]]
+    counts = [each for each, dtype in zip(counts, chain.wanted, strict=True) if dtype is not None]
+    if not any(used):
+        return [None] * len(counts)
+    like = dys[used.index(True)]
+    for index, form in enumerate(chain.forms):
+        if not used[index]:
+            tensors[index] = like.new_zeros((*like.shape[:-1], form.shape[0]))
+    found = replay.run(_backward, chain, tensors)
+    return [each if does else None for each, does in zip(found, counts, strict=True)]
 
 
 def _matrix(x: Tensor) -> Tensor:

@@ -125,12 +125,8 @@ class _Stage:
 
     def forward(self, x: Rows, turns: bool) -> tuple[Tensor, Tensor | None]:
         """The output; and, if backward `turns` the stack, the survey that saves it a pass."""
-        stack, master, survey = self.stack, self.stack.master, None
-        rows, is_due = present(self.copies(x, True, False)[0]), turns and stack.data is None
-        if is_due and master is not None and ops.can_survey(master, stack.form.scaling):
-            rowwise, survey = ops.quantize_and_survey(master)
-        else:
-            rowwise = stack.rowwise(self.dtype)
+        stack, rows = self.stack, present(self.copies(x, True, False)[0])
+        rowwise, survey = stack.surveyed(self.dtype) if turns else (stack.rowwise(self.dtype), None)
         return self._product(rows, rowwise, stack.bias, self.combines), survey
 
     def copies(self, rows: Rows, rowwise: bool, columnwise: bool) -> Copies:
@@ -138,11 +134,7 @@ class _Stage:
         return ops.quantize_rows(rows, self.groups, self.scaling, rowwise, columnwise)
 
     def input_gradient(self, dy: Copies, survey: Tensor | None, combines: bool) -> Tensor:
-        master, scaling = self.stack.master, self.stack.form.scaling
-        if survey is None or master is None:
-            turned = self.stack.columnwise(self.dtype)
-        else:
-            turned = present(ops.quantize_stack(master, scaling, False, True, survey)[1])
+        turned = self.stack.columnwise(self.dtype, survey)
         return self._product(present(dy[0]), turned, None, combines)
 
     def gradients(

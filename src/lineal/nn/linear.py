@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lineal.core.blocks import describe, mask_of, require_block_fits
+from lineal.core.gate import Activation
 from lineal.core.pattern import Pattern
 from lineal.core.recipe import Recipe, as_recipe
 from lineal.core.versions import PICKLE_VERSION, require_known_version
@@ -44,14 +45,14 @@ class Sharding(Protocol):
     def describe(self, layer: "QuantizedLayer") -> str: ...
 
     def mlp_obstacle(self, layers: Sequence["QuantizedLayer"]) -> str | None:
-        """Why this gate, up and down cannot run as one chain."""
+        """Why the layers of this MLP cannot run as one chain."""
 
     def run(
         self,
         layers: Sequence["QuantizedLayer"],
         x: Tensor,
         weights: Sequence[Weight],
-        activation: str | None,
+        activation: Activation | None,
         shared: SharedInput | None,
     ) -> Tensor:
         """`chain.run` for these layers, the first of which has this sharding."""

@@ -1,59 +1,86 @@
-"""A gated MLP as one chain: the activation and its gradient are computed inside the quantizers."""
+"""An MLP as one chain: the activation and its gradient are computed inside the quantizers."""
 
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from lineal.core.gate import Activation
 from lineal.nn import chain
 from lineal.nn.functional import is_sharded
-from lineal.nn.hooks import base_of, has_global_hooks, layer_obstacle
+from lineal.nn.hooks import base_of, has_global_hooks, is_ordinary, layer_obstacle
 from lineal.nn.shared_input import shared_by
+from lineal.nn.weight import Weight
 
 
-class GatedMlp(NamedTuple):
-    """A module was verified to compute `down(activation(gate(x)) * up(x))` with these children."""
+class Mlp(NamedTuple):
+    """What a module was verified to compute with these children.
 
-    gate: str
-    up: str
-    down: str
-    activation: str
+    | layers | function |
+    |---|---|
+    | gate, up, down | `down(activation(gate(x)) * up(x))` |
+    | gate_up, down; merged | the same, where gate and up are the halves of one output |
+    | up, down | `down(activation(up(x)))` |
+    """
+
+    layers: tuple[str, ...]
+    activation: Activation
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        if len(self.layers) == 3:
+            return "gate", "up", "down"
+        return "gate and up" if self.activation.merged else "up", "down"
 
     def obstacle(self, module: nn.Module) -> str | None:
         """Why the children, as they are now, cannot run as one unit."""
         if has_global_hooks():
             return "a hook is registered for all modules"
-        layers = []
-        for name in self[:3]:
+        layers, sharding = [], None
+        for name in self.layers:
             child = module._modules.get(name)
             reason = "is gone" if child is None else layer_obstacle(child)
             if reason is not None:
                 return f"{name} {reason}"
             layers.append(base_of(child))
-        gate, up, down = layers
-        if gate._recipe is not up._recipe and gate._recipe != up._recipe:
-            return f"{self.gate} and {self.up} have different recipes"
-        sharding = gate._sharding or up._sharding or down._sharding
+            sharding = sharding or layers[-1]._sharding
+        gate, up = layers[0]._recipe, layers[-2]._recipe
+        if gate is not up and gate != up:
+            return f"{self.layers[0]} and {self.layers[1]} have different recipes"
         return None if sharding is None else sharding.mlp_obstacle(layers)
 
     def run(self, module: nn.Module, x: Tensor, residual: Tensor | None = None) -> Tensor | None:
         """The module's result plus `residual`, or None if this call needs its own forward."""
         if self.obstacle(module) is not None:
             return None
-        children: Any = module._modules
-        gate, up, down = children[self.gate], children[self.up], children[self.down]
-        weights = gate._weight(x), up._weight(x), down._weight(None)
+        children: list[Any] = [module._modules[name] for name in self.layers]
+        weights = [*[child._weight(x) for child in children[:-1]], children[-1]._weight(None)]
         # The module's own forward broadcasts, and torch's parallel styles move the input.
-        is_moved = is_sharded(weights[0].master) or is_sharded(weights[1].master)
+        shape, down = weights[0].form.shape, weights[-1]
         if (
-            is_moved
-            or is_sharded(weights[2].master)
-            or weights[0].form.shape != weights[1].form.shape
+            is_sharded(weights[0].master)
+            or is_sharded(weights[-2].master)
+            or is_sharded(down.master)
+            or shape != weights[-2].form.shape
+            or (self.activation.merged and shape[0] % 2)
         ):
             return None
-        shared, sharding = shared_by(gate, x), base_of(gate)._sharding
-        if sharding is None:
+        shared, sharding = shared_by(children[0], x), base_of(children[0])._sharding
+        if sharding is not None:
+            y = sharding.run([*map(base_of, children)], x, weights, self.activation, shared)
+        elif residual is not None and _can_add(residual, x, down):
+            return chain.run(x, weights, self.activation, shared, None, residual)
+        else:
             y = chain.run(x, weights, self.activation, shared)
-            return y if residual is None else residual + y
-        layers = [base_of(child) for child in (gate, up, down)]
-        y = sharding.run(layers, x, weights, self.activation, shared)
         return y if residual is None else residual + y
+
+
+def _can_add(residual: Tensor, x: Tensor, down: Weight) -> bool:
+    """Whether the matmul can. An adapter's small update must not be rounded with the residual."""
+    return (
+        is_ordinary(residual)
+        and down.form.adapter is None
+        and residual.shape == (*x.shape[:-1], down.form.shape[0])
+        and residual.dtype == (chain.autocast_dtype(x) or x.dtype)
+        and residual.device == x.device
+        and residual.is_contiguous()
+    )

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from lineal import ops
-from lineal.core.formats import SCALINGS, UNSCALED, Scaling
+from lineal.core.formats import SCALINGS, UNSCALED, WHOLE, Scaling
+from lineal.core.gate import Gate
 from lineal.core.operand import Copies, Operand, present
 from lineal.nn.weight import InputRule
 
@@ -18,6 +19,10 @@ class Source:
     @property
     def is_written(self) -> bool:
         return len(self._matrices) > 0
+
+    def returns(self, scaling: Scaling) -> bool:
+        """Whether backward will make the columnwise copy, from what it keeps anyway."""
+        return False
 
     def values(self) -> list[Tensor]:
         return self._matrices
@@ -39,6 +44,11 @@ class Source:
             for x in self.values()
         ]
 
+    def sum(self, index: int, dtype: torch.dtype) -> Tensor:
+        """Of one matrix's rows, at least as precise as `dtype`."""
+        matrix = self.values()[index]
+        return matrix.sum(0, dtype=torch.promote_types(matrix.dtype, dtype))
+
     def calibrated(self, rule: InputRule, input_scale: Tensor | None) -> Operand:
         (x,) = self.values()
         if input_scale is not None:
@@ -47,31 +57,52 @@ class Source:
 
 
 class Gated(Source):
-    """`activation(gate) * up`; or, given that product's gradient `dh`, those of `gate` and `up`.
+    """A gate's results. The quantizer computes them, so they are written only if something asks
+    for their values.
 
-    The quantizer computes them, so they are written only if something asks for their values.
+    Gradients can bring the `product` its columnwise copy, and find their own `sums` in that dtype.
     """
 
-    def __init__(self, gate: Tensor, up: Tensor, dh: Tensor | None, activation: str) -> None:
+    def __init__(
+        self,
+        gate: Gate,
+        is_kept: bool = False,
+        product: Source | None = None,
+        sums: torch.dtype | None = None,
+    ) -> None:
         super().__init__([])
-        self._gate, self._up, self._dh, self._activation = gate, up, dh, activation
+        self._gate, self._is_kept, self._product, self._sums_dtype = gate, is_kept, product, sums
+        self._sums: list[Tensor] = []
+
+    def returns(self, scaling: Scaling) -> bool:
+        """That saves an amax pass. With a scale for each block, it would only spill registers."""
+        return self._is_kept and scaling.columns == WHOLE
 
     def values(self) -> list[Tensor]:
         if not self.is_written:
-            self._matrices = ops.write_gated(self._gate, self._up, self._dh, self._activation)
-            self._release()
+            self._matrices = ops.write_gated(self._release())
         return self._matrices
 
     def copies(
         self, scaling: Scaling, rowwise: bool, columnwise: bool, dtype: torch.dtype, flat: bool
     ) -> list[Copies]:
         """Unless the values were asked for first, this is the source's last use."""
-        if self.is_written or scaling == UNSCALED or not (rowwise or columnwise):
+        if self.known or self.is_written or scaling == UNSCALED or not (rowwise or columnwise):
             return super().copies(scaling, rowwise, columnwise, dtype, flat)
-        inputs = self._gate, self._up, self._dh, self._activation
-        self._release()
-        return ops.quantize_gated(*inputs, scaling, rowwise, columnwise, flat)
+        product = self._product if columnwise else None
+        copies, turned, self._sums = ops.quantize_gated(
+            *(self._release(), scaling, rowwise, columnwise, flat),
+            *(product is not None, self._sums_dtype),
+        )
+        if product is not None:
+            product.known = None, turned
+        return copies
 
-    def _release(self) -> None:
-        """These are a step's widest tensors."""
-        del self._gate, self._up, self._dh
+    def sum(self, index: int, dtype: torch.dtype) -> Tensor:
+        return self._sums[index] if self._sums else super().sum(index, dtype)
+
+    def _release(self) -> Gate:
+        """It holds a step's widest tensors."""
+        gate = self._gate
+        del self._gate
+        return gate

@@ -1,7 +1,7 @@
 """A stage is weights that read one input, with their biases and adapters, and a route.
 
 y = x @ W.T, dx = dy @ W and dW = dy.T @ x, each as a product of suitable copies. Backward keeps
-x as its columnwise copy alone, unless something needs its values.
+x as its columnwise copy alone, unless something needs its values or x comes back anyway.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from torch import Tensor
 from lineal import ops
 from lineal.core.blocks import require_block_fits
 from lineal.core.formats import UNSCALED, Scaling, require_float_tensor
-from lineal.core.operand import Operand, plain, present
+from lineal.core.operand import Copies, Operand, plain, present
 from lineal.core.recipe import activation_scaling
 from lineal.nn.source import Source
 from lineal.nn.weight import Adapter, Weight
@@ -29,12 +29,10 @@ class Wanted(NamedTuple):
     lora_b: torch.dtype | None
 
 
-class Products(NamedTuple):
-    """What a route gives in backward."""
+class Factors(NamedTuple):
+    """Those of each weight's gradient. Without `x_columns`, the stage makes them from its input."""
 
-    dx: Tensor | None
     dy_columns: list[Operand]
-    """With `x_columns`, the factors of each weight's gradient, if any is wanted."""
     x_columns: Operand | None
     tokens: int
 
@@ -47,36 +45,41 @@ class Route:
         """Each weight's output, and what `backward` needs of x if it quantizes dW's factors."""
         dtype, accumulate, first = stage.dtype, stage.accumulate, stage.weights[0]
         is_usual = [weight.form.rule is None for weight in stage.weights]
-        if is_usual == [True] and x.is_written and x.known is None and not stage.quantizes_dw:
+        if (
+            is_usual == [True]
+            and x.is_written
+            and not (x.known or stage.quantizes_dw or stage.adds)
+        ):
             (matrix,) = x.values()
             matrix = matrix.to(dtype) if stage.scaling == UNSCALED else matrix
-            rowwise = first.rowwise(dtype)
+            rowwise = stage.rowwise(0)
             return [ops.linear(matrix, stage.scaling, rowwise, first.bias, dtype, accumulate)], None
         ((rows, columns),) = stage.copies(x, any(is_usual))
-        outputs = []
-        for weight in stage.weights:
+        factors = []
+        for index, weight in enumerate(stage.weights):
             rule = weight.form.rule
             own = present(rows) if rule is None else x.calibrated(rule, weight.input_scale)
-            outputs.append(
-                ops.matmul_nt(own, weight.rowwise(dtype), weight.bias, dtype, accumulate)
-            )
-        return outputs, columns
+            factors.append((own, stage.rowwise(index), weight.bias))
+        if stage.adds:
+            return [ops.matmul_nt(*factors[0], dtype, accumulate, stage.residual)], columns
+        return ops.joined_matmul_nt(factors, dtype, accumulate), columns
 
     def backward(
         self, stage: "Stage", dy: Source, x: Source, kept: Operand | None, tokens: int
-    ) -> Products:
+    ) -> tuple[Tensor | None, Factors]:
+        """The input's gradient, if it is wanted."""
         copies, dx = stage.copies(dy, stage.dx is not None), None
-        for weight, (rows, _) in zip(stage.weights, copies, strict=True):
-            if stage.dx is not None:
-                dtype = stage.dtype if weight.form.scaling == UNSCALED else stage.dx
-                turned = weight.columnwise(stage.dtype)
-                term = ops.matmul_nt(present(rows), turned, None, dtype, stage.accumulate)
-                dx = term if dx is None else dx.add_(term)
+        # From the last to the first, as autograd would add them.
+        for index in reversed(range(len(copies))) if stage.dx is not None else ():
+            dtype: Any = stage.dtype if stage.weights[index].form.scaling == UNSCALED else stage.dx
+            factors = present(copies[index][0]), stage.columnwise(index), None
+            if dx is None or dx.dtype == dtype:
+                dx = ops.matmul_nt(*factors, dtype, stage.accumulate, dx)
+            else:
+                dx = dx + ops.matmul_nt(*factors, dtype, stage.accumulate)
         if stage.quantizes_dw:
-            return Products(dx, [present(columns) for _, columns in copies], kept, tokens)
-        if stage.needs_dw:
-            return Products(dx, stage.turned(dy), stage.turned(x)[0], tokens)
-        return Products(dx, [], None, tokens)
+            return dx, Factors([present(columns) for _, columns in copies], kept, tokens)
+        return dx, Factors(stage.turned(dy) if stage.needs_dw else [], None, tokens)
 
     def carry(self, low: Tensor) -> Tensor:
         """Take an adapter's narrow result from the rows of the input to those of the output."""
@@ -85,8 +88,8 @@ class Route:
     def carry_back(self, dlow: Tensor) -> Tensor:
         return dlow
 
-    def bias_gradient(self, dy: Tensor, dtype: torch.dtype) -> Tensor:
-        return dy.sum(0, dtype=torch.promote_types(dy.dtype, dtype))
+    def bias_gradient(self, dy: Source, index: int, dtype: torch.dtype) -> Tensor:
+        return dy.sum(index, dtype)
 
     def for_backward(self) -> "Route":
         """What autograd holds between the passes."""
@@ -97,7 +100,7 @@ LOCAL = Route()
 
 
 def input_scaling(weights: Sequence[Weight]) -> Scaling:
-    is_dense = weights[0].kept is None and weights[-1].kept is None
+    is_dense = all(weight.kept is None for weight in weights)
     return activation_scaling(weights[0].form.recipe, rebases=is_dense)
 
 
@@ -119,17 +122,21 @@ def check_weight(x: Tensor, weight: Weight, casts: bool, name: str = "weight") -
 class Stage:
     """Its weights have one recipe. `dx` is the dtype of the input's gradient, if that is wanted."""
 
+    residual: Tensor | None = None
+    """What a local route adds to the output of the only weight."""
+
     def __init__(
         self,
         weights: list[Weight],
         wanted: list[Wanted],
+        surveys: list[Tensor | None],
         dx: torch.dtype | None,
         dtype: torch.dtype,
         route: Route,
         flat: bool,
     ) -> None:
-        self.weights, self.wanted, self.dx, self.dtype = weights, wanted, dx, dtype
-        self.route, self.flat = route, flat
+        self.weights, self.wanted, self.surveys = weights, wanted, surveys
+        self.dx, self.dtype, self.route, self.flat = dx, dtype, route, flat
         recipe, self.scaling = weights[0].form.recipe, input_scaling(weights)
         self.accumulate = recipe.accumulate
         self.needs_dw = any(each.master is not None for each in wanted)
@@ -141,11 +148,35 @@ class Stage:
         )
         """Whether backward reads the unquantized input."""
 
-    def copies(self, source: Source, rowwise: bool) -> list[tuple[Operand | None, Operand | None]]:
-        return source.copies(self.scaling, rowwise, self.quantizes_dw, self.dtype, self.flat)
+    @property
+    def adds(self) -> bool:
+        return self.residual is not None
+
+    @property
+    def sums_dtype(self) -> torch.dtype | None:
+        """That in which the biases' gradients are summed, if any is wanted."""
+        dtypes = {each.bias for each in self.wanted} - {None}
+        return None if not dtypes else self.dtype if dtypes == {self.dtype} else torch.float32
+
+    def rowwise(self, index: int) -> Operand:
+        """A weight's copy. Its survey is noted, if backward will turn it."""
+        if self.dx is None:
+            return self.weights[index].rowwise(self.dtype)
+        copy, self.surveys[index] = self.weights[index].surveyed(self.dtype)
+        return copy
+
+    def columnwise(self, index: int) -> Operand:
+        return self.weights[index].columnwise(self.dtype, self.surveys[index])
+
+    def copies(self, source: Source, rowwise: bool) -> list[Copies]:
+        columnwise = self.quantizes_dw and not source.returns(self.scaling)
+        return source.copies(self.scaling, rowwise, columnwise, self.dtype, self.flat)
 
     def turned(self, source: Source) -> list[Operand]:
-        """The factors of an unquantized weight gradient."""
+        """The factors of a weight gradient."""
+        if self.quantizes_dw:
+            copies = source.copies(self.scaling, False, True, self.dtype, self.flat)
+            return [present(columns) for _, columns in copies]
         return [plain(matrix.to(self.dtype).T) for matrix in source.values()]
 
     def forward(self, x: Source) -> tuple[list[Tensor], list[Tensor | None]]:
@@ -164,28 +195,43 @@ class Stage:
 
     def backward(
         self, dy: Source, x: Source, saved: list[Tensor | None], tokens: int
-    ) -> tuple[Tensor | None, list[Tensor | None]]:
-        """The input's gradient, and the four of each weight."""
-        is_adapted = any(weight.form.adapter is not None for weight in self.weights)
-        if is_adapted or self.needs_values or any(each.bias is not None for each in self.wanted):
+    ) -> tuple[Tensor | None, Factors, list[list[Tensor | None]]]:
+        """The input's gradient, the factors for `weight_gradients`, and each weight's other three
+        gradients."""
+        if self.needs_values or any(weight.form.adapter is not None for weight in self.weights):
             dy.values()
         kept = None if saved[0] is None else Operand(saved[0], saved[1], self.scaling)
-        dx, dy_columns, x_columns, tokens = self.route.backward(self, dy, x, kept, tokens)
-        gradients: list[Tensor | None] = []
+        dx, factors = self.route.backward(self, dy, x, kept, tokens)
+        gradients: list[list[Tensor | None]] = []
         for index, (weight, wanted) in enumerate(zip(self.weights, self.wanted, strict=True)):
-            dw = db = da = dup = None
-            if wanted.master is not None:
-                dw = ops.weight_gradient(
-                    *(dy_columns[index], present(x_columns), [*weight.form.shape, tokens]),
-                    *(weight.pattern, wanted.master, self.accumulate),
-                )
+            db = da = dup = None
             if wanted.bias is not None:
-                db = self.route.bias_gradient(dy.values()[index], wanted.bias)
+                db = self.route.bias_gradient(dy, index, wanted.bias)
             if weight.form.adapter is not None:
                 low, mask = saved[2 + 2 * index : 4 + 2 * index]
                 dx, da, dup = self._adapter_gradients(index, dy.values()[index], x, low, mask, dx)
-            gradients += [dw, db, da, dup]
-        return dx, gradients
+            gradients.append([db, da, dup])
+        return dx, factors, gradients
+
+    def weight_gradients(self, factors: Factors, x: Source) -> list[Tensor | None]:
+        """They come last, since x may get its columnwise copy from an earlier stage's backward."""
+        dtypes = [wanted.master for wanted in self.wanted]
+        if not self.needs_dw:
+            return [None] * len(dtypes)
+        dy_columns, x_columns = factors.dy_columns, factors.x_columns or self.turned(x)[0]
+        is_dense = all(weight.kept is None for weight in self.weights)
+        if is_dense and self.quantizes_dw and not self.flat and len(set(dtypes)) == 1:
+            parts = [(columns, x_columns, None) for columns in dy_columns]
+            return [*ops.joined_matmul_nt(parts, dtypes[0], self.accumulate)]  # type: ignore[arg-type]
+        return [
+            None
+            if dtype is None
+            else ops.weight_gradient(
+                *(columns, x_columns, [*weight.form.shape, factors.tokens]),
+                *(weight.pattern, dtype, self.accumulate),
+            )
+            for weight, columns, dtype in zip(self.weights, dy_columns, dtypes, strict=True)
+        ]
 
     def _narrowed(
         self, x: Source, adapter: Adapter, a: Tensor | None

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from lineal import ops
 from lineal.core.formats import FORMATS, UNSCALED, Scaling
-from lineal.core.operand import Operand
+from lineal.core.operand import Operand, present
 from lineal.core.pattern import Pattern
 from lineal.core.recipe import Recipe, stack_scaling
 from lineal.nn.stored import StoredWeight
+from lineal.ops import grouped
 
 
 class InputRule(NamedTuple):
@@ -80,12 +81,22 @@ class Weight(NamedTuple):
             return Operand(self.data, self.scale, self.form.scaling, self.pattern)
         return self._quantized(dtype, False)
 
-    def columnwise(self, dtype: torch.dtype) -> Operand:
+    def surveyed(self, dtype: torch.dtype) -> tuple[Operand, Tensor | None]:
+        """The rowwise copy; and each column's amax, where the same pass can save backward one."""
+        master = self.master if self.data is None and self.kept is None else None
+        if master is None or not grouped.should_survey(master, self.form.scaling):
+            return self.rowwise(dtype), None
+        return grouped.quantize_and_survey(_as_stack(master))
+
+    def columnwise(self, dtype: torch.dtype, survey: Tensor | None = None) -> Operand:
         """It is made anew in backward, which saves its memory and lets FSDP2 free the weight."""
         if self.turned_data is not None:
             pattern = self.pattern
             turned = None if pattern is None else pattern.T
             return Operand(self.turned_data, self.turned_scale, self.form.scaling, turned)
+        if self.master is not None and survey is not None:
+            stack = _as_stack(self.master)
+            return present(grouped.quantize_stack(stack, self.form.scaling, False, True, survey)[1])
         if self.master is not None:
             return self._quantized(dtype, True)
         if len(self.form.shape) == 3:
@@ -117,6 +128,10 @@ class Weight(NamedTuple):
             raise RuntimeError("the call has neither the weight nor a quantized copy of it")
         master = master.to(dtype) if scaling == UNSCALED else master
         return ops.quantize_one(master, scaling, columnwise=columnwise, pattern=self.pattern)
+
+
+def _as_stack(master: Tensor) -> Tensor:
+    return master if master.dim() == 3 else master[None]
 
 
 TRAINED = 4

@@ -6,6 +6,7 @@ from lineal.ops.into import mark_written, matmul_nt_into, overlaps, quantize_int
 from lineal.ops.norm import WIDEST_NORM, norm_gradients, normalize
 from lineal.ops.operations import (
     dequantize,
+    joined_matmul_nt,
     linear,
     matmul_nt,
     quantize,
@@ -22,6 +23,7 @@ __all__ = [
     "WIDEST_NORM",
     "dequantize",
     "is_direct",
+    "joined_matmul_nt",
     "linear",
     "mark_written",
     "matmul_nt",

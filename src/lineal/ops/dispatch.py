@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from lineal import kernels
 from lineal.core import grouped_reference, reference
 from lineal.core.formats import SCALINGS, Scaling
+from lineal.core.gate import Gate
 from lineal.core.groups import Groups, Rows
 from lineal.core.operand import Operand
 from lineal.core.pattern import Pattern
@@ -100,10 +101,12 @@ _KINDS: dict[Any, _Kind] = {
     Operand: _Kind(("Tensor", "Tensor?", "str", *_PATTERN), _flatten_operand, _unflatten_operand),
     Pattern | None: _Kind(_PATTERN, _flatten_pattern, _unflatten_pattern),
     Scaling: _Kind(("str",), lambda kind: [kind.name], lambda values: SCALINGS[next(values)]),
+    Gate: _fields(Gate, "Tensor", "Tensor?", "Tensor?", "str", "bool"),
     Groups: _fields(Groups, "Tensor", "Tensor"),
     Rows: _fields(Rows, "Tensor", *["Tensor?"] * 2, "str", *["Tensor?"] * 3, "bool"),
     int: _Kind(("SymInt",)),
     torch.dtype: _Kind(("ScalarType",)),
+    torch.dtype | None: _Kind(("ScalarType?",)),
     list[int]: _Kind(("SymInt[]",)),
     float | None: _Kind(("float?",)),
     **{plain: _Kind((plain.__name__,)) for plain in (bool, float, str)},
@@ -136,7 +139,7 @@ def operator(flops: Callable[..., int] | None = None) -> Callable[[Function], Fu
 
         def dispatch(*arguments: Any) -> Any:
             if not torch.compiler.is_compiling():
-                data = [x[0] if type(x) in (Operand, Rows) else x for x in arguments]
+                data = [x[0] if type(x) in (Operand, Gate, Rows) else x for x in arguments]
                 if is_direct(*[x for x in data if isinstance(x, Tensor)]):
                     return function(*arguments)
                 _teach_flop_counters()

@@ -83,8 +83,10 @@ def quantize_stack(
     return _copies(made, scaling, rowwise, columnwise)
 
 
-def can_survey(stack: Tensor, scaling: Scaling) -> bool:
-    return stack.stride(2) == 1 and plan.can_survey(stack.shape[2], scaling)
+def should_survey(weight: Tensor, scaling: Scaling) -> bool:
+    """For a stack, or for one matrix."""
+    is_large = weight.dim() == 3 or weight.numel() >= plan.SURVEYED_WEIGHTS
+    return is_large and weight.stride(-1) == 1 and plan.can_survey(weight.shape[-1], scaling)
 
 
 def quantize_and_survey(stack: Tensor) -> tuple[Operand, Tensor]:

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from lineal.core import reference
 from lineal.core.formats import E4M3, SCALINGS, UNSCALED, Scaling
+from lineal.core.gate import Gate
 from lineal.core.operand import (
     Copies,
+    Matmul,
     Operand,
     empty_matrix,
     empty_operand,
@@ -68,26 +70,27 @@ def quantize_static(x: Tensor, scale: Tensor) -> Operand:
 
 
 def quantize_gated(
-    gate: Tensor,
-    up: Tensor,
-    dh: Tensor | None,
-    activation: str,
+    gate: Gate,
     scaling: Scaling,
     rowwise: bool,
     columnwise: bool,
     flat: bool,
-) -> list[Copies]:
-    """The copies of each matrix that `write_gated` would give."""
-    made = _quantize_gated(gate, up, dh, activation, scaling, rowwise, columnwise, flat)
-    parts = [made] if dh is None else [made[: len(made) // 2], made[len(made) // 2 :]]
-    return [_copies(part, scaling, rowwise, columnwise, None) for part in parts]
+    product: bool = False,
+    sums: torch.dtype | None = None,
+) -> tuple[list[Copies], Operand | None, list[Tensor]]:
+    """The copies of each of the gate's results. The passes for gradients can also give the `sums`
+    of their rows; and, where scales span whole columns, the `product`'s columnwise copy."""
+    made = _quantize_gated(gate, scaling, rowwise, columnwise, flat, product, sums)
+    each, count = 2 * (rowwise + columnwise), len(gate.shapes)
+    parts, rest = [made[i * each : (i + 1) * each] for i in range(count)], made[count * each :]
+    copies = [_copies(part, scaling, rowwise, columnwise, None) for part in parts]
+    return copies, _copies(rest[:2], scaling, False, product, None)[1], rest[2 * product :]
 
 
 @operator()
-def write_gated(gate: Tensor, up: Tensor, dh: Tensor | None, activation: str) -> list[Tensor]:
-    """`activation(gate) * up`; or, given that product's gradient `dh`, those of `gate` and `up`."""
-    outs = [gate.new_empty(gate.shape) for _ in range(1 if dh is None else 2)]
-    backend_for(gate).write_gated(*_contiguous(gate, up, dh), activation, outs)
+def write_gated(gate: Gate) -> list[Tensor]:
+    outs = [gate.first.new_empty(shape) for shape in gate.shapes]
+    backend_for(gate.first).write_gated(gate.contiguous(), outs)
     return outs
 
 
@@ -108,14 +111,38 @@ def transpose(operand: Operand) -> Operand:
 
 
 def matmul_nt(
-    a: Operand, b: Operand, bias: Tensor | None, dtype: torch.dtype, accumulate: str
+    a: Operand,
+    b: Operand,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    accumulate: str,
+    addend: Tensor | None = None,
 ) -> Tensor:
-    """`a @ b.T + bias` in a new contiguous matrix. Only `b` may be sparse."""
+    """`a @ b.T + bias` in a new contiguous matrix. Only `b` may be sparse. The `addend` has the
+    result's shape and dtype, and is added after the result is rounded."""
     if a.scale is None and b.scale is None:
         if b.pattern is None:
-            return _unquantized_matmul_nt(a.data, b.data, bias, dtype)
+            y = _unquantized_matmul_nt(a.data, b.data, bias, dtype)
+            return y if addend is None else y + addend
         b = plain(b.data.to(a.data.dtype), b.pattern)
-    return _matmul_nt(a, b, bias, dtype, accumulate)
+    return _matmul_nt(a, b, bias, dtype, accumulate, addend)
+
+
+def joined_matmul_nt(
+    factors: Sequence[tuple[Operand, Operand, Tensor | None]], dtype: torch.dtype, accumulate: str
+) -> list[Tensor]:
+    """`matmul_nt` of each a, b and bias. Those that share an operand may take one launch."""
+    tensors = [x for a, b, bias in factors for x in (a.data, b.data, bias)]
+    is_ours = all(b.scale is not None and b.pattern is None for _, b, _ in factors)
+    if len(factors) < 2 or not is_ours or not is_direct(*tensors):
+        return [matmul_nt(*each, dtype, accumulate) for each in factors]
+    parts = [
+        Matmul(a, b, bias, a.data.new_empty((a.shape[0], b.shape[0]), dtype=dtype))
+        for a, b, bias in factors
+    ]
+    backend = backend_for(*[x for part in parts for x in (part.out, part.b.data)])
+    backend.joined_matmul_nt(parts, accumulate)
+    return [part.out for part in parts]
 
 
 def linear(
@@ -175,7 +202,7 @@ def _quantize(
     pattern: Pattern | None,
     flat: bool,
 ) -> list[Tensor]:
-    copies = _empty_copies(x, scaling, rowwise, columnwise, pattern)
+    copies = _empty_copies(x.shape, x.device, scaling, rowwise, columnwise, pattern)
     backend_for(x).quantize(x, *copies, amax_limit)
     return _tensors(copies, flat)
 
@@ -189,19 +216,20 @@ def _quantize_static(x: Tensor, scale: Tensor) -> Tensor:
 
 @operator()
 def _quantize_gated(
-    gate: Tensor,
-    up: Tensor,
-    dh: Tensor | None,
-    activation: str,
+    gate: Gate,
     scaling: Scaling,
     rowwise: bool,
     columnwise: bool,
     flat: bool,
+    product: bool,
+    sums: torch.dtype | None,
 ) -> list[Tensor]:
-    count = 1 if dh is None else 2
-    outs = [_empty_copies(gate, scaling, rowwise, columnwise, None) for _ in range(count)]
-    backend_for(gate).quantize_gated(*_contiguous(gate, up, dh), activation, outs)
-    return [tensor for copies in outs for tensor in _tensors(copies, flat)]
+    x, shapes = gate.first, gate.shapes
+    outs = [_empty_copies(shape, x.device, scaling, rowwise, columnwise, None) for shape in shapes]
+    extra = _empty_copies((x.shape[0], gate.columns), x.device, scaling, False, product, None)
+    totals = [] if sums is None else [x.new_empty(columns, dtype=sums) for _, columns in shapes]
+    backend_for(x).quantize_gated(gate.contiguous(), outs, extra[1], totals)
+    return [tensor for copies in (*outs, extra) for tensor in _tensors(copies, flat)] + totals
 
 
 @operator()
@@ -213,10 +241,15 @@ def _dequantize(operand: Operand, dtype: torch.dtype) -> Tensor:
 
 @operator(flops=lambda a, b, *_: 2 * a.data.shape[0] * b.data.numel())
 def _matmul_nt(
-    a: Operand, b: Operand, bias: Tensor | None, dtype: torch.dtype, accumulate: str
+    a: Operand,
+    b: Operand,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    accumulate: str,
+    addend: Tensor | None,
 ) -> Tensor:
     out = a.data.new_empty((a.data.shape[0], b.shape[0]), dtype=dtype)
-    backend_for(out, b.data).matmul_nt(a, b, bias, out, accumulate)
+    backend_for(out, b.data).matmul_nt(a, b, bias, out, accumulate, addend)
     return out
 
 
@@ -252,18 +285,18 @@ def _unquantized_matmul_nt(a: Tensor, b: Tensor, bias: Tensor | None, dtype: tor
         return torch.nn.functional.linear(a.to(common), b.to(common), addend).to(dtype)
 
 
-def _contiguous(*tensors: Tensor | None) -> list[Tensor | None]:
-    """A saved-tensor hook may hand back any layout."""
-    return [None if x is None else x.contiguous() for x in tensors]
-
-
 def _empty_copies(
-    x: Tensor, scaling: Scaling, rowwise: bool, columnwise: bool, pattern: Pattern | None
+    shape: Sequence[int],
+    device: torch.device,
+    scaling: Scaling,
+    rowwise: bool,
+    columnwise: bool,
+    pattern: Pattern | None,
 ) -> Copies:
-    (rows, columns), turned = (x.shape, None) if pattern is None else (pattern.shape, pattern.T)
+    (rows, columns), turned = (shape, None) if pattern is None else (pattern.shape, pattern.T)
     return (
-        empty_operand(rows, columns, scaling, x.device, pattern) if rowwise else None,
-        empty_operand(columns, rows, scaling, x.device, turned) if columnwise else None,
+        empty_operand(rows, columns, scaling, device, pattern) if rowwise else None,
+        empty_operand(columns, rows, scaling, device, turned) if columnwise else None,
     )
 
 

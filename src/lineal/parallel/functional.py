@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 from lineal.collectives import agreement
 from lineal.collectives.groups import Group, peers_of, resolve_group
 from lineal.core.formats import require_choice, require_float_tensor
+from lineal.core.gate import Activation
 from lineal.core.recipe import Recipe, as_recipe
 from lineal.nn import chain
 from lineal.nn.functional import any_weight
@@ -90,7 +91,7 @@ class Gathered(NamedTuple):
     route: Gather
     cut: shards.Shards
 
-    def project(self, weights: Sequence[Weight], activation: str | None = None) -> Tensor:
+    def project(self, weights: Sequence[Weight], activation: Activation | None = None) -> Tensor:
         """All tokens through one weight; or this rank's through an MLP that ends in a scatter."""
         schedule, cut = self.route.schedule, self.cut
         y = chain.run(self.matrix, weights, activation, None, (self.route, Scatter(schedule)))

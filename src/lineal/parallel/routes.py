@@ -9,7 +9,7 @@ from lineal import ops
 from lineal.core.formats import UNSCALED, Scaling
 from lineal.core.operand import Operand, plain, present
 from lineal.nn.source import Source
-from lineal.nn.stage import Products, Route, Stage
+from lineal.nn.stage import Factors, Route, Stage
 from lineal.parallel.message import Layout, as_received
 from lineal.parallel.schedule import Schedule
 
@@ -36,8 +36,8 @@ class Gather(Route):
             # Each weight has its own rule for its input, so no one message would do.
             return super().forward(stage, Source([self.schedule.whole(matrix)]))
         layout, accumulate = Layout(matrix.shape[1], stage.scaling, stage.dtype), stage.accumulate
-        for weight in stage.weights:
-            factor = weight.rowwise(stage.dtype)
+        for index, weight in enumerate(stage.weights):
+            factor = stage.rowwise(index)
             if layout not in self._received:
                 self._received[layout], y = self.schedule.gather_and_multiply(
                     matrix, layout, factor, weight.bias, accumulate
@@ -68,22 +68,21 @@ class _GatherInBackward(Route):
 
     def backward(
         self, stage: Stage, dy: Source, x: Source, kept: Operand | None, tokens: int
-    ) -> Products:
+    ) -> tuple[Tensor | None, Factors]:
         # A pass that asked only for a weight's gradient leaves products that nothing summed.
         if self._pass != (current := torch._C._current_graph_task_id()):
             self._pass, self._products, self._x_columns = current, [], {}
         self._how = stage.dtype, stage.dx, stage.accumulate
         copies, tokens = stage.copies(dy, stage.dx is not None), sum(self.schedule.rows)
-        for weight, (rows, _) in zip(stage.weights, copies, strict=True):
-            if stage.dx is not None:
-                self._products.append((present(rows), weight.columnwise(stage.dtype)))
+        for index, (rows, _) in enumerate(copies) if stage.dx is not None else ():
+            self._products.append((present(rows), stage.columnwise(index)))
         if not stage.needs_dw:
-            return Products(None, [], None, tokens)
+            return None, Factors([], None, tokens)
         x_columns = self._x_columns.get(stage.scaling) or self._columns(stage, x, kept)
         if stage.dx is not None:  # Only then will the scatter come and release it.
             self._x_columns[stage.scaling] = x_columns
         columns = [present(copy) for _, copy in copies] if stage.quantizes_dw else stage.turned(dy)
-        return Products(None, columns, x_columns, tokens)
+        return None, Factors(columns, x_columns, tokens)
 
     def _columns(self, stage: Stage, x: Source, kept: Operand | None) -> Operand:
         """`kept` is the message, unless a weight has its own rule for its input."""
@@ -131,7 +130,7 @@ class Scatter(Route):
         ((rows, columns),) = stage.copies(x, rule is None)
         rows = present(rows) if rule is None else x.calibrated(rule, weight.input_scale)
         result = dtype if bias is None and self._divisor == 1 else torch.float32
-        products = [(rows, weight.rowwise(dtype))]
+        products = [(rows, stage.rowwise(0))]
         y = self.schedule.multiply_and_scatter(products, dtype, result, stage.accumulate)
         if self._divisor != 1:
             y /= self._divisor
@@ -139,21 +138,21 @@ class Scatter(Route):
 
     def backward(
         self, stage: Stage, dy: Source, x: Source, kept: Operand | None, tokens: int
-    ) -> Products:
+    ) -> tuple[Tensor | None, Factors]:
         (local,), schedule, accumulate = dy.values(), self.schedule, stage.accumulate
         local = local if self._divisor == 1 else local / self._divisor
         layout = Layout(local.shape[1], stage.scaling, stage.dtype)
         dx = received = None
         if stage.dx is not None:
-            turned = stage.weights[0].columnwise(stage.dtype)
+            turned = stage.columnwise(0)
             received, dx = schedule.gather_and_multiply(local, layout, turned, None, accumulate)
         if not stage.needs_dw:
-            return Products(dx, [], None, sum(schedule.rows))
+            return dx, Factors([], None, sum(schedule.rows))
         if not stage.quantizes_dw and stage.scaling != UNSCALED:
             # The weight's gradient wants unquantized values, which the message does not have.
             layout, received = layout._replace(scaling=UNSCALED), None
         dy_columns = ops.transpose(received or schedule.gather(local, layout))
-        return Products(dx, [dy_columns], kept or stage.turned(x)[0], sum(schedule.rows))
+        return dx, Factors([dy_columns], kept, sum(schedule.rows))
 
     def carry(self, low: Tensor) -> Tensor:
         return self.schedule.summed(low)
@@ -161,7 +160,7 @@ class Scatter(Route):
     def carry_back(self, dlow: Tensor) -> Tensor:
         return self.schedule.whole(dlow)
 
-    def bias_gradient(self, dy: Tensor, dtype: torch.dtype) -> Tensor:
+    def bias_gradient(self, dy: Source, index: int, dtype: torch.dtype) -> Tensor:
         one_row_each = self.schedule._replace(rows=[1] * len(self.schedule.rows))
-        terms = one_row_each.whole(dy.sum(0, keepdim=True, dtype=torch.float32))
+        terms = one_row_each.whole(dy.sum(index, torch.float32)[None])
         return ops.sum_in_order(terms.unbind(), torch.float32)

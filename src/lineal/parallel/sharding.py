@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from lineal.core import pieces
 from lineal.core.formats import WHOLE, Scaling, require_float_tensor
+from lineal.core.gate import Activation
 from lineal.core.pattern import Pattern
 from lineal.core.recipe import activation_scaling, weight_scaling
 from lineal.nn import chain, functional
@@ -105,8 +106,8 @@ class Sharding(NamedTuple):
     def mlp_obstacle(self, layers: Sequence[QuantizedLayer]) -> str | None:
         cuts: list[Any] = [layer._sharding for layer in layers]
         kinds = [cut and not cut.whole_features and cut.kind for cut in cuts]
-        if kinds != ["column", "column", "row"]:
-            return "its layers are not sharded as column, column and row"
+        if kinds != ["column"] * (len(cuts) - 1) + ["row"]:
+            return "its layers are not sharded by column, and the last by row"
         if any((cut.mesh, *cut[3:6]) != (self.mesh, *self[3:6]) for cut in cuts):
             return "its layers are sharded in different ways"
         return None
@@ -116,7 +117,7 @@ class Sharding(NamedTuple):
         layers: Sequence[QuantizedLayer],
         x: Tensor,
         weights: Sequence[Weight],
-        activation: str | None,
+        activation: Activation | None,
         shared: SharedInput | None,
     ) -> Tensor:
         if isinstance(x, DTensor):
@@ -147,13 +148,13 @@ class Sharding(NamedTuple):
 
     @eager
     def _overlapped(
-        self, layer: QuantizedLayer, x: Tensor, weights: list[Weight], activation: str | None
+        self, layer: QuantizedLayer, x: Tensor, weights: list[Weight], activation: Activation | None
     ) -> Tensor:
         dim: Any = self.sequence_dim
         exchange = Exchange(dim, self.mesh.get_group(), layer.recipe, None, self.transport)
         if self.kind == "row":
             return exchange.scatter(x, weights[0], "sum")
-        key = (exchange, input_scaling(weights[:2]), chain.autocast_dtype(x))
+        key = (exchange, input_scaling(weights[:-1] or weights), chain.autocast_dtype(x))
         return sharing.shared(layer, x, key, exchange.gather).project(weights, activation)
 
     def _with_local_adapter(self, weight: Weight) -> Weight:
@@ -190,7 +191,7 @@ class Sharding(NamedTuple):
 
 
 def _multiply(
-    x: Tensor, weights: Sequence[Weight], activation: str | None, shared: SharedInput | None
+    x: Tensor, weights: Sequence[Weight], activation: Activation | None, shared: SharedInput | None
 ) -> Tensor:
     if activation is None:
         return functional.apply(x, weights[0], shared)

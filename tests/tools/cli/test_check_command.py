@@ -45,7 +45,7 @@ def backend(spoil=lambda written: None):
         quantize=spoiling(reference.quantize, lambda given: given[1].data),
         dequantize=reference.dequantize,
         transpose=spoiling(reference.transpose, lambda given: given[1].data),
-        quantize_gated=spoiling(reference.quantize_gated, lambda given: given[4][-1][1].data),
+        quantize_gated=spoiling(reference.quantize_gated, lambda given: given[1][-1][1].data),
         write_gated=reference.write_gated,
         quantize_normed=spoiling(norm_reference.quantize_normed, lambda given: given[9].data),
         write_norm_gradients=spoiling(
@@ -54,6 +54,7 @@ def backend(spoil=lambda written: None):
         sum_in_order=spoiling(reference.sum_in_order, lambda given: given[1]),
         linear_in_one_launch=lambda *given: False,
         matmul_nt=spoiling(reference.matmul_nt, lambda given: given[3]),
+        joined_matmul_nt=spoiling(reference.joined_matmul_nt, lambda given: given[0][-1].out),
         async_matmul_nt=spoiling(async_matmul_nt, lambda given: given[2]),
         sampled_matmul_nt=spoiling(reference.sampled_matmul_nt, lambda given: given[3]),
     )

@@ -1,6 +1,7 @@
 """The few-row kernel and its launch."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -10,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from lineal.core.formats import UNSCALED, Scaling
 from lineal.core.groups import Groups
-from lineal.core.operand import Operand
+from lineal.core.operand import Matmul, Operand
 from lineal.kernels.elements import prefetch, start_next_kernel, wait_for_previous_kernel
 from lineal.kernels.few_rows.pieces import (
     Side,
@@ -50,19 +51,26 @@ def matmul_nt(
     out: Tensor,
     plan: FewRowPlan,
     groups: Groups | None = None,
+    addend: Tensor | None = None,
+    joined: Sequence[Matmul] = (),
 ) -> None:
     """`out = a @ b.T + bias`, for aligned rows whose length is a multiple of 16.
 
     An `a` that has a scaling but no scales yet is quantized on the way, to the same bits.
-    With `groups`, b and the bias are stacks.
+    With `groups`, b and the bias are stacks. The `joined` products have the same a.
     """
     m, n = out.shape
     config = _config(plan, a.scaling, b.scaling, a.scale is None and a.scaling != UNSCALED)
-    tiles = (len(groups.blocks) if groups else -(-m // plan.tile_m)) * -(-n // plan.tile_n)
+    across, later = -(-n // plan.tile_n), []
+    for _, weight, own_bias, own_out in joined:
+        later += [*weight[:2], own_bias, own_out, own_out.shape[1], across * plan.tile_n]
+        across += -(-own_out.shape[1] // plan.tile_n)
+    later += [None] * 6 * (2 - len(joined))
+    tiles = (len(groups.blocks) if groups else -(-m // plan.tile_m)) * across
     _MATMUL(
         *(out.get_device(), tiles, Options(plan.warps, 1, True, plan.registers)),
         *(*_side(a), *_side(b), bias, 0 if bias is None else bias.stride(0), out),
-        *(*group_arguments(groups), m, n, a.data.shape[1], config),
+        *(*group_arguments(groups), m, n, a.data.shape[1], addend, *later, config),
     )
 
 
@@ -163,7 +171,7 @@ def _out_layout(tile_n, warps):
 
 
 @gluon.jit
-def _write_tile(a, b, bias, bias_stride, out, n, k, C: gl.constexpr):
+def _write_tile(a, b, bias, bias_stride, addend, out, n, k, C: gl.constexpr):
     WARPS: gl.constexpr = gl.num_warps()
     PARTS: gl.constexpr = _out_layout(C.tile_n, WARPS)
     OUT: gl.constexpr = gl.SliceLayout(0, PARTS)
@@ -184,23 +192,31 @@ def _write_tile(a, b, bias, bias_stride, out, n, k, C: gl.constexpr):
     if not HOLDS:
         row_factor, column_factor = _whole_scales(a, b, row, column, C)
     if bias is not None:
-        addend = gl.load(bias + column * bias_stride, column < b.rows)
+        entries = gl.load(bias + column * bias_stride, column < b.rows)
+    if addend is not None:
+        term = gl.load(addend + row * n + column, (row < a.rows) & (column < b.rows))
     if C.rule != "none" and C.a_block == 0:
         computed = of_rows[0]  # type: ignore[misc]
         row_factor = gl.convert_layout(computed.reshape((1, C.tile_m)), OUT)
     # Multiplying the scales first lets a huge one and a tiny one cancel.
     y = gl.sum(gl.convert_layout(total, PARTS), 0) * (row_factor * column_factor)
     if bias is not None:
-        y += addend.to(gl.float32)
-    gl.store(out + row * n + column, y.to(out.dtype.element_ty), (row < a.rows) & (column < b.rows))
+        y += entries.to(gl.float32)
+    y = y.to(out.dtype.element_ty)
+    if addend is not None:
+        y += term
+    gl.store(out + row * n + column, y, (row < a.rows) & (column < b.rows))
 
 
 @gluon.jit(
     do_not_specialize=[
         *("a_scale_stride", "a_scale_step", "b_scale_stride", "bias_stride"),
-        *("number", "m", "n", "k"),
+        *("number", "m", "n", "k", "second_n", "second_start", "third_n", "third_start"),
     ],
-    do_not_specialize_on_alignment=["a_scale", "b_scale", "bias", "out"],
+    do_not_specialize_on_alignment=[
+        *("a_scale", "b_scale", "bias", "out", "addend"),
+        *(f"{part}_{name}" for part in ("second", "third") for name in ("scale", "bias", "out")),
+    ],
 )
 def _few_row_kernel(
     a_data,
@@ -222,20 +238,52 @@ def _few_row_kernel(
     m,
     n,
     k,
+    addend,
+    second,
+    second_scale,
+    second_bias,
+    second_out,
+    second_n,
+    second_start,
+    third,
+    third_scale,
+    third_bias,
+    third_out,
+    third_n,
+    third_start,
     C: gl.constexpr,
 ):
-    """One tile of out [m, n] = a [m, k] @ b [n, k].T; or those down one block of grouped rows."""
+    """One tile of out [m, n] = a [m, k] @ b [n, k].T; or those down one block of grouped rows.
+
+    From their starts on, the columns are those of a `second` and a `third` weight.
+    """
     a_scales = () if a_scale is None else (a_scale,)
     if spans is None:
         # Neighbouring programs read the same weight, and all but the first find it in L2.
         down = gl.cdiv(m, C.tile_m) if C.stacks else 1
         first_row = gl.program_id(0) % down * C.tile_m
         first_column = gl.program_id(0) // down * C.tile_n
+        start = 0
+        if second is not None and first_column >= second_start:
+            b_data, b_scale, out, n, start = (
+                second,
+                second_scale,
+                second_out,
+                second_n,
+                second_start,
+            )
+            if bias is not None:
+                bias = second_bias
+        if third is not None and first_column >= third_start:
+            b_data, b_scale, out, n, start = third, third_scale, third_out, third_n, third_start
+            if bias is not None:
+                bias = third_bias
+        first_column -= start
         a = Side(a_data, a_pitch, a_scales, a_scale_stride, a_scale_step, first_row, m)
         b = Side(b_data, b_pitch, (b_scale,), b_scale_stride, b_scale_step, first_column, n)
         _warm_cache(a, b, k, C)
         wait_for_previous_kernel()
-        _write_tile(a, b, bias, bias_stride, out, n, k, C)
+        _write_tile(a, b, bias, bias_stride, addend, out, n, k, C)
     else:
         wait_for_previous_kernel()
         across = gl.cdiv(n, C.tile_n)
@@ -245,7 +293,7 @@ def _few_row_kernel(
         b = Side(b_data, b_pitch, (b_scale,), b_scale_stride, b_scale_step, column, above + n)
         for row in range(first, end, C.tile_m):
             a = Side(a_data, a_pitch, a_scales, a_scale_stride, a_scale_step, row, end)
-            _write_tile(a, b, bias, bias_stride, out - above, n, k, C)
+            _write_tile(a, b, bias, bias_stride, None, out - above, n, k, C)
 
 
 _MATMUL = Kernel(_few_row_kernel)

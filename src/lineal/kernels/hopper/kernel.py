@@ -6,9 +6,10 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from lineal.kernels.elements import scale_value, wait_for_previous_kernel
 from lineal.kernels.groups import Tables, blocks_in_use
-from lineal.kernels.hopper.epilogue import is_pointer, split_columns, store_piece
+from lineal.kernels.hopper.epilogue import is_pointer, load_piece, split_columns, store_piece
 from lineal.kernels.hopper.loader import load, warm_cache
 from lineal.kernels.hopper.shared import (
+    Part,
     Problem,
     Ring,
     Vector,
@@ -19,14 +20,15 @@ from lineal.kernels.hopper.shared import (
     sum_layout,
 )
 from lineal.kernels.hopper.sums import sum_directly, sum_promoted
-from lineal.kernels.hopper.walk import Order, first_turn, next_turn, tile_of, vectors_of
+from lineal.kernels.hopper.walk import Order, first_turn, next_turn, part_of, tile_of, vectors_of
 from lineal.kernels.patterns import PATTERN_SIZES, pattern_arrays
 from lineal.kernels.signals import Arrivals
 
 
 @gluon.jit
-def _consume(out, out_data, vectors, ring, problem, HALF: gl.constexpr, C: gl.constexpr):
+def _consume(parts, addend, out_data, ring, problem, HALF: gl.constexpr, C: gl.constexpr):
     """Compute the first or the second HALF of each tile."""
+    out, vectors = parts[0].out, parts[0][3:6]
     AT: gl.constexpr = corner(HALF, C.tile_m, C.tile_n, C.width)
     DIRECT: gl.constexpr = is_pointer(out.type)
     WIDTH: gl.constexpr = 32 if DIRECT else out.block_type.shape[1]
@@ -44,14 +46,14 @@ def _consume(out, out_data, vectors, ring, problem, HALF: gl.constexpr, C: gl.co
     if SCALES_B:
         column_scales = gl.allocate_shared_memory(gl.float32, [C.width], flat_layout())
     if HAS_BIAS:
-        addends = gl.allocate_shared_memory(gl.float32, [C.width], flat_layout())
+        biases = gl.allocate_shared_memory(gl.float32, [C.width], flat_layout())
 
     stage, phase = 0, 0
     turn, distance = first_turn()
     while turn < problem.tiles:
-        tile = tile_of(turn, problem, C)
+        product, tile = part_of(tile_of(turn, problem, C), parts, C)
         turn, distance = next_turn(turn, distance)
-        a_scales, b_scales, bias = vectors_of(vectors[0], vectors[1], vectors[2], tile, problem, C)
+        a_scales, b_scales, bias = vectors_of(product, tile, problem, C)
         left = tile.column + AT[1]
         if SIGNALS:
             # The row scales arrive with the rows, which a full first stage proves to be there.
@@ -62,12 +64,12 @@ def _consume(out, out_data, vectors, ring, problem, HALF: gl.constexpr, C: gl.co
             row_scales = ()
             for part in gl.static_range(C.parts):
                 first = tile.row + AT[0] + 64 * part
-                pointers = entry_pointers(a_scales, first, problem.m, 64, PER_ROW)
+                pointers = entry_pointers(a_scales, first, product.m, 64, PER_ROW)
                 row_scales += (gl.load(pointers, volatile=SIGNALS),)
         if SCALES_B:
-            b_scale = gl.load(entry_pointers(b_scales, left, problem.n, C.width, lane_layout(4)))
+            b_scale = gl.load(entry_pointers(b_scales, left, product.n, C.width, lane_layout(4)))
         if HAS_BIAS:
-            addend = gl.load(entry_pointers(bias, left, problem.n, C.width, lane_layout(4)))
+            entries = gl.load(entry_pointers(bias, left, product.n, C.width, lane_layout(4)))
 
         if C.promotes:
             totals, stage, phase = sum_promoted(
@@ -76,10 +78,15 @@ def _consume(out, out_data, vectors, ring, problem, HALF: gl.constexpr, C: gl.co
         else:
             totals, stage, phase = sum_directly(ring, stage, phase, tile.steps, AT, C)
 
+        # All at once, into the registers that the partial sums have left.
+        terms = ()
+        for index in gl.static_range(len(addend) * C.parts * PIECES):
+            place = tile.row + AT[0] + 64 * (index % C.parts), left + index // C.parts * WIDTH
+            terms += (load_piece(addend[0], place, problem, WIDTH, PIECE),)
         if SCALES_B:
             column_scales.store(scale_value(b_scale))
         if HAS_BIAS:
-            addends.store(addend.to(gl.float32))
+            biases.store(entries.to(gl.float32))
         pieces = split_columns(totals, WIDTH)
         for index in gl.static_range(PIECES):
             column_factor = gl.full((1, 1), 1.0, gl.float32, PIECE)
@@ -97,10 +104,14 @@ def _consume(out, out_data, vectors, ring, problem, HALF: gl.constexpr, C: gl.co
                 # Multiplying the scales first lets a huge one and a tiny one cancel.
                 piece *= row_factor * column_factor
                 if HAS_BIAS:
-                    piece += addends.slice(index * WIDTH, WIDTH).load(PER_COLUMN)[None, :]
+                    piece += biases.slice(index * WIDTH, WIDTH).load(PER_COLUMN)[None, :]
+                if len(addend) > 0:
+                    piece = piece.to(out.dtype) + terms[index * C.parts + part]
                 at = tile.out_row + AT[0] + 64 * part, tile.out_column + AT[1] + index * WIDTH
                 end = tile.out_end if len(problem.groups) > 0 else problem.m
-                store_piece(out, out_data, buffers, piece, at, end, problem, index * C.parts + part)
+                store_piece(
+                    product.out, out_data, buffers, piece, at, end, problem, index * C.parts + part
+                )
     if not DIRECT:
         tma.store_wait(0)
         buffers._keep_alive()  # type: ignore[attr-defined]
@@ -127,13 +138,32 @@ def _make_ring(a, b, LOADER_WARPS: gl.constexpr, C: gl.constexpr):
     return Ring(a_stages, b_stages, full, empty, a_scales, b_scales, health)
 
 
+@gluon.jit
+def _joined(part, operand, out, scale, step, bias, size, start, C: gl.constexpr):
+    """A product that is like `part`, but for one operand."""
+    like = part.a_scales if C.joins == "rows" else part.b_scales
+    scales = Vector(scale, like.shift, like.stride, step)
+    biases = () if bias is None else Vector(bias, part.bias.shift, part.bias.stride, part.bias.step)
+    if C.joins == "rows":
+        return Part(operand, part.b, out, scales, part.b_scales, biases, size, part.n, start)
+    else:
+        return Part(part.a, operand, out, part.a_scales, scales, biases, part.m, size, start)
+
+
+_LATER = ("second", "third")
+
+
 @gluon.jit(
     do_not_specialize=[
         *("a_shift", "a_stride", "a_step", "b_shift", "b_stride", "b_step", "bias_stride"),
         *("runs_if", "number", "chunk_rows", "pivot", "m", "n", "k", "tiles", *PATTERN_SIZES),
-        *(*Order._fields, "b_pitch", "warm_rows"),
+        *(*Order._fields, "b_pitch", "warm_rows", "first_size"),
+        *(f"{part}_{name}" for part in _LATER for name in ("step", "size", "start")),
     ],
-    do_not_specialize_on_alignment=["a_scale", "b_scale", "bias", "flags", "expired"],
+    do_not_specialize_on_alignment=[
+        *("a_scale", "b_scale", "bias", "flags", "expired"),
+        *(f"{part}_{name}" for part in _LATER for name in ("scale", "bias")),
+    ],
 )
 def matmul_kernel(
     a,
@@ -177,9 +207,28 @@ def matmul_kernel(
     b_data,
     b_pitch,
     warm_rows,
+    addend,
+    first_size,
+    second,
+    second_out,
+    second_scale,
+    second_step,
+    second_bias,
+    second_size,
+    second_start,
+    third,
+    third_out,
+    third_scale,
+    third_step,
+    third_bias,
+    third_size,
+    third_start,
     C: gl.constexpr,
 ):
-    """out [m, n] = a [m, k] @ b [n, k].T, times the scales, plus the bias."""
+    """out [m, n] = a [m, k] @ b [n, k].T, times the scales, plus the bias; then plus the addend.
+
+    A `second` and a `third` stand in for a or b in further products, and m or n spans them all.
+    """
     LOADER_WARPS: gl.constexpr = 4 if C.blockwise else 1
     if b_data is not None:
         warm_cache(b_data, b_pitch, warm_rows, k)
@@ -203,16 +252,32 @@ def matmul_kernel(
     if C.walk == "grouped":
         tiles = blocks_in_use(groups) * gl.cdiv(n, C.tile_n)
     order = Order(height, band, per_band, per_height, per_last_height, per_output)
-    problem, vectors = (
-        Problem(m, n, k, tiles, order, pattern, signals, groups),
-        (a_scales, b_scales, biases),
-    )
+    problem = Problem(m, n, k, tiles, order, pattern, signals, groups)
+    sizes = first_size if C.joins == "rows" else m, first_size if C.joins == "columns" else n
+    parts = (Part(a, b, out, a_scales, b_scales, biases, *sizes, gl.to_tensor(0)),)
+    if second is not None:
+        parts += (
+            _joined(
+                *(parts[0], second, second_out, second_scale, second_step),
+                second_bias,
+                *(second_size, second_start, C),
+            ),
+        )
+    if third is not None:
+        parts += (
+            _joined(
+                *(parts[0], third, third_out, third_scale, third_step),
+                third_bias,
+                *(third_size, third_start, C),
+            ),
+        )
+    addends = () if addend is None else (addend,)
     edges = () if out_data is None else (out_data,)
     gl.warp_specialize(
         [
-            (_consume, (out, edges, vectors, ring, problem, 0, C)),
-            (_consume, (out, edges, vectors, ring, problem, 1, C)),
-            (load, (a, b, a_scales, b_scales, ring, problem, C)),
+            (_consume, (parts, addends, edges, ring, problem, 0, C)),
+            (_consume, (parts, addends, edges, ring, problem, 1, C)),
+            (load, (parts, addends, ring, problem, C)),
         ],
         [4, LOADER_WARPS],
         [240, 24],

@@ -8,7 +8,14 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from lineal.kernels.compat import barrier, copy_to_shared, tma_load
 from lineal.kernels.elements import prefetch, start_next_kernel
 from lineal.kernels.hopper.shared import advance, entry_pointers, from_row, lane_layout
-from lineal.kernels.hopper.walk import first_turn, next_turn, step_of, tile_of, vectors_of
+from lineal.kernels.hopper.walk import (
+    first_turn,
+    next_turn,
+    part_of,
+    step_of,
+    tile_of,
+    vectors_of,
+)
 from lineal.kernels.signals import deadline_after, wait_for_flags
 
 
@@ -24,6 +31,19 @@ def warm_cache(data, pitch, rows, k):
         for first in range(32 * gl.program_id(0), rows, 32 * programs):
             row = first + thread // 4
             prefetch(data + row.to(gl.int64) * pitch + column, (row < rows) & (column < k))
+
+
+@gluon.jit
+def _warm_tile(addend, tile, problem, C: gl.constexpr):
+    """Prefetch a tile of 16-bit elements, while the consumers empty the ring."""
+    THREADS: gl.constexpr = 32 * gl.num_warps()
+    LINES: gl.constexpr = C.tile_n // 64
+    thread = gl.arange(0, THREADS, lane_layout(gl.num_warps()))
+    column = tile.column + thread % LINES * 64
+    for first in range(tile.row, tile.row + C.tile_m, THREADS // LINES):
+        row = first + thread // LINES
+        inside = (row < problem.m) & (column < problem.n)
+        prefetch(addend + row.to(gl.int64) * problem.n + column, inside)
 
 
 @gluon.jit
@@ -52,7 +72,7 @@ def _wait_for_rows(tile, problem, deadline, C: gl.constexpr):
 
 
 @gluon.jit
-def load(a, b, a_scales, b_scales, ring, problem, C: gl.constexpr):
+def load(parts, addend, ring, problem, C: gl.constexpr):
     LANES: gl.constexpr = lane_layout(gl.num_warps())
     SIGNALS: gl.constexpr = C.walk == "signals"
     COPIES_SCALES: gl.constexpr = C.blockwise and not C.combines_scales
@@ -61,7 +81,8 @@ def load(a, b, a_scales, b_scales, ring, problem, C: gl.constexpr):
     stage, phase = 0, 1
     turn, distance = first_turn()
     while turn < problem.tiles:
-        tile = tile_of(turn, problem, C)
+        part, tile = part_of(tile_of(turn, problem, C), parts, C)
+        a, b, a_scales, b_scales = part.a, part.b, part.a_scales, part.b_scales
         turn, distance = next_turn(turn, distance)
         if SIGNALS:
             if COPIES_SCALES:
@@ -72,12 +93,12 @@ def load(a, b, a_scales, b_scales, ring, problem, C: gl.constexpr):
             ring.health.index(stage).store(gl.zeros((64,), gl.float32, LANES) + health)
             barrier()
         if C.blockwise:
-            of_b = vectors_of(a_scales, b_scales, (), tile, problem, C)[1]
-            a_pointers = entry_pointers(a_scales, tile.row, problem.m, C.tile_m, LANES)
+            of_b = vectors_of(part, tile, problem, C)[1]
+            a_pointers = entry_pointers(a_scales, tile.row, part.m, C.tile_m, LANES)
         if C.combines_scales:
             b_pointer = from_row(of_b, tile.column).base
         if COPIES_SCALES:
-            b_pointers = entry_pointers(of_b, tile.column, problem.n, C.tile_n, LANES)
+            b_pointers = entry_pointers(of_b, tile.column, part.n, C.tile_n, LANES)
         for step in range(tile.steps):
             depth, b_at = step_of(step, tile, problem, C)
             a_at = (depth, tile.row) if C.a_transposed else (tile.row, depth)
@@ -88,7 +109,7 @@ def load(a, b, a_scales, b_scales, ring, problem, C: gl.constexpr):
                 a_scale = gl.load(a_pointers + block * a_scales.step, volatile=SIGNALS)
                 b_scale = gl.load(b_pointer + block * b_scales.step)
                 if C.width < C.tile_n:
-                    second = b_pointer + gl.where(tile.column + C.width < problem.n, of_b.stride, 0)
+                    second = b_pointer + gl.where(tile.column + C.width < part.n, of_b.stride, 0)
                     second_scale = gl.load(second + block * b_scales.step)
             mbarrier.wait(ring.empty.index(stage), phase)
             mbarrier.expect(arrived, a.block_type.nbytes + b.block_type.nbytes)
@@ -106,6 +127,8 @@ def load(a, b, a_scales, b_scales, ring, problem, C: gl.constexpr):
                 copy_to_shared(ring.b_scales.index(stage), b_pointers + block * b_scales.step)
                 async_copy.mbarrier_arrive(arrived, increment_count=False)
             stage, phase = advance(stage, phase, C.stages)
+        if len(addend) > 0:
+            _warm_tile(addend[0], tile, problem, C)
     # An earlier start crowds the next kernel's programs together, which cost up to 16 %.
     # A kernel that waits for signals must leave the free multiprocessors to the copies.
     if not SIGNALS:

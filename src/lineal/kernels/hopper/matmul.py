@@ -1,12 +1,14 @@
 """The host side of the Hopper matmul: from operands and a plan to a launch."""
 
 import functools
+from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
 from lineal.core.formats import WHOLE
 from lineal.core.groups import Groups
-from lineal.core.operand import Operand, has_aligned_rows
+from lineal.core.operand import Matmul, Operand, has_aligned_rows
 from lineal.core.pattern import Pattern
 from lineal.kernels.gpu import Gpu
 from lineal.kernels.groups import group_arguments
@@ -41,6 +43,8 @@ def matmul_nt(
     groups: Groups | None = None,
     signals: Arrivals = NO_ARRIVALS,
     transposed: tuple[bool, bool] = (False, False),
+    addend: Tensor | None = None,
+    joined: Sequence[Matmul] = (),
 ) -> None:
     """`out = a @ b.T + bias`, for aligned rows of one dtype and scales constant over a stage.
 
@@ -49,6 +53,8 @@ def matmul_nt(
         pattern: by `plan.walk`, that of b or of out, which is then its blocks one below another.
         groups: by `plan.walk`, those of the rows or of K; b or out is then a stack, as one matrix.
         transposed: whether a's and b's data is stored with K going down; 16-bit types only.
+        addend: is like `out`, whose elements have 16 bits and whose rows are aligned.
+        joined: up to two more products, which differ from this one only in a or only in b.
     """
     sampled, sparse = plan.walk == "sampled", plan.walk == "sparse"
     m, n = pattern.shape if pattern and sampled else out.shape
@@ -63,7 +69,12 @@ def matmul_nt(
         blockwise and b.scaling.rows != 1,
         transposed,
         (b.scale is not None and not blockwise) + (bias is not None),
+        "" if not joined else "columns" if joined[0].a is a else "rows",
     )
+    later: list[Any] = [None] * 15
+    if joined:
+        span, later[: 1 + 7 * len(joined)] = _later_parts(joined, out, config)
+        m, n = (m, span) if config.joins == "columns" else (span, n)
     down, across = -(-m // plan.tile_m), -(-n // plan.tile_n)
     if groups and plan.walk == "grouped":
         down = len(groups.blocks)  # At most.
@@ -74,7 +85,7 @@ def matmul_nt(
         group = max(min(group, signals.chunk_rows // plan.tile_m), 1)
     # Only a single wave is short enough to feel its start.
     warms = plan.walk == "dense" and gate[0] is None and not transposed[1]
-    warm_rows = min(n, _MOST_WARM_ROWS) if tiles <= multiprocessors else 0
+    warm_rows = min(out.shape[1], _MOST_WARM_ROWS) if tiles <= multiprocessors else 0
     is_aligned = has_aligned_rows(out)
     _MATMUL(
         *(out.get_device(), min(tiles, multiprocessors), Options(4, 1, not waits)),
@@ -85,7 +96,7 @@ def matmul_nt(
         *(*pattern_arguments(pattern), *group_arguments(groups)),
         *(out if groups and is_aligned else None, *signals),
         *(m, n, a.data.shape[not transposed[0]], tiles, *order_of(down, across, group, outputs)),
-        *(b.data if warms else None, b.data.stride(0), warm_rows, config),
+        *(b.data if warms else None, b.data.stride(0), warm_rows, addend, *later, config),
     )
 
 
@@ -98,6 +109,7 @@ def _config(
     shared_b_scale: bool,
     transposed: tuple[bool, bool],
     column_vectors: int,
+    joins: str,
 ) -> Config:
     """Shared memory goes to the stages first, and then to a second buffer for the output."""
     depth = min(_LINE // itemsize, block_k)
@@ -115,8 +127,21 @@ def _config(
     combines_scales = shared_b_scale and parts == 2 and plan.walk != "sparse"
     return Config(
         *(plan.walk, plan.tile_m, plan.tile_n, parts, width, depth, block_k, stages),
-        *(plan.promotes, blockwise, shared_b_scale, combines_scales, *transposed, buffers),
+        *(plan.promotes, blockwise, shared_b_scale, combines_scales, *transposed, buffers, joins),
     )
+
+
+def _later_parts(joined: Sequence[Matmul], first: Tensor, config: Config) -> tuple[int, list[Any]]:
+    """The rows or columns that all the products span in whole tiles, and the kernel's arguments."""
+    side = config.joins == "columns"
+    tile, arguments = (config.tile_m, config.tile_n)[side], [first.shape[side]]
+    start = -(-first.shape[side] // tile) * tile
+    for a, b, bias, out in joined:
+        scale, _, _, step = _scales(b if side else a)
+        tiled = Tiled((a, b)[side].data, tile, config.depth), Tiled(out, 64, _LINE // out.itemsize)
+        arguments += [*tiled, scale, step, bias, out.shape[side], start]  # type: ignore[list-item]
+        start += -(-out.shape[side] // tile) * tile
+    return start, arguments
 
 
 def _tiled(data: Tensor, rows: int, depth: int, transposed: bool) -> Tiled:

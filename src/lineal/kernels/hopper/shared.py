@@ -38,6 +38,8 @@ class Config(Constants):
     a_transposed: bool
     b_transposed: bool
     buffers: int
+    joins: str
+    """"rows" or "columns": the side along which several products lie one after another."""
 
 
 class Ring(NamedTuple):
@@ -60,6 +62,20 @@ class Problem(NamedTuple):
     pattern: Any
     signals: Any
     groups: Any
+
+
+class Part(NamedTuple):
+    """One product. Joined ones each begin at a whole tile: `first` is that row or column."""
+
+    a: Any
+    b: Any
+    out: Any
+    a_scales: Any
+    b_scales: Any
+    bias: Any
+    m: Any
+    n: Any
+    first: Any
 
 
 class Vector(NamedTuple):

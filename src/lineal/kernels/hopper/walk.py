@@ -134,8 +134,23 @@ def tile_of(index, problem, C: gl.constexpr):
 
 
 @gluon.jit
-def vectors_of(a_scales, b_scales, bias, tile, problem, C: gl.constexpr):
+def part_of(tile, parts, C: gl.constexpr):
+    """The product that has this tile, and the tile as one of its own."""
+    part = parts[0]
+    for index in gl.static_range(1, len(parts)):
+        if (tile.row if C.joins == "rows" else tile.column) >= parts[index].first:
+            part = parts[index]
+    if len(parts) > 1:
+        row = tile.row - part.first if C.joins == "rows" else tile.row
+        column = tile.column if C.joins == "rows" else tile.column - part.first
+        tile = Tile(row, column, row, column, tile.entry, tile.steps, 0, 0)
+    return part, tile
+
+
+@gluon.jit
+def vectors_of(part, tile, problem, C: gl.constexpr):
     """Those of the tile's group. Scales that change along K are found by their place in it."""
+    a_scales, b_scales, bias = part.a_scales, part.b_scales, part.bias
     if C.walk == "grouped":
         first = tile.group * problem.n
         b_scales, bias = from_row(b_scales, first), from_row(bias, first)

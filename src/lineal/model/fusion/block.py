@@ -18,7 +18,7 @@ from lineal.model.fusion.outside import only_calls
 from lineal.model.fusion.tracing import Ref, Trace, plain_forward, unwrapped
 from lineal.model.fusion.units import has_state, holds_linear, looks_like_norm, unit_for_call
 from lineal.nn.hooks import has_global_hooks, is_hooked, is_ordinary
-from lineal.nn.mlp import GatedMlp
+from lineal.nn.mlp import Mlp
 from lineal.nn.norm import Norm
 
 _NORMED, _REST = "<normed>", "<rest>"
@@ -118,7 +118,7 @@ class Block(NamedTuple):
             hidden = child(hidden)
         hidden, stream = _normed(children[self.mlp.norm], stream, hidden)
         mlp, after = children[self.mlp.body], _at_work(children, self.mlp.after)
-        if not after and type(unit := unit_for_call(mlp)) is GatedMlp and is_ordinary(hidden):
+        if not after and type(unit := unit_for_call(mlp)) is Mlp and is_ordinary(hidden):
             y = unit.run(mlp, hidden, stream)
             if y is not None:
                 return y

@@ -9,7 +9,7 @@ from lineal.model.fusion.block import Block, bodies_of
 from lineal.model.fusion.groups import Group, child, scaling_of, taker_obstacle
 from lineal.model.fusion.modules import NOTE, FusedModule
 from lineal.model.fusion.units import holds_linear, is_linear, looks_like_norm
-from lineal.nn.mlp import GatedMlp
+from lineal.nn.mlp import Mlp
 from lineal.nn.norm import Norm
 
 
@@ -24,10 +24,11 @@ def describe_layers(model: nn.Module) -> dict[nn.Module, str]:
         if _block(module) or bodies_of(module):
             residuals |= _residual_note(module)
             reason = None
-        if isinstance(unit, GatedMlp) and reason is None:
-            for role in ("gate", "up", "down"):
-                layer = child(module, (getattr(unit, role),))
-                units[_base(layer)] = f"{role} of a fused {unit.activation} MLP"
+        if isinstance(unit, Mlp) and reason is None:
+            for name, role in zip(unit.layers, unit.roles, strict=True):
+                units[_base(child(module, (name,)))] = (
+                    f"{role} of a fused {unit.activation.name} MLP"
+                )
             continue
         if reason is not None:
             units |= dict.fromkeys(
@@ -62,7 +63,7 @@ def _base(layer: nn.Module) -> nn.Module:
     return getattr(layer, "base_layer", layer)
 
 
-def _unit(module: nn.Module) -> tuple[GatedMlp | Norm | None, str | None]:
+def _unit(module: nn.Module) -> tuple[Mlp | Norm | None, str | None]:
     """The unit that this module was verified to be, and why it runs its own forward."""
     if not isinstance(module, FusedModule) or module._fusion.verified is None:
         return None, module.__dict__.get(NOTE)

@@ -11,15 +11,16 @@ from torch import Tensor, nn
 
 from lineal.core import reference
 from lineal.core.formats import FLOAT_DTYPES
+from lineal.core.gate import Activation
 from lineal.core.norm_reference import CENTRED
 from lineal.model.fusion.outside import Read, follow, is_constant
 from lineal.model.fusion.tracing import Path, Trace
 from lineal.nn.hooks import is_hooked
 from lineal.nn.linear import conv1d_base
-from lineal.nn.mlp import GatedMlp
+from lineal.nn.mlp import Mlp
 from lineal.nn.norm import Norm
 
-Unit = GatedMlp | Norm
+Unit = Mlp | Norm
 _Candidates = Iterator[tuple[Unit, Callable[[], object]]]
 
 
@@ -133,17 +134,17 @@ def holds_linear(module: nn.Module | None) -> bool:
 
 
 def _mlps(trace: Trace) -> _Candidates:
-    def formula(unit: GatedMlp) -> Tensor:
+    def formula(unit: Mlp) -> Tensor:
         (x,) = trace.inputs.values()
-        gate, up = trace.record("call", ((unit.gate,), x)), trace.record("call", ((unit.up,), x))
-        (hidden,) = reference.gated(gate, up, None, unit.activation)
-        return trace.record("call", ((unit.down,), hidden))
+        gate, up = (trace.record("call", ((name,), x)) for name in unit.layers[:2])
+        (hidden,) = reference.gated(gate, up, None, unit.activation.name)
+        return trace.record("call", (unit.layers[2:], hidden))
 
     called = [arguments[0][0] for arguments in trace.arguments_of("call")]
     if len(set(called)) == len(called) == 3:
         for gate, up in itertools.permutations(called[:2]):
             for activation in reference.ACTIVATIONS:
-                unit = GatedMlp(gate, up, called[2], activation)
+                unit = Mlp((gate, up, called[2]), Activation(activation))
                 yield unit, partial(formula, unit)
 
 

@@ -10,6 +10,7 @@ from lineal.tools.selftest.grouped import (
 from lineal.tools.selftest.norm import NormGradientProbe, NormProbe
 from lineal.tools.selftest.probes import (
     GatedProbe,
+    JoinedProbe,
     MatmulProbe,
     OneLaunchProbe,
     Probe,
@@ -44,6 +45,9 @@ PROBES: tuple[Probe, ...] = (
     OneLaunchProbe("mx-rebased", "mx", (13, 4300, 2320)),
     *(MatmulProbe("row", "row", shape, bias=True) for shape in (FEW, SOME, NARROW, SMALL, LARGE)),
     *(MatmulProbe("row", "row", (rows, 3601, 250)) for rows in (13, 300)),
+    *(MatmulProbe("row", "row", shape, addend=True) for shape in (FEW, SOME, LARGE)),
+    *(JoinedProbe("row", "row", (rows, 400), (1800, 200, 328), bias=True) for rows in (13, 2600)),
+    JoinedProbe("row", "row", (2448, 400), (1800, 200, 328), shares_a=False),
     MatmulProbe("row", "row", LARGE, "fast"),
     MatmulProbe("none", "row", FEW),
     MatmulProbe("none", "row", SMALL),

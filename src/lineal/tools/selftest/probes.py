@@ -9,8 +9,16 @@ from torch import Tensor
 
 from lineal.core import reference
 from lineal.core.blocks import dense_operand, to_blocks
-from lineal.core.formats import SCALINGS, UNSCALED
-from lineal.core.operand import Operand, empty_operand, plain, scale_of, with_aligned_rows
+from lineal.core.formats import SCALINGS, UNSCALED, WHOLE
+from lineal.core.gate import Gate
+from lineal.core.operand import (
+    Matmul,
+    Operand,
+    empty_operand,
+    plain,
+    scale_of,
+    with_aligned_rows,
+)
 from lineal.kernels import replay
 from lineal.tools.bench.checks import (
     bits_check,
@@ -133,13 +141,16 @@ class MatmulProbe:
     """One block of each row is far smaller than the rest, which MXFP8 cannot rebase."""
     transposed: bool = False
     """A sparse b, or both sides of a sampled product, are stored as backward finds them."""
+    addend: bool = False
 
     def __str__(self) -> str:
         words = [f"{self.walk} matmul {self.a} by {self.b}", "x".join(map(str, self.shape))]
         if self.walk in ("sparse", "sampled"):
             words.append(f"{self.density:.0%} in blocks of {self.block[0]}x{self.block[1]}")
         words += [self.accumulate, str(self.dtype).removeprefix("torch.")]
-        words += [name for name in ("bias", "uneven", "transposed") if getattr(self, name)]
+        words += [
+            name for name in ("bias", "uneven", "transposed", "addend") if getattr(self, name)
+        ]
         return ", ".join(words)
 
     def launch(self, backend: ModuleType, device: torch.device) -> Verify:
@@ -152,6 +163,16 @@ class MatmulProbe:
         a, b = operand_of(left, self.a), operand_of(right, self.b)
         bias = random_matrix(1, n, self.dtype, device)[0] if self.bias else None
         out, pattern = poisoned((m, n), self.dtype, device), None
+        if self.addend:
+            addend, total = random_matrix(m, n, self.dtype, device) * k**0.5, out.clone()
+            backend.matmul_nt(a, b, bias, out, self.accumulate)
+            backend.matmul_nt(a, b, bias, total, self.accumulate, addend)
+
+            def verify() -> None:
+                verify_product(out, a, b, bias, None)
+                bits_check({"the sum": out + addend})([total])
+
+            return verify
         if self.walk == "dense":
             backend.matmul_nt(a, b, bias, out, self.accumulate)
         elif self.walk == "signals":
@@ -189,6 +210,40 @@ class MatmulProbe:
 
 
 @dataclass(frozen=True)
+class JoinedProbe:
+    """Products of one operand with several others, which have `sizes` rows."""
+
+    a: str
+    b: str
+    shared: tuple[int, int]
+    sizes: tuple[int, ...]
+    shares_a: bool = True
+    bias: bool = False
+
+    def __str__(self) -> str:
+        sizes, (rows, k) = "+".join(map(str, self.sizes)), self.shared
+        shape = f"{rows}x{sizes}" if self.shares_a else f"{sizes}x{rows}"
+        return f"joined matmul {self.a} by {self.b}, {shape}x{k}" + ", bias" * self.bias
+
+    def launch(self, backend: ModuleType, device: torch.device) -> Verify:
+        names, dtype = (self.a, self.b)[:: 1 if self.shares_a else -1], torch.bfloat16
+        shared, parts = operand_of(random_matrix(*self.shared, dtype, device), names[0]), []
+        for matrix in random_matrix(sum(self.sizes), self.shared[1], dtype, device).split(
+            self.sizes
+        ):
+            a, b = (shared, operand_of(matrix, names[1]))[:: 1 if self.shares_a else -1]
+            bias = matrix[:, 0].clone() if self.bias else None
+            parts.append(Matmul(a, b, bias, poisoned((a.shape[0], b.shape[0]), dtype, device)))
+        backend.joined_matmul_nt(parts, "precise")
+
+        def verify() -> None:
+            for a, b, bias, out in parts:
+                verify_product(out, a, b, bias, None)
+
+        return verify
+
+
+@dataclass(frozen=True)
 class OneLaunchProbe:
     """A matmul on few rows that quantizes them itself, which must change no bit."""
 
@@ -223,42 +278,58 @@ class OneLaunchProbe:
 
 @dataclass(frozen=True)
 class GatedProbe:
-    """Quantize a gated activation, or its two gradients; and write them unquantized."""
+    """Quantize an MLP's activation, or its gradients; and write them unquantized."""
 
     scaling: str
     activation: str = "silu"
     gradients: bool = False
     columnwise: bool = True
+    """Gradients then bring the product's columnwise copy too, if it needs an amax pass."""
     shape: tuple[int, int] = (300, 400)
+    form: str = "gated"
+    """Or "merged", or "plain"."""
+    sums: bool = False
 
     def __str__(self) -> str:
-        what = f"{'gradients of ' * self.gradients}gated {self.activation}"
-        copies = "both copies" if self.columnwise else "rowwise"
+        what = f"{'gradients of ' * self.gradients}{self.form} {self.activation}"
+        copies = ("both copies" if self.columnwise else "rowwise") + ", sums" * self.sums
         return f"quantize {what} to {self.scaling}, {copies}, {self.shape[0]}x{self.shape[1]}"
 
     def launch(self, backend: ModuleType, device: torch.device) -> Verify:
         (rows, columns), scaling = self.shape, SCALINGS[self.scaling]
-        gate, up, dh = random_matrix(3 * rows, columns, torch.bfloat16, device).split(rows)
+        first, up, dh = random_matrix(3 * rows, columns, torch.bfloat16, device).split(rows)
+        gate = Gate(
+            torch.cat([first, up], 1) if self.form == "merged" else first,
+            up if self.form == "gated" else None,
+            *(dh if self.gradients else None, self.activation, self.form == "merged"),
+        )
+
+        def turned(width: int, is_wanted: bool) -> Operand | None:
+            return poisoned_copy(width, rows, scaling, device) if is_wanted else None
+
         copies = [
-            (
-                poisoned_copy(rows, columns, scaling, device),
-                poisoned_copy(columns, rows, scaling, device) if self.columnwise else None,
-            )
-            for _ in range(1 + self.gradients)
+            (poisoned_copy(rows, width, scaling, device), turned(width, self.columnwise))
+            for _, width in gate.shapes
         ]
-        source = gate, up, dh if self.gradients else None, self.activation
-        written = [poisoned(gate.shape, gate.dtype, device) for _ in copies]
-        backend.quantize_gated(*source, copies)
-        backend.write_gated(*source, written)
+        product = turned(columns, self.gradients and self.columnwise and scaling.columns == WHOLE)
+        written = [poisoned(shape, first.dtype, device) for shape in gate.shapes]
+        sums = [poisoned(shape[1:], torch.float32, device) for shape in gate.shapes if self.sums]
+        backend.quantize_gated(gate, copies, product, sums)
+        backend.write_gated(gate, written)
 
         def verify() -> None:
-            results = reference.gated(*source)
+            results = reference.results_of(gate)
             for (rowwise, columnwise), values, result in zip(copies, written, results, strict=True):
                 bound = result.abs() * 2.0**-6 + result.abs().amax() * 2.0**-17
                 require_all((values - result).abs() <= bound, "unquantized values are off")
-                verify_rounded(rowwise, result)
+                verify_bits(rowwise, values)
                 if columnwise is not None:
-                    verify_rounded(columnwise, result.T)
+                    verify_bits(columnwise, values.T)
+            if product is not None:
+                verify_rounded(product, reference.results_of(gate._replace(dh=None))[0].T)
+            for total, values in zip(sums, written, strict=False):
+                error = (total - values.double().sum(0)).abs()
+                require_all(error <= values.double().abs().sum(0) * 2.0**-16, "sums are off")
 
         return verify
 
