@@ -42,6 +42,8 @@ lineal
   fuse(model)
   grouped_linear(x, weight, ends, bias=None, *, recipe='fp8')
   linear(x, weight, bias=None, *, recipe='fp8')
+  linear_cross_entropy(x, weight, target, bias=None, *, recipe='none', ignore_index=-100, \
+reduction='mean')
   load(name, device=None, *, into=None, dtype=None, revision=None, trust_remote_code=False)
   matmul_nt(a, b, bias=None, *, out=None, out_dtype=None, accumulate='precise')
   parallel

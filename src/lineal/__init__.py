@@ -17,6 +17,7 @@ from lineal.model.loading import load
 from lineal.nn.experts import experts, grouped_linear
 from lineal.nn.functional import linear
 from lineal.nn.linear import Linear
+from lineal.nn.loss import linear_cross_entropy
 from lineal.nn.module import reuse_weights
 from lineal.ops.tensors import QuantizedTensor, matmul_nt, quantize
 
@@ -38,6 +39,7 @@ __all__ = [
     "fuse",
     "grouped_linear",
     "linear",
+    "linear_cross_entropy",
     "load",
     "matmul_nt",
     "parallel",

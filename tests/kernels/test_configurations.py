@@ -41,6 +41,7 @@ from lineal.tools.selftest.probes import (
     SumProbe,
     TransposeProbe,
 )
+from lineal.tools.selftest.softmax import SoftmaxProbe
 
 pytest.importorskip("triton")
 import offline_compiler as offline
@@ -200,6 +201,8 @@ def probes_for(family):
     extra += [MatmulProbe("row", "row", shape) for shape in ((30, 4800, 912), (100, 6160, 400))]
     extra += [MatmulProbe(a, b, LARGE) for a, b in (("1x128", "tensor"), ("128x128", "128x128"))]
     extra += epilogue_probes()
+    extra += [SoftmaxProbe(gradient=False), SoftmaxProbe(cap=3.0), SoftmaxProbe(16411, cap=3.0)]
+    extra += [SoftmaxProbe(48, torch.float16), SoftmaxProbe(dtype=torch.float32)]
     extra += [SumProbe(1), SumProbe(2, torch.float16), SumProbe(17, torch.float32)]
     extra += [MatmulProbe("none", "row", (101, 200, 1296), bias=True), *one_launch_probes()]
     return list(

@@ -34,6 +34,7 @@ from lineal.kernels.plan import (
 )
 from lineal.kernels.quantize import quantize as launch_quantize
 from lineal.kernels.signals import arrivals, wait_for_all
+from lineal.kernels.softmax import cross_entropy as cross_entropy
 
 
 def quantize(

@@ -3,6 +3,7 @@
 from lineal.kernels.replay import is_direct
 from lineal.ops.grouped import transpose_stack
 from lineal.ops.into import mark_written, matmul_nt_into, overlaps, quantize_into
+from lineal.ops.loss import chunk_rows, head_logits, head_loss
 from lineal.ops.norm import WIDEST_NORM, norm_gradients, normalize
 from lineal.ops.operations import (
     dequantize,
@@ -21,7 +22,10 @@ from lineal.ops.operations import (
 
 __all__ = [
     "WIDEST_NORM",
+    "chunk_rows",
     "dequantize",
+    "head_logits",
+    "head_loss",
     "is_direct",
     "joined_matmul_nt",
     "linear",

@@ -14,9 +14,10 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from lineal import kernels
 from lineal.core import grouped_reference, reference
-from lineal.core.formats import SCALINGS, Scaling
+from lineal.core.formats import SCALINGS, UNSCALED, Scaling
 from lineal.core.gate import Gate
 from lineal.core.groups import Groups, Rows
+from lineal.core.loss_reference import Objective
 from lineal.core.operand import Operand
 from lineal.core.pattern import Pattern
 from lineal.kernels.replay import is_direct
@@ -76,13 +77,16 @@ def _unflatten_pattern(values: Iterator[Any]) -> Pattern | None:
     return Pattern(index, (sizes[0], sizes[1]), (sizes[2], sizes[3]), bool(sizes[4]))
 
 
-def _flatten_operand(operand: Operand) -> list[Any]:
+def _flatten_operand(operand: Operand | None) -> list[Any]:
+    if operand is None:
+        return [None, None, UNSCALED.name, None, None]
     data, scale, scaling, pattern = operand
     return [data.detach(), scale, scaling.name, *_flatten_pattern(pattern)]
 
 
-def _unflatten_operand(values: Iterator[Any]) -> Operand:
-    return Operand(next(values), next(values), SCALINGS[next(values)], _unflatten_pattern(values))
+def _unflatten_operand(values: Iterator[Any]) -> Operand | None:
+    fields = next(values), next(values), SCALINGS[next(values)], _unflatten_pattern(values)
+    return None if fields[0] is None else Operand(*fields)
 
 
 def _fields(kind: Any, *types: str) -> _Kind:
@@ -95,15 +99,18 @@ def _fields(kind: Any, *types: str) -> _Kind:
 
 
 _PATTERN = ("Tensor?", "SymInt[]?")
+_SCALES = ("Tensor?", "str", *_PATTERN)
 _KINDS: dict[Any, _Kind] = {
     Tensor: _Kind(("Tensor",), _flatten_tensor),
     Tensor | None: _Kind(("Tensor?",), _flatten_tensor),
-    Operand: _Kind(("Tensor", "Tensor?", "str", *_PATTERN), _flatten_operand, _unflatten_operand),
+    Operand: _Kind(("Tensor", *_SCALES), _flatten_operand, _unflatten_operand),
+    Operand | None: _Kind(("Tensor?", *_SCALES), _flatten_operand, _unflatten_operand),
     Pattern | None: _Kind(_PATTERN, _flatten_pattern, _unflatten_pattern),
     Scaling: _Kind(("str",), lambda kind: [kind.name], lambda values: SCALINGS[next(values)]),
     Gate: _fields(Gate, "Tensor", "Tensor?", "Tensor?", "str", "bool"),
     Groups: _fields(Groups, "Tensor", "Tensor"),
     Rows: _fields(Rows, "Tensor", *["Tensor?"] * 2, "str", *["Tensor?"] * 3, "bool"),
+    Objective: _fields(Objective, "int", "float", "float?"),
     int: _Kind(("SymInt",)),
     torch.dtype: _Kind(("ScalarType",)),
     torch.dtype | None: _Kind(("ScalarType?",)),

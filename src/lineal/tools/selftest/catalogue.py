@@ -20,6 +20,7 @@ from lineal.tools.selftest.probes import (
     SumProbe,
     TransposeProbe,
 )
+from lineal.tools.selftest.softmax import SoftmaxProbe
 
 FEW, SOME, NARROW = (13, 208, 912), (50, 3600, 912), (250, 2320, 400)
 SMALL, LARGE = (300, 3600, 912), (2600, 2448, 400)
@@ -60,6 +61,7 @@ PROBES: tuple[Probe, ...] = (
     MatmulProbe("row", "row", SMALL, walk="signals"),
     MatmulProbe("mx-rebased", "mx", SMALL, walk="signals"),
     SumProbe(9),
+    SoftmaxProbe(),
     ReplayProbe(SMALL),
     MatmulProbe("none", "none", SPARSE, walk="sparse"),
     MatmulProbe("none", "none", SPARSE, walk="sparse", transposed=True),
