@@ -39,7 +39,7 @@ lineal
   experts(x, gate_up, down, index, weights, *, activation='silu', recipe='fp8')
   explain(model, *, tokens=4096)
   freeze(model)
-  fuse(model)
+  fuse(model, *, loss=False)
   grouped_linear(x, weight, ends, bias=None, *, recipe='fp8')
   linear(x, weight, bias=None, *, recipe='fp8')
   linear_cross_entropy(x, weight, target, bias=None, *, recipe='none', ignore_index=-100, \

@@ -7,6 +7,7 @@ from torch import nn
 from lineal.model.fusion import groups
 from lineal.model.fusion.block import Block, bodies_of
 from lineal.model.fusion.groups import Group, child, scaling_of, taker_obstacle
+from lineal.model.fusion.loss import WANTED, language_model
 from lineal.model.fusion.modules import NOTE, FusedModule
 from lineal.model.fusion.units import holds_linear, is_linear, looks_like_norm
 from lineal.nn.mlp import Mlp
@@ -20,6 +21,8 @@ def describe_layers(model: nn.Module) -> dict[nn.Module, str]:
     units: dict[nn.Module, str] = {}
     residuals: dict[nn.Module, str] = {}
     for module in model.modules():
+        if WANTED in module.__dict__ and (loss := language_model(module)) is not None:
+            units[loss.layer(module)] = loss.note(module)
         unit, reason = _unit(module)
         if _block(module) or bodies_of(module):
             residuals |= _residual_note(module)

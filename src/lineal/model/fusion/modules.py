@@ -12,6 +12,7 @@ from lineal.core.versions import FORMAT_VERSION, require_known_version
 from lineal.model.conversion import Model
 from lineal.model.fusion.block import Block, find_block
 from lineal.model.fusion.groups import Group, find_groups, members
+from lineal.model.fusion.loss import WANTED, LanguageModel, language_model, want_losses
 from lineal.model.fusion.tracing import PLAIN_FORWARD, plain_forward
 from lineal.model.fusion.units import Verified, verify
 from lineal.nn.hooks import is_ordinary
@@ -28,15 +29,21 @@ class Fusion(NamedTuple):
     verified: Verified | None = None
     groups: tuple[Group, ...] = ()
     block: Block | None = None
+    loss: LanguageModel | None = None
 
 
-def fuse(model: Model) -> Model:
+def fuse(model: Model, *, loss: bool = False) -> Model:
     """Fuse the gated MLPs, RMSNorms and shared inputs of a converted model in place; return it.
 
     Only what a trace shows to be the same function is fused. Parameters, hooks and the
     `state_dict` stay as they are, and `lineal.explain` lists the result.
+
+    With `loss`, a language model's call with labels computes its head and its cross entropy
+    together, and makes no logits. The model need not be converted for that.
     """
-    quantized_layers(model, "fuse")
+    has_losses = want_losses(model, loss)
+    if not has_losses:
+        quantized_layers(model, "fuse")
     for module in model.modules():
         if isinstance(module, FusedModule) and not module._is_as_traced():
             module.__class__ = module._plain_class  # type: ignore[assignment]
@@ -50,7 +57,7 @@ def fuse(model: Model) -> Model:
             module.__class__ = _fused_class(plain_class)
         if isinstance(module, FusedModule):
             module._fusion = fusion
-    if all(fusion == Fusion() for fusion, _ in found.values()):
+    if not has_losses and all(fusion == Fusion() for fusion, _ in found.values()):
         warnings.warn("fuse changed no module; print(lineal.explain(model)) says why", stacklevel=2)
     return model
 
@@ -66,7 +73,8 @@ def _examine(module: nn.Module) -> tuple[Fusion, str | None]:
     elif isinstance(verified, Verified):
         return Fusion(verified, find_groups(module)), None
     else:
-        return Fusion(None, find_groups(module)), verified
+        loss = language_model(module) if WANTED in module.__dict__ else None
+        return Fusion(None, find_groups(module), loss=loss), verified
     return Fusion(), None if verified is None else obstacle
 
 
@@ -103,7 +111,7 @@ def _class_for(plain_class: Any, traced: Any) -> type[FusedModule]:
 
     @functools.wraps(traced, updated=())
     def forward(self: FusedModule, *args: Any, **kwargs: Any) -> Any:
-        verified, groups, block = self._fusion
+        verified, groups, block, loss = self._fusion
         own_forward = plain_class.forward
         if own_forward is not traced:
             return own_forward(self, *args, **kwargs)
@@ -113,6 +121,8 @@ def _class_for(plain_class: Any, traced: Any) -> type[FusedModule]:
             y = verified.unit.run(self, x) if is_proven else None
             if y is not None:
                 return y
+        if loss is not None:
+            own_forward = functools.partial(loss.run, own_forward)
         if not (groups or block) or torch.compiler.is_compiling():
             return own_forward(self, *args, **kwargs)
         with Scope(functools.partial(members, self, groups)):
@@ -120,7 +130,9 @@ def _class_for(plain_class: Any, traced: Any) -> type[FusedModule]:
             return own_forward(self, *args, **kwargs) if y is None else y
 
     setattr(forward, PLAIN_FORWARD, traced)
-    attributes = {"__module__": __name__, "forward": forward, "_plain_class": plain_class}
+    # transformers finds a model's source, and decides how to save it, by its class's module.
+    home = plain_class.__module__ if hasattr(plain_class, "config_class") else __name__
+    attributes = {"__module__": home, "forward": forward, "_plain_class": plain_class}
     attributes["_fused_forward"] = forward  # A base class may wrap the other.
     return type(plain_class.__name__, (FusedModule, plain_class), attributes)
 
