@@ -9,6 +9,7 @@ import torch
 from lineal.core.formats import ACCUMULATIONS, FORMATS, SCALINGS
 from lineal.core.operand import empty_operand
 from lineal.core.pattern import BLOCK_SIZES
+from lineal.core.rotary_reference import Rotation
 from lineal.kernels import plan
 from lineal.kernels.gpu import Gpu, families_for, force_family
 from lineal.tools.selftest.catalogue import (
@@ -41,6 +42,7 @@ from lineal.tools.selftest.probes import (
     SumProbe,
     TransposeProbe,
 )
+from lineal.tools.selftest.rotary import RotaryProbe
 from lineal.tools.selftest.softmax import SoftmaxProbe
 
 pytest.importorskip("triton")
@@ -96,6 +98,8 @@ def fused_probes():
     yield NormGradientProbe("one-plus", (9001, 100), adds=False)
     for columns in (8192, 12288):
         yield NormGradientProbe("centred", (5, columns), ("input", "weight", "bias"))
+    yield RotaryProbe(256, Rotation(256, form="one-plus", eps=1e-6), autocast=True, trains=False)
+    yield RotaryProbe(80, Rotation(40, adjacent=True), dtype=torch.float16, pair_tables=True)
     yield QuantizeProbe("1x128", (5, 14336))
     yield GatedProbe("1x128", "silu", False, False, (5, 14336))
 

@@ -33,6 +33,8 @@ from lineal.kernels.plan import (
     plan_sparse,
 )
 from lineal.kernels.quantize import quantize as launch_quantize
+from lineal.kernels.rotary import rotate as rotate
+from lineal.kernels.rotary import rotate_back as rotate_back
 from lineal.kernels.signals import arrivals, wait_for_all
 from lineal.kernels.softmax import cross_entropy as cross_entropy
 

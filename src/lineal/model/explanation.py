@@ -12,7 +12,7 @@ from lineal.core.recipe import Recipe, activation_scaling, as_recipe, weight_sca
 from lineal.core.table import format_table
 from lineal.kernels import describe_matmul, describe_sparse_matmul
 from lineal.model.conversion import bypassed_layers
-from lineal.model.fusion.description import describe_layers, describe_norms
+from lineal.model.fusion.description import describe_layers, describe_norms, describe_rotary
 from lineal.nn import selection
 from lineal.nn.experts_layer import QuantizedExperts, stack_names
 from lineal.nn.linear import QuantizedLayer, conv1d_base, held_by
@@ -48,6 +48,7 @@ class Explanation(tuple[Row, ...]):
 
     norms: dict[str, str | None]
     """Each norm that `fuse` has seen, by name: why it is not fused, or None if it is."""
+    _rotary: tuple[str, ...] = ()
     _share: float | None = None
     """The part of the model's parameters that is in converted weights, from 0 to 1."""
 
@@ -67,7 +68,12 @@ class Explanation(tuple[Row, ...]):
         table = format_table(("layer", "out x in", "recipe", "kernel, or reason"), cells)
         share = "" if self._share is None else f", with {self._share:.1%} of the parameters"
         return "\n".join(
-            [table, *self._norm_lines(), f"{converted} of {len(self)} converted{share}"]
+            [
+                table,
+                *self._norm_lines(),
+                *self._rotary,
+                f"{converted} of {len(self)} converted{share}",
+            ]
         )
 
     def _norm_lines(self) -> list[str]:
@@ -100,6 +106,7 @@ def explain(model: nn.Module, *, tokens: int = 4096) -> Explanation:
     notes = {name: fusions.get(module) for name, module in model.named_modules()}
     explanation = Explanation(replace(row, fusion=notes.get(row.name)) for row in rows)
     explanation.norms = describe_norms(model)
+    explanation._rotary = tuple(describe_rotary(model))
     explanation._share = _share(model)
     return explanation
 

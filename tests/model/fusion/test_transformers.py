@@ -49,7 +49,8 @@ def test_all_of_a_decoder_is_fused_and_trains_alike(
     got, expected = training_step(fused, tokens), training_step(plain, tokens)
     assert_alike(got[0], expected[0])
     assert_alike(got, expected, exact=False)
-    assert counts == {"gated": 1, "gradients": 1, "norm with copy": 2, "norm": norms - 2}
+    apart = norms - 2 - 2 * (kind == "qwen3")  # Its rotary embedding takes two.
+    assert counts == {"gated": 1, "gradients": 1, "norm with copy": 2, "norm": apart}
     found = {name.rpartition(".")[2]: note for name, note in notes(fused).items()}
     assert {found[f"{x}_proj"] for x in "qkv"} == {"input quantized by input_layernorm"}
     assert found["o_proj"].startswith("residual added by p")

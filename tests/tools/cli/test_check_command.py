@@ -6,7 +6,7 @@ import ranks
 import torch
 from parallel.routes import taking
 
-from lineal.core import grouped_reference, norm_reference, reference
+from lineal.core import grouped_reference, norm_reference, reference, rotary_reference
 from lineal.core.operand import Operand
 from lineal.tools.cli.check_command import check, check_ranks
 from lineal.tools.cli.main import main
@@ -51,6 +51,8 @@ def backend(spoil=lambda written: None):
         write_norm_gradients=spoiling(
             norm_reference.write_norm_gradients, lambda given: given[6][1]
         ),
+        rotate=rotary_reference.rotate,
+        rotate_back=spoiling(rotary_reference.rotate_back, lambda given: given[6][1]),
         sum_in_order=spoiling(reference.sum_in_order, lambda given: given[1]),
         linear_in_one_launch=lambda *given: False,
         matmul_nt=spoiling(reference.matmul_nt, lambda given: given[3]),

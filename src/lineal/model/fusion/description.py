@@ -9,6 +9,7 @@ from lineal.model.fusion.block import Block, bodies_of
 from lineal.model.fusion.groups import Group, child, scaling_of, taker_obstacle
 from lineal.model.fusion.loss import WANTED, language_model
 from lineal.model.fusion.modules import NOTE, FusedModule
+from lineal.model.fusion.rotary import find_rotary
 from lineal.model.fusion.units import holds_linear, is_linear, looks_like_norm
 from lineal.nn.mlp import Mlp
 from lineal.nn.norm import Norm
@@ -60,6 +61,45 @@ def describe_norms(model: nn.Module) -> dict[str, str | None]:
         for name, (module, unit, reason) in units.items()
         if isinstance(unit, Norm) or (reason is not None and looks_like_norm(module))
     }
+
+
+def describe_rotary(model: nn.Module) -> list[str]:
+    """A count of the fused rotary embeddings, and a line for each obstacle."""
+    if not any(isinstance(x, FusedModule) or NOTE in x.__dict__ for x in model.modules()):
+        return []
+    fused: list[bool] = []
+    places: dict[str, list[str]] = {}
+    found = {name or "(root)": _rotary(module) for name, module in model.named_modules()}
+    seen = {name: state for name, state in found.items() if state is not None}
+    for name, (why, why_apart, has_norms) in seen.items():
+        if why:
+            places.setdefault(f"the rotary embedding is not fused in {{}}: {why}", []).append(name)
+            continue
+        fused.append(has_norms and not why_apart)
+        if why_apart:
+            line = f"the norms run apart from the rotary embedding in {{}}: {why_apart}"
+            places.setdefault(line, []).append(name)
+    norms = f", {sum(fused)} with the norms of queries and keys" if any(fused) else ""
+    lines = [
+        line.replace("{}", f"{first} and {len(rest)} more" if rest else first, 1)
+        for line, (first, *rest) in places.items()
+    ]
+    return [f"{len(fused)} of {len(seen)} rotary embeddings fused{norms}", *lines] if seen else []
+
+
+def _rotary(module: nn.Module) -> tuple[str | None, str | None, bool] | None:
+    """Why it is not fused, why its norms run apart, and whether it has norms that could join it."""
+    rotary = None
+    if isinstance(module, FusedModule) and module._is_as_traced():
+        rotary = module._fusion.rotary
+    found = rotary or find_rotary(module)
+    if found is None or isinstance(found, str):
+        return None if found is None else (found, None, False)
+    if "forward" in module.__dict__:
+        return "its forward was replaced, and may bypass the fused one", None, False
+    if rotary is None:
+        return "fuse has not seen it as it is now; call lineal.fuse again", None, False
+    return *rotary.obstacles(module), bool(rotary.norms)
 
 
 def _base(layer: nn.Module) -> nn.Module:

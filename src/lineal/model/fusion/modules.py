@@ -13,6 +13,7 @@ from lineal.model.conversion import Model
 from lineal.model.fusion.block import Block, find_block
 from lineal.model.fusion.groups import Group, find_groups, members
 from lineal.model.fusion.loss import WANTED, LanguageModel, language_model, want_losses
+from lineal.model.fusion.rotary import Rotary, find_rotary
 from lineal.model.fusion.tracing import PLAIN_FORWARD, plain_forward
 from lineal.model.fusion.units import Verified, verify
 from lineal.nn.hooks import is_ordinary
@@ -29,14 +30,35 @@ class Fusion(NamedTuple):
     verified: Verified | None = None
     groups: tuple[Group, ...] = ()
     block: Block | None = None
+    rotary: Rotary | None = None
     loss: LanguageModel | None = None
+
+    def run(self, module: nn.Module, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A call of the module, whose own `forward` does whatever no part takes over."""
+        verified, groups, block, rotary, loss = self
+        if verified is not None and len(args) + len(kwargs) == 1:
+            x: Any = args[0] if args else kwargs.get(verified.argument)
+            is_proven = is_ordinary(x) and verified.change(module) is None
+            y = verified.unit.run(module, x) if is_proven else None
+            if y is not None:
+                return y
+        is_eager = not torch.compiler.is_compiling()
+        if rotary is not None and is_eager:
+            forward = rotary.in_place_of(forward)
+        if loss is not None:
+            forward = functools.partial(loss.run, forward)
+        if not ((groups or block) and is_eager):
+            return forward(module, *args, **kwargs)
+        with Scope(functools.partial(members, module, groups)):
+            y = None if block is None else block.run(module, args, kwargs)
+            return forward(module, *args, **kwargs) if y is None else y
 
 
 def fuse(model: Model, *, loss: bool = False) -> Model:
-    """Fuse the gated MLPs, RMSNorms and shared inputs of a converted model in place; return it.
+    """Fuse the MLPs, norms, residuals, rotary embeddings and shared inputs of a converted model.
 
-    Only what a trace shows to be the same function is fused. Parameters, hooks and the
-    `state_dict` stay as they are, and `lineal.explain` lists the result.
+    It changes the model in place, and returns it. Only what a trace shows to be the same function
+    is fused. Parameters, hooks and the `state_dict` stay, and `lineal.explain` lists the result.
 
     With `loss`, a language model's call with labels computes its head and its cross entropy
     together, and makes no logits. The model need not be converted for that.
@@ -74,7 +96,8 @@ def _examine(module: nn.Module) -> tuple[Fusion, str | None]:
         return Fusion(verified, find_groups(module)), None
     else:
         loss = language_model(module) if WANTED in module.__dict__ else None
-        return Fusion(None, find_groups(module), loss=loss), verified
+        rotary = found if isinstance(found := find_rotary(module), Rotary) else None
+        return Fusion(None, find_groups(module), None, rotary, loss), verified
     return Fusion(), None if verified is None else obstacle
 
 
@@ -111,23 +134,9 @@ def _class_for(plain_class: Any, traced: Any) -> type[FusedModule]:
 
     @functools.wraps(traced, updated=())
     def forward(self: FusedModule, *args: Any, **kwargs: Any) -> Any:
-        verified, groups, block, loss = self._fusion
-        own_forward = plain_class.forward
-        if own_forward is not traced:
-            return own_forward(self, *args, **kwargs)
-        if verified is not None and len(args) + len(kwargs) == 1:
-            x: Any = args[0] if args else kwargs.get(verified.argument)
-            is_proven = is_ordinary(x) and verified.change(self) is None
-            y = verified.unit.run(self, x) if is_proven else None
-            if y is not None:
-                return y
-        if loss is not None:
-            own_forward = functools.partial(loss.run, own_forward)
-        if not (groups or block) or torch.compiler.is_compiling():
-            return own_forward(self, *args, **kwargs)
-        with Scope(functools.partial(members, self, groups)):
-            y = None if block is None else block.run(self, args, kwargs)
-            return own_forward(self, *args, **kwargs) if y is None else y
+        if plain_class.forward is not traced:
+            return plain_class.forward(self, *args, **kwargs)
+        return self._fusion.run(self, traced, args, kwargs)
 
     setattr(forward, PLAIN_FORWARD, traced)
     # transformers finds a model's source, and decides how to save it, by its class's module.

@@ -1,5 +1,6 @@
 """The probes of `lineal check`: every kernel and every walk, on shapes with ragged edges."""
 
+from lineal.core.rotary_reference import Rotation
 from lineal.tools.selftest.grouped import (
     GroupedProbe,
     RouteProbe,
@@ -20,6 +21,7 @@ from lineal.tools.selftest.probes import (
     SumProbe,
     TransposeProbe,
 )
+from lineal.tools.selftest.rotary import RotaryProbe
 from lineal.tools.selftest.softmax import SoftmaxProbe
 
 FEW, SOME, NARROW = (13, 208, 912), (50, 3600, 912), (250, 2320, 400)
@@ -41,6 +43,8 @@ PROBES: tuple[Probe, ...] = (
     NormProbe("row", "centred"),
     NormGradientProbe(),
     NormGradientProbe("centred", wanted=("input", "weight", "bias"), adds=False),
+    RotaryProbe(128, Rotation(128)),
+    RotaryProbe(96, Rotation(48, form="round-first", eps=1e-6), tokens=1001),
     OneLaunchProbe("row", "row"),
     OneLaunchProbe("1x128", "128x128", (3, 4300, 2320)),
     OneLaunchProbe("mx-rebased", "mx", (13, 4300, 2320)),
