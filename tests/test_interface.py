@@ -36,6 +36,7 @@ lineal
     weight_only
   collectives
   convert(model, recipe='fp8', *, skip=(), include=(), only=())
+  diagnose(model, *inputs, **named)
   experts(x, gate_up, down, index, weights, *, activation='silu', recipe='fp8')
   explain(model, *, tokens=4096)
   freeze(model)
@@ -97,7 +98,7 @@ lineal.integrations.transformers
   LinealConfig(recipe='fp8', *, skip=(), include=(), initialize=())
 """
 OPTIONS = {
-    "try": "model --recipe --text --device --tokens --sequence-length --speed-tokens --json",
+    "try": "model --recipe --skip --text --device --tokens --sequence-length --speed-tokens --json",
     "quantize": "source destination --recipe --weight-only --skip --include --force --revision "
     "--trust-remote-code",
     "bench": "suites --json --check-only --markdown",
@@ -162,6 +163,12 @@ def test_an_explanation_has_the_promised_fields():
     assert added_names(rows, tuple) == ["norms"]
     fields = {"name", "shape", "recipe", "frozen", "kernel", "note", "blocks", "exchange", "fusion"}
     assert set(added_names(rows[0], object)) == fields
+
+
+def test_a_diagnosis_has_the_promised_fields():
+    rows = lineal.diagnose(lineal.Linear(1, 1), torch.ones(1))
+    assert added_names(rows, tuple) == []
+    assert added_names(rows[0], object) == ["name", "note", "share"]
 
 
 def test_the_commands_have_the_promised_options():

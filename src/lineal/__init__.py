@@ -10,6 +10,7 @@ from lineal import released, sparse
 from lineal.checkpoint.saving import save
 from lineal.core.recipe import Recipe
 from lineal.model.conversion import convert
+from lineal.model.diagnosis import diagnose
 from lineal.model.explanation import explain
 from lineal.model.freezing import freeze, unfreeze
 from lineal.model.fusion.modules import fuse
@@ -33,6 +34,7 @@ __all__ = [
     "Recipe",
     "collectives",
     "convert",
+    "diagnose",
     "experts",
     "explain",
     "freeze",

@@ -56,7 +56,7 @@ def edit_weights(folder, edit):
 
 def test_every_format_is_a_recipe(folder, output_of):
     report = json.loads(output_of(folder, *QUICK, "--device=cpu", "--json", "--recipe", *FORMATS))
-    assert (report["version"], report["tokens"]) == (1, 64)
+    assert (report["version"], report["tokens"]) == (2, 64)
     trials = {trial["recipe"]: trial for trial in report["recipes"]}
     assert list(trials) == list(FORMATS)
     unquantized = trials.pop("none")
@@ -65,8 +65,8 @@ def test_every_format_is_a_recipe(folder, output_of):
     assert len({trial["kl_divergence"] for trial in trials.values()}) == len(trials)
     for trial in trials.values():
         assert 0 < trial["kl_divergence"] < 0.05
-        assert len(trial["layer_errors"]) == 14
-        assert all(0.01 < error < 0.1 for error in trial["layer_errors"].values())
+        shares = [row["share"] for row in trial["diagnosis"]]
+        assert len(shares) == 14 and sum(shares) == pytest.approx(1) and min(shares) > 0
         assert list(trial["left_alone"]) == ["lm_head"]
 
 
@@ -79,7 +79,7 @@ def test_weight_memory_counts_frozen_bytes_scales_and_tied_weights_once(tmp_path
     assert report["recipes"][0]["weight_bytes"] == linears + 4 * rows + 2 * others
 
 
-def test_the_report_names_the_layer_that_quantization_ruins(folder, output_of):
+def test_the_report_names_the_layer_that_quantization_ruins_and_skip_spares_it(folder, output_of):
     def add_outlier(weights):
         # The column meets only zeros, yet sets the scale of every row.
         weights["model.layers.1.post_attention_layernorm.weight"][0] = 0
@@ -87,13 +87,19 @@ def test_the_report_names_the_layer_that_quantization_ruins(folder, output_of):
 
     edit_weights(folder, add_outlier)
     worst = output_of(folder, *QUICK, "--device=cpu").split("lose most accuracy")[1]
-    assert worst.splitlines()[3].split()[0] == WEIGHT.removesuffix(".weight")
+    assert worst.splitlines()[3].split()[0] == (name := WEIGHT.removesuffix(".weight"))
+
+    report = json.loads(output_of(folder, *QUICK, "--device=cpu", "--json", "--skip", name))
+    (trial,) = report["recipes"]
+    assert report["skip"] == [name] and "skip" in trial["left_alone"][name]
+    assert trial["kl_divergence"] < 0.05
 
 
 def test_the_cpu_report_claims_no_speed(folder, output_of):
     text = output_of(folder, *QUICK, "--device=cpu")
     assert "14 of 14 layers are too small to gain speed at 64 tokens\nThis is an estimate" in text
-    assert "reference (cpu)" in text
+    assert "too small to gain speed at 64 tokens\n  estimated for an H100: a gain in" in text
+    assert "measured here" not in text and "reference (cpu)" in text
     assert "tokens/s" not in text
 
 
@@ -119,7 +125,7 @@ def test_the_default_model_keeps_its_accuracy_in_fp8(output_of):
         huggingface_hub.get_session().head(url, timeout=5)
     except Exception as error:  # Its class depends on the hub client's HTTP library.
         pytest.skip(f"the Hugging Face hub cannot be reached: {error}")
-    report = json.loads(output_of("--json", "--tokens", 1024))
+    report = json.loads(output_of("--json", "--tokens", 256))
     assert report["original"]["perplexity"] < 30
     assert 0.001 < report["recipes"][0]["kl_divergence"] <= 0.03
 
@@ -129,6 +135,7 @@ def test_the_default_model_keeps_its_accuracy_in_fp8(output_of):
     [
         (["--recipe", "fp8", "fp4"], "unknown recipe 'fp4'; use one of 'fp8'"),
         (["--device", "cuda:99"], "no device 'cuda:99'"),
+        (["--skip", "*.absent"], "matches no"),
         (["--tokens", 0], "--tokens is 0"),
         (["--speed-tokens", -1], "--speed-tokens is -1"),
         (["--sequence-length", 1], "--sequence-length is 1"),

@@ -8,8 +8,6 @@ from tiny_model import POSITIONS, VOCABULARY, tiny_model
 
 from lineal.tools.evaluation.accuracy import measure_accuracy
 
-LAYERS = ["model.layers.0.mlp.up_proj", "model.layers.1.self_attn.o_proj"]
-
 
 @pytest.fixture
 def original():
@@ -18,9 +16,8 @@ def original():
 
 @pytest.fixture
 def changed(original):
-    """The first of LAYERS gives 1.5 times the original's output."""
     model = copy.deepcopy(original)
-    model.get_submodule(LAYERS[0]).weight.data *= 1.5
+    model.model.layers[0].mlp.up_proj.weight.data *= 1.5
     return model
 
 
@@ -31,7 +28,7 @@ def windows():
 
 @torch.no_grad()
 def test_perplexity_and_divergence_are_means_over_all_predictions(original, changed, windows):
-    accuracy = measure_accuracy(original, changed, [], windows)
+    accuracy = measure_accuracy(original, changed, windows)
     log_p, log_q = (
         torch.cat([model(window[None]).logits[0, :-1] for window in windows]).log_softmax(-1)
         for model in (original, changed)
@@ -44,20 +41,7 @@ def test_perplexity_and_divergence_are_means_over_all_predictions(original, chan
     assert [accuracy.original_perplexity, accuracy.perplexity] == pytest.approx(perplexities, 1e-4)
 
 
-def test_a_layer_is_not_blamed_for_the_error_of_those_before_it(original, changed, windows):
-    errors = measure_accuracy(original, changed, LAYERS[::-1], windows).layer_errors
-    assert list(errors.items()) == [(LAYERS[0], pytest.approx(0.5, rel=1e-4)), (LAYERS[1], 0)]
-    assert not any(module._forward_hooks for module in original.modules())
-
-
-def test_a_layer_that_gives_nan_is_listed_first(original, changed, windows):
-    changed.get_submodule(LAYERS[1]).weight.data[0, 0] = math.nan
-    accuracy = measure_accuracy(original, changed, LAYERS, windows)
-    assert list(accuracy.layer_errors) == LAYERS[::-1]
-    assert math.isnan(accuracy.kl_divergence)
-
-
 def test_a_token_that_the_model_rules_out_adds_no_divergence(original):
     original.lm_head.bias = torch.nn.Parameter(torch.zeros(VOCABULARY))
     original.lm_head.bias.data[0] = -math.inf
-    assert measure_accuracy(original, original, [], [torch.arange(1, 30)]).kl_divergence == 0
+    assert measure_accuracy(original, original, [torch.arange(1, 30)]).kl_divergence == 0

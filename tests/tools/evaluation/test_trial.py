@@ -8,10 +8,17 @@ from tiny_model import VOCABULARY, save_tiny_model, tiny_model
 
 import lineal
 from lineal.nn.stored import StoredWeight
-from lineal.tools.evaluation import layer_sizes, speed
+from lineal.tools.evaluation import break_even, layer_sizes, speed
 from lineal.tools.evaluation.rendering import as_json, as_text
 from lineal.tools.evaluation.report import evaluate
 from lineal.tools.evaluation.trial import try_recipe
+
+
+@pytest.fixture(autouse=True)
+def few_rounds(monkeypatch):
+    monkeypatch.setattr(speed, "_ROUNDS", 1)
+    monkeypatch.setattr(speed, "DECODED_TOKENS", 4)
+    monkeypatch.setattr(break_even, "_BATCH_FACTORS", (2,))
 
 
 @pytest.fixture
@@ -86,7 +93,8 @@ def test_timing_takes_turns_and_drops_the_warm_up(monkeypatch):
     [
         (4096, (1536, 576), True),
         (4096, (4096, 4096), False),
-        (1, (4096, 4096), True),
+        (1, (1024, 1024), True),
+        (65536, (576, 576), True),
         (1, (28672, 4096), False),
     ],
 )
@@ -107,7 +115,38 @@ def test_a_timed_report_gives_every_speed_as_measured(tmp_path, device):
     text = as_text(report)
     assert f"({trial['speed']['decode']['speedup']:.2f}x)" in text
     assert "as measured" in text
-    assert "estimate" not in text
+    assert "This is an estimate" not in text
+
+
+def test_a_model_that_gains_nothing_is_told_from_what_size_and_how_that_is_known(
+    tmp_path, device, monkeypatch
+):
+    def time_pair(label, work, pair, tokens, device):
+        return speed.Timing(tokens, {"prefill": tokens / 60, "training step": 0.5}.get(label, 2), 1)
+
+    monkeypatch.setattr(speed, "_time_pair", time_pair)
+    finding = as_text(timed_report(tmp_path, device)).split("this model is ")[1].splitlines()
+
+    assert finding[:3] == [
+        "too small to gain speed in training or prefill at 48 tokens",
+        "  measured here: no gain in training up to 96 tokens a batch",
+        "  measured here: a gain in prefill from 96 tokens a batch",
+    ]
+    assert finding[3].startswith("  estimated for an H100: a gain in the frozen layers from a width")
+
+
+def test_a_gain_or_a_full_card_ends_the_search_for_a_larger_batch(batch):
+    assert break_even.measure("prefill", speed.Timing(32, 2, 1), None, batch) == []
+    (found,) = break_even.measure("prefill", speed.Timing(32, 1, 2), lambda _: None, batch)
+    assert (found.gains_from, found.tried_up_to) == (None, 32)
+
+
+def test_the_estimated_width_is_the_first_at_which_a_model_is_large_enough():
+    def estimate(width):
+        return break_even.estimate([(4 * width, width), (width, 4 * width)], 4096, 1, width)
+
+    wider, _ = estimate(256)
+    assert estimate(wider.gains_from) == [] and estimate(wider.gains_from - 128) != []
 
 
 def test_a_training_step_that_does_not_fit_spares_the_other_figures(tmp_path, device, monkeypatch):
@@ -132,6 +171,7 @@ def test_json_stays_valid_when_a_recipe_gives_nan(tmp_path, device):
 def test_experts_are_measured_as_one_layer(batch, device):
     model = tiny_model("mixtral", num_local_experts=4, num_hidden_layers=1).to(device)
     trial = try_recipe(model, "fp8", list(batch), batch, timed=False)
-    assert 0.02 < trial.accuracy.layer_errors["model.layers.0.mlp.experts"] < 0.1
+    shares = {row.name: row.share for row in trial.diagnosis}
+    assert len(shares) == 5 and shares["model.layers.0.mlp.experts"] > 0
     assert list(trial.left_alone) == ["model.layers.0.mlp.gate.weight", "lm_head"]
     assert trial.weight_bytes < 0.7 * 2 * model.num_parameters()

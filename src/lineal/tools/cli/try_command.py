@@ -37,6 +37,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"one or more of {', '.join(FORMATS)} (default: fp8)",
     )
     parser.add_argument(
+        "--skip",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="GLOB",
+        help="modules to leave unquantized, such as the worst layers of an earlier run",
+    )
+    parser.add_argument(
         "--text",
         type=Path,
         metavar="FILE",
@@ -84,6 +92,7 @@ def run(arguments: argparse.Namespace) -> int:
             sequence_length=arguments.sequence_length,
             speed_tokens=arguments.speed_tokens,
             timed=device.type == "cuda",
+            skip=arguments.skip,
         )
     print(rendering.as_json(report) if arguments.json else rendering.as_text(report))
     return 0

@@ -1,17 +1,17 @@
 """Which layers are too small to gain speed: measured on a GPU, estimated elsewhere."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from lineal.model.explanation import Row
 from lineal.tools.evaluation.speed import Pair, time_layer
 
-LAUNCH_BOUND_MICROSECONDS = 40
-"""A bf16 matmul that is shorter saves less than the launches of a quantized layer cost."""
-
-# What an H100 sustains in cuBLAS's bf16 matmuls, and in a copy within its memory.
-_H100_FLOPS = 770e12
+# What an H100 sustains in large matmuls of 16 and of 8 bits, and in a copy within its memory.
+_H100_PLAIN_FLOPS, _H100_QUANTIZED_FLOPS = 770e12, 1250e12
 _H100_BYTES_A_SECOND = 2.97e12
+_QUANTIZER_SECONDS = 4e-6
+"""Beside its traffic. Fitted to a frozen 4096 x 4096 layer on 128 and 256 tokens."""
 
 
 class LayerShape(NamedTuple):
@@ -30,9 +30,10 @@ class LayerShape(NamedTuple):
 def estimate_shapes(rows: Iterable[Row], tokens: int, top: int = 1) -> list[LayerShape]:
     """Each token goes to `top` experts."""
     shapes = []
-    for (*stack, n, k), names in _by_shape(rows).items():
-        time = h100_microseconds(tokens * (top if stack else 1), n, k, *stack)
-        shapes.append(LayerShape(n, k, names, time < LAUNCH_BOUND_MICROSECONDS, None, *stack))
+    for shape, names in _by_shape(rows).items():
+        *stack, n, k = shape
+        too_small = estimated_speedup([shape], tokens, top) <= 1
+        shapes.append(LayerShape(n, k, names, too_small, None, *stack))
     return shapes
 
 
@@ -51,10 +52,23 @@ def measure_shapes(rows: Iterable[Row], tokens: int, top: int, models: Pair) -> 
     return shapes
 
 
-def h100_microseconds(m: int, n: int, k: int, experts: int = 1) -> float:
-    """The time of a bf16 matmul at the limit of arithmetic or of memory, whichever is slower."""
-    moved_bytes = 2 * (m * k + min(m, experts) * n * k + m * n)
-    return 1e6 * max(2 * m * n * k / _H100_FLOPS, moved_bytes / _H100_BYTES_A_SECOND)
+def estimated_speedup(
+    shapes: Iterable[Sequence[int]], tokens: int, top: int, widening: float = 1
+) -> float:
+    """Of all these layers, frozen, on an H100. A matmul runs at the limit of arithmetic or of
+    memory, whichever is slower, and a quantized one comes after a pass over its input."""
+    plain = quantized = 0.0
+    for *stack, rows, columns in shapes:
+        m, n, k = tokens * (top if stack else 1), rows * widening, columns * widening
+        weights = min(m, math.prod(stack)) * n * k
+        plain += _seconds(2 * m * n * k / _H100_PLAIN_FLOPS, 2 * (m * k + weights + m * n))
+        quantized += _seconds(2 * m * n * k / _H100_QUANTIZED_FLOPS, m * k + weights + 2 * m * n)
+        quantized += _seconds(0, 3 * m * k) + _QUANTIZER_SECONDS
+    return plain / quantized
+
+
+def _seconds(arithmetic: float, moved_bytes: float) -> float:
+    return max(arithmetic, moved_bytes / _H100_BYTES_A_SECOND)
 
 
 def _by_shape(rows: Iterable[Row]) -> dict[tuple[int, ...], list[str]]:

@@ -5,21 +5,22 @@ import math
 import re
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
 from importlib import metadata
 from textwrap import indent
 from typing import Any
 
 from lineal import __version__
 from lineal.core.table import format_table
-from lineal.tools.evaluation.layer_sizes import LAUNCH_BOUND_MICROSECONDS
+from lineal.tools.evaluation.break_even import LAYERS, BreakEven
 from lineal.tools.evaluation.report import Report
 from lineal.tools.evaluation.speed import DECODED_TOKENS, Timing
 from lineal.tools.evaluation.trial import Trial
 
-JSON_VERSION = 1
+JSON_VERSION = 2
 
 _WORKLOADS = ("prefill", "decode", "training")
-_WORST_LAYERS = 5
+_WORST_LAYERS = 10
 _OUT_OF_MEMORY = "out of memory"
 
 
@@ -50,7 +51,8 @@ def _trial_json(trial: Trial) -> dict[str, Any]:
             for workload, timing in trial.speed.items()
         },
         "kernels": trial.kernels,
-        "layer_errors": {name: _finite(error) for name, error in accuracy.layer_errors.items()},
+        "diagnosis": [asdict(row) for row in trial.diagnosis],
+        "break_even": [each._asdict() for each in trial.break_evens],
         "layer_shapes": [shape._asdict() for shape in trial.shapes],
         "left_alone": trial.left_alone,
     }
@@ -69,7 +71,7 @@ def as_text(report: Report) -> str:
         _left_alone({name: why for t in report.trials for name, why in t.left_alone.items()}),
     ]
     # Recipes often share a finding, which is then said once.
-    for describe in (_worst_layers, _small_layers, _kernels):
+    for describe in (_worst_layers, _small_model, _small_layers, _kernels):
         recipes_by_finding: dict[str, list[str]] = {}
         for trial in report.trials:
             if finding := describe(trial, report):
@@ -117,9 +119,9 @@ def _legend(report: Report) -> str:
         return "\n".join([*lines, "Speed is measured only on a CUDA GPU."])
     sequences, length = report.speed_batch
     lines += [
-        f"Speed is eager. Prefill and training (forward and backward) take {sequences} x {length} "
-        f"tokens; decode\ngenerates {DECODED_TOKENS} tokens of one sequence. Each ratio is to the "
-        "original, timed in turns with that recipe."
+        f"Speed is eager, with lineal.fuse. Prefill and training (forward and backward) take "
+        f"{sequences} x {length} tokens;\ndecode generates {DECODED_TOKENS} tokens of one sequence. "
+        "Each ratio is to the original, timed in turns with that recipe."
     ]
     if not all(all(trial.speed.values()) for trial in report.trials):
         lines.append(f'Where it says "{_OUT_OF_MEMORY}", pass a smaller --speed-tokens.')
@@ -132,14 +134,33 @@ def _left_alone(reasons: Mapping[str, str]) -> str:
 
 
 def _worst_layers(trial: Trial, report: Report) -> str:
-    worst = list(trial.accuracy.layer_errors.items())[:_WORST_LAYERS]
+    worst = [row for row in trial.diagnosis[:_WORST_LAYERS] if row.share]
     if not worst:
         return ""
-    rows = [(name, f"{error:.1%}") for name, error in worst]
+    rows = [(row.name, f"{row.share:.1%}", row.note) for row in worst]
+    header = ("layer", "share of KL", "note" * any(row.note for row in worst))
     return _section(
-        "layers that lose most accuracy, on the original's activations",
-        format_table(("layer", "output error"), rows, right=[1]),
+        "layers that lose most accuracy, on the first sequence; --skip leaves layers unquantized",
+        format_table(header, rows, right=[1]),
     )
+
+
+def _small_model(trial: Trial, report: Report) -> str:
+    if not trial.break_evens:
+        return ""
+    works = " or ".join(each.work for each in trial.break_evens if each.measured)
+    title = f"this model is too small to gain speed{f' in {works}' if works else ''}"
+    body = "\n".join(map(_break_even, trial.break_evens))
+    return _section(f"{title} at {math.prod(report.speed_batch)} tokens", body)
+
+
+def _break_even(each: BreakEven) -> str:
+    size = "a width of {}" if each.size == "width" else "{} tokens a batch"
+    work = "the frozen layers" if each.work == LAYERS else each.work
+    source = "measured here" if each.measured else "estimated for an H100"
+    if each.gains_from is None:
+        return f"{source}: no gain in {work} up to {size.format(each.tried_up_to)}"
+    return f"{source}: a gain in {work} from {size.format(each.gains_from)}"
 
 
 def _small_layers(trial: Trial, report: Report) -> str:
@@ -154,10 +175,7 @@ def _small_layers(trial: Trial, report: Report) -> str:
     if trial.speed:
         title += ", as measured frozen beside the original"
     else:
-        title += (
-            "\nThis is an estimate, by the launch-bound rule: a layer gains nothing if its bf16 "
-            f"matmul\nwould take under {LAUNCH_BOUND_MICROSECONDS} microseconds on an H100"
-        )
+        title += "\nThis is an estimate, from an H100's rates of arithmetic and of memory"
     rows = [
         (
             f"{shape.experts} x " * bool(shape.experts)

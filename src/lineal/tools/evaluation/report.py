@@ -25,6 +25,7 @@ class Report(NamedTuple):
     sequence_length: int
     speed_batch: tuple[int, int]
     """The sequences, and their length, in a timed prefill or training step."""
+    skip: list[str]
     weight_bytes: int
     trials: list[Trial]
 
@@ -43,6 +44,7 @@ def evaluate(
     sequence_length: int | None,
     speed_tokens: int,
     timed: bool,
+    skip: Sequence[str] = (),
 ) -> Report:
     """Try each recipe on the hub model or folder `name`. The weights are the last thing loaded."""
     for option, value in (("--tokens", tokens), ("--sequence-length", sequence_length)):
@@ -62,7 +64,7 @@ def evaluate(
     windows = [window.to(device) for window in windows]
     batch = _speed_batch(stream, speed_tokens, min(length, speed_tokens)).to(device)
     dtype = str(next(model.parameters()).dtype).removeprefix("torch.")
-    trials = [try_recipe(model, recipe, windows, batch, timed=timed) for recipe in recipes]
+    trials = [try_recipe(model, recipe, windows, batch, timed=timed, skip=skip) for recipe in recipes]
     report = Report(
         model=name,
         device=torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
@@ -71,6 +73,7 @@ def evaluate(
         tokens=len(stream),
         sequence_length=len(windows[0]),
         speed_batch=(batch.shape[0], batch.shape[1]),
+        skip=list(skip),
         weight_bytes=weight_bytes(model),
         trials=trials,
     )
