@@ -88,7 +88,7 @@ def regions(folder: Path) -> dict[str, Region]:
         "training": f"{_setup(training)}\n\n{plot_training.final_table(runs)}",
         "training-experts": f"{_setup(experts)}\n\n{plot_training.final_table(experts['runs'])}",
         "pruning": f"{_setup(pruning)}\n\n{prune_transformer.table(pruning['runs'])}",
-        "speed": Plot("Speed of a Llama against eager bf16", plot_speed.draw, bench),
+        "speed": Plot("Speed of models against bf16", plot_speed.draw, summary.chart(bench)),
         "sparse-speed": Plot("Speed against sparsity", plot_sparse.draw, bench),
         "training-loss": Plot("Validation loss of each recipe", plot_training.draw, runs),
     }

@@ -1,16 +1,55 @@
 """The few figures that stand for all the suites. Their rows do not depend on who wins."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from statistics import geometric_mean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from lineal.tools.bench import compiled, decode, experts, matmul, model, sparse, startup, step
-from lineal.tools.bench.contest import Case
+from lineal.tools.bench import compiled, decode, experts, lora, matmul, model, sparse, startup, step
+from lineal.tools.bench.contest import CONTROL, Case
+from lineal.tools.bench.llama import FUSED, LLAMA, PLAIN, QWEN2
 from lineal.tools.bench.report import Report
-from lineal.tools.bench.tables import Table, speedup
+from lineal.tools.bench.tables import Table, ratio_cell, speedup
 
 _EVERY_PEER = (*matmul.PRECISE_PEERS, *matmul.FAST_PEERS)
-_COMPILED_PEERS = (compiled.COMPILED, compiled.ROWWISE, compiled.TENSORWISE)
+_LARGEST = 5
+_MODEL_GOALS = (
+    (f"training step, {LLAMA}", compiled.TENSORWISE, 1.12),
+    (f"training step, {LLAMA}", PLAIN, 1.75),
+    (f"training step, {LLAMA._replace(sequences=1)}", PLAIN, 1.4),
+    (f"training step, {QWEN2}", PLAIN, 1.4),
+    (f"LoRA step, {LLAMA}, bf16 adapters", PLAIN, 1.8),
+    (f"prefill, {LLAMA}", compiled.ROWWISE, 1.1),
+    (f"decoding, {LLAMA.name}, batch 1", PLAIN, 2.1),
+    (f"decoding, {LLAMA.name}, batch 16", PLAIN, 1.9),
+)
+
+
+class Work(NamedTuple):
+    """A contest on a model, and the name of lineal's side in it."""
+
+    name: str
+    case: Case
+    ours: str = FUSED
+
+    @property
+    def rival(self) -> str | None:
+        """The fastest stack that ran beside plain bf16, and has nothing of lineal's."""
+        times = {
+            name: entry["microseconds"]
+            for name, entry in self.case["entries"].items()
+            if entry["status"] == "ok" and not name.startswith("lineal")
+            if name not in (PLAIN, CONTROL, lora.ADAPTED)
+        }
+        return min(times, key=times.get, default=None)
+
+    def speed(self, rival: str) -> float | None:
+        return speedup(self.case, self.ours, [rival])
+
+    def memory(self, rival: str) -> float | None:
+        entries = self.case["entries"]
+        ours, theirs = (entries.get(name, {}).get("peak_bytes") for name in (self.ours, rival))
+        return ours / theirs if ours and theirs else None
 
 
 class Result(NamedTuple):
@@ -34,38 +73,61 @@ class Result(NamedTuple):
 
 def headline(results: Report) -> Table:
     suites = results["suites"]
-    rivals = [
-        Result(f"{label}, {case['name']}", *_against_fastest(case, ours, _COMPILED_PEERS))
-        for label, ours in (
-            ("fused Llama, not compiled", model.FUSED),
-            ("fused Llama, compiled", compiled.FUSED_COMPILED),
-        )
-        for case in suites["compiled"]
+    models = [
+        [work.name, rival, ratio_cell(work.speed(rival)), _share(work.memory(rival))]
+        for work in _works(suites)
+        for rival in filter(None, (PLAIN, work.rival))
     ]
-    steps = _whole_steps(suites["step"])
-    rows = [
-        *_llama(suites["model"]),
-        *steps,
-        *_experts(suites["experts"]),
-        *rivals,
-        *_matmul(suites["matmul"])[:2],
-    ]
+    parts = [*_experts(suites["experts"]), *_matmul(suites["matmul"])[:2]]
     return Table(
         "Headline",
-        [f"work on one {results['hardware']['name']}", "against", "lineal"],
-        [[row.work, row.rival, row.cell(row.value)] for row in rows],
+        [f"work on one {results['hardware']['name']}", "against", "speed", "peak memory"],
+        [*models, *([row.work, row.rival, row.cell(row.value), "-"] for row in parts)],
         labels=2,
     )
+
+
+def chart(results: Report) -> dict[str, Any]:
+    """What `plot_speed` draws."""
+    works = [
+        {
+            "name": work.name,
+            "speed": work.speed(PLAIN),
+            "rival": work.rival,
+            "rival_speed": work.rival and speedup(work.case, work.rival, [PLAIN]),
+        }
+        for work in _works(results["suites"])
+    ]
+    return {"hardware": results["hardware"]["name"], "works": works}
+
+
+def _works(suites: dict[str, list[Case]]) -> list[Work]:
+    """Training comes first. LoRA is shown with bf16 adapters, where peft is faster."""
+    large, prefill = (Work(case["name"], case) for case in suites["compiled"])
+    steps = step.cases_of(suites["step"], step.WALL)
+    works = [
+        large,
+        *(Work(f"training step, {case['name']}", case) for case in steps),
+        *(Work(case["name"], case, lora.FUSED) for case in suites["lora"][:1]),
+        prefill,
+        *(Work(c["name"], c) for c in suites["model"] if c["name"].startswith(model.DECODING)),
+    ]
+    return [work for work in works if work.speed(PLAIN)]
+
+
+def _share(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f} of it"
 
 
 def goals(results: Report) -> Table:
     suites = results["suites"]
     rows = [
+        *_models(suites),
         *_matmul(suites["matmul"]),
+        _largest(suites["matmul"]),
         *_shapes(suites["shapes"]),
         *_mlp(suites["mlp"]),
         *_host(suites["decode"]),
-        *_llama(suites["model"]),
         *_startup(suites["startup"]),
         *_steps(suites["step"]),
     ]
@@ -106,6 +168,17 @@ def _matmul(cases: Sequence[Case]) -> list[Result]:
     ]
 
 
+def _largest(cases: Sequence[Case]) -> Result:
+    by_size = sorted(cases, key=lambda case: math.prod(map(int, case["name"].split(","))))
+    largest = by_size[-_LARGEST:]
+    return Result(
+        f"precise FP8 matmul, geometric mean of the {len(largest)} largest shapes",
+        f"{_peers(largest, _EVERY_PEER)}, any mode",
+        _over(geometric_mean, largest, "lineal", _EVERY_PEER),
+        0.95,
+    )
+
+
 def _shapes(cases: Sequence[Case]) -> list[Result]:
     return [
         Result(
@@ -120,7 +193,7 @@ def _shapes(cases: Sequence[Case]) -> list[Result]:
 
 def _mlp(cases: Sequence[Case]) -> list[Result]:
     return [
-        Result(f"fused MLP, {case['name']}", "bf16", speedup(case, model.FUSED, ["bf16"]), goal)
+        Result(f"fused MLP, {case['name']}", "bf16", speedup(case, FUSED, ["bf16"]), goal)
         for case, goal in zip(cases, (1.5, 1.75, 1.2, 1.7), strict=True)
     ]
 
@@ -132,41 +205,13 @@ def _host(cases: Sequence[Case]) -> list[Result]:
     return [Result(work, "`nn.Linear`", matmul.summary(min, ratios), 1.0)]
 
 
-def _llama(cases: Sequence[Case]) -> list[Result]:
-    training, prefill, *decoding = cases
-    ours, plain = (training["entries"][name].get("bytes") for name in (model.FUSED, model.PLAIN))
-    timed = [
-        (training, "eager bf16", 1.3),
-        (prefill, "eager bf16", 1.5),
-        *((case, "bf16, both in a CUDA graph", 1.45) for case in decoding),
-    ]
-    return [
-        *(
-            Result(
-                f"fused Llama, {case['name']}",
-                rival,
-                speedup(case, model.FUSED, [model.PLAIN]),
-                goal,
-            )
-            for case, rival, goal in timed
-        ),
-        Result(
-            "fused Llama, peak training memory", "eager bf16", ours and ours / plain, 1.0, " of it"
-        ),
-    ]
-
-
-def _whole_steps(cases: Sequence[Case]) -> list[Result]:
-    goals = {str(step.QWEN): 1.1, str(step.LLAMA): 1.25}
-    return [
-        Result(
-            f"fused whole step, shape of {case['name']}",
-            "eager bf16",
-            speedup(case, model.FUSED, [model.PLAIN]),
-            goals[case["name"]],
-        )
-        for case in step.cases_of(cases, step.WALL)
-    ]
+def _models(suites: dict[str, list[Case]]) -> Iterator[Result]:
+    works = {work.name: work for work in _works(suites)}
+    for name, rival, goal in _MODEL_GOALS:
+        work = works.get(name)
+        yield Result(name, rival, work and work.speed(rival), goal)
+        if rival == compiled.TENSORWISE:
+            yield Result("its peak memory", rival, work and work.memory(rival), 1.0, " of it")
 
 
 def _steps(cases: Sequence[Case]) -> list[Result]:
@@ -182,7 +227,6 @@ def _steps(cases: Sequence[Case]) -> list[Result]:
             )
             for case in step.cases_of(cases, step.LAYER)
         ),
-        *_whole_steps(cases),
         *(
             Result(
                 f"sparse bf16, eager forward and backward, {case['sparsity']:.0%} zero blocks",
@@ -210,11 +254,6 @@ def _experts(cases: Sequence[Case]) -> list[Result]:
             for rival in [experts.THEIRS]
         ),
     ]
-
-
-def _against_fastest(case: Case, ours: str, names: Sequence[str]) -> tuple[str, float | None]:
-    ratios = {name: ratio for name in names if (ratio := speedup(case, ours, [name]))}
-    return min(ratios.items(), key=lambda item: item[1], default=("no compiled peer ran", None))
 
 
 def _startup(cases: Sequence[Case]) -> list[Result]:

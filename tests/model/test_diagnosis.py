@@ -83,7 +83,9 @@ def test_logits_count_by_their_kl_divergence(device, x):
     rows = lineal.diagnose(converted(model, device), x)
 
     errors = exact_errors(model, x)
-    exact = {n: (log_p.exp() * (log_p - (log_p + e).log_softmax(-1))).sum() for n, e in errors.items()}
+    exact = {
+        n: (log_p.exp() * (log_p - (log_p + e).log_softmax(-1))).sum() for n, e in errors.items()
+    }
     assert shares(rows) == pytest.approx(normalised(exact), rel=0.15, abs=1e-3)
     assert rows[-1].name == "loud" and "KL divergence" in repr(rows)
 
@@ -132,6 +134,7 @@ def test_a_frozen_layer_answers_only_for_its_input_and_says_so(device, x):
 
     assert shares(rows) == pytest.approx({"loud": 9 / 13, "middling": 4 / 13, "quiet": 0}, rel=0.2)
     assert ["frozen" in row.note for row in rows] == [True, False, True]
+    assert "none is ranked" in repr(lineal.diagnose(model.quiet, x))
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -195,7 +198,10 @@ def test_the_model_its_gradients_the_inputs_and_the_random_state_stay(device, x,
         return (
             [tensor.tolist() for tensor in (*tensors, x, model.count, generator.get_rng_state())],
             [(id(p), p.requires_grad, p._version) for p in (*model.parameters(), *model.buffers())],
-            [(m.training, len(m._forward_hooks), len(m._forward_pre_hooks)) for m in model.modules()],
+            [
+                (m.training, len(m._forward_hooks), len(m._forward_pre_hooks))
+                for m in model.modules()
+            ],
             (repr(model), model.calls, [*model.seen], [*model.history], [*notes], x.grad),
             (random.getstate(), numpy.random.get_state()[2]),
         )

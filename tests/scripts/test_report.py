@@ -11,6 +11,7 @@ from lineal.tools.bench import (
     decode,
     experts,
     llama,
+    lora,
     matmul,
     model,
     quantize,
@@ -37,7 +38,10 @@ def script(monkeypatch):
 
 
 def case(name, times, **more):
-    entries = {key: {"status": "ok", "microseconds": t, "bytes": t} for key, t in times.items()}
+    entries = {
+        key: {"status": "ok", "microseconds": t, "bytes": t, "peak_bytes": t}
+        for key, t in times.items()
+    }
     return {"name": name, "entries": entries | {"control": next(iter(entries.values()))}, **more}
 
 
@@ -45,10 +49,11 @@ def made_up_suites():
     """Round numbers, in which lineal wins some contests and loses others."""
     products = dict.fromkeys(matmul.ROWWISE, 10) | {"FBGEMM": 12, "_scaled_mm fast": 4, "lineal": 8}
     ours = {"bf16": 300, model.CONVERTED: 250, model.FUSED: 200}
-    rivals = ours | {compiled.COMPILED: 240, compiled.ROWWISE: 160, compiled.FUSED_COMPILED: 128}
+    rivals = {compiled.TENSORWISE: 160}, {compiled.ROWWISE: 250}
+    adapted = {"bf16": 400, lora.ADAPTED: 100, lora.FUSED: 200}
     layer = {"bf16": 10} | {f"lineal {recipe}": 5 for recipe in decode.RECIPES}
     layer["lineal mxfp8"] = 20
-    steps = [f"{work}, {llama.SIZES}" for work in ("training step", "prefill")]
+    steps = [f"{work}, {llama.LLAMA}" for work in ("training step", "prefill")]
     curve = {sparse.DENSE: 10, sparse.DENSE_FP8: 6, sparse.ours("bf16", 64): 5}
     curve[sparse.ours("fp8", 64)] = 3
     point = {"work": sparse.FORWARD, "shape": [1, 2, 3], "sparsity": 0.5, "dense_kernel": []}
@@ -74,8 +79,9 @@ def made_up_suites():
             case(quantize.COPY, {quantize.COPY: 10}),
             *(case(f"1, 2, 3{kind}", layer) for kind in (decode._GRAPH, decode._HOST)),
         ],
-        "model": [case(name, ours) for name in (*steps, "decoding, batch 1")],
-        "compiled": [case(name, rivals) for name in steps],
+        "model": [case(name, ours) for name in ("prefill", "decoding, Llama 3 8B, batch 1")],
+        "compiled": [case(name, ours | rival) for name, rival in zip(steps, rivals, strict=True)],
+        "lora": [case(f"LoRA step, {llama.LLAMA}, bf16 adapters", adapted)],
         "startup": [case("first step", {startup.COLD: 21e6, startup.WARM: 1e6})],
         "sparse": [case("forward", curve, **point)],
         "step": whole_steps,
@@ -128,8 +134,9 @@ def test_regions_are_rewritten_with_losses_like_wins_and_then_stay(script, check
 
     readme, page = ((checkout / name).read_text() for name in ("README.md", "docs/benchmarks.md"))
     assert readme.startswith("Before.\n") and "\nAfter.\n" in readme and "stale" not in readme
-    assert "| eager bf16 | 1.50x |" in readme and "| torchao rowwise, compiled | 0.80x |" in readme
-    assert "| torchao rowwise, compiled | 1.25x |" in readme
+    assert f"| {compiled.TENSORWISE} | 0.80x | 1.25 of it |" in readme
+    assert f"| {compiled.ROWWISE} | 1.25x |" in readme and "| bf16 | 1.50x | 0.67 of it |" in readme
+    assert lora.ADAPTED not in readme and "| bf16 | - | 1.90x | not measured |" in page
     assert "| transformers | 3.50x |" in readme and "| transformers, compiled | 1.75x |" in readme
     assert "](docs/speed.png)" in readme and "](speed.png)" in page
     assert (checkout / "docs" / "speed.png").read_bytes().startswith(b"\x89PNG")
@@ -137,13 +144,13 @@ def test_regions_are_rewritten_with_losses_like_wins_and_then_stay(script, check
     assert re.findall(r"\| (\S+)[ a-z]* \| \S+[ a-z]* \| (met|\*\*missed\*\*) \|", page) == [
         (value, "met" if met else "**missed**")
         for value, met in [
-            *[("1.25x", True), ("0.50x", False), ("0.40x", False)],
+            *[("0.80x", False), ("1.25", False), ("1.50x", False), *[("1.20x", False)] * 2],
+            *[("2.00x", True), ("1.25x", True), ("1.50x", False)],
+            *[("1.25x", True), ("0.50x", False), ("0.40x", False), ("0.50x", False)],
             *[("0.62x", False), ("0.31x", False)],
             *[("1.50x", True), ("1.50x", False), ("1.50x", True), ("1.50x", False)],
             ("0.50x", False),
-            *[("1.50x", True)] * 3,
-            *[("0.67", True), ("21.00", False), ("1.00", True)],
-            *[("2.50", False), ("1.20x", True), ("1.20x", False)],
+            *[("21.00", False), ("1.00", True), ("2.50", False)],
             *[("3.00x", True), ("3.00x", False)],
         ]
     ]
@@ -151,7 +158,7 @@ def test_regions_are_rewritten_with_losses_like_wins_and_then_stay(script, check
 
     (checkout / "README.md").write_text(readme.replace("0.80x", "1.80x"))
     assert list(script.outdated(checkout)) == [checkout / "README.md"]
-    change_bench(checkout, lambda s: s["model"][0]["entries"]["bf16"].update(microseconds=1))
+    change_bench(checkout, lambda s: s["model"][1]["entries"]["bf16"].update(microseconds=1))
     assert {"README.md", "benchmarks.md", "speed.png"} <= {
         path.name for path in script.outdated(checkout)
     }
@@ -161,17 +168,22 @@ def test_a_peer_that_did_not_run_is_not_named_as_beaten(script, checkout):
     def remove_peers(suites):
         fault = {"status": "failed", "reason": "it crashed"}
         suites["matmul"][0]["entries"] |= {"FBGEMM": fault, "FBGEMM fast": fault}
-        for each in suites["compiled"]:
-            each["entries"][compiled.ROWWISE] = fault
+        suites["compiled"][1]["entries"][compiled.ROWWISE] = fault
 
     change_bench(checkout, remove_peers)
     regions = script.regions(checkout / "docs" / "results")
 
-    assert "FBGEMM" not in regions["headline"] and "torchao" not in regions["headline"]
+    assert "FBGEMM" not in regions["headline"] and "rowwise" not in regions["headline"]
     assert "torchao rowwise, compiled: failed (it crashed)" in regions["compiled"]
     panel = regions["speed"].draw(regions["speed"].data).axes[0]
     labels = [text.get_text() for text in panel.texts]
-    assert labels == ["1.25x", "failed", "not measured", "1.20x", "1.50x", "2.34x"]
+    assert labels == [
+        "1.50x",
+        f"1.88x  {compiled.TENSORWISE}",
+        *["1.20x"] * 3,
+        "2.00x",
+        *["1.50x"] * 2,
+    ]
 
 
 @pytest.mark.parametrize(

@@ -67,11 +67,13 @@ def diagnose(model: nn.Module, *inputs: Any, **named: Any) -> Diagnosis:
         return _ranked([culprit, *others], "The output is not finite, so no other layer is ranked.")
     with isolated(model, *inputs, **named) as run:
         effects, measure = _measure(model, layers, run)
-    total = sum(effect.size for effect in effects.values()) or 1.0
+    total = sum(effect.size for effect in effects.values())
     rows = [
-        Row(name, effect.size / total, notes.get(name) or effect.note)
+        Row(name, effect.size / (total or 1), notes.get(name) or effect.note)
         for name, effect in effects.items()
     ]
+    if not total:
+        return _ranked(rows, "No layer adds an error that can be measured, so none is ranked.")
     return _ranked(rows, f"Shares of what quantization adds to {measure}.")
 
 
@@ -184,8 +186,9 @@ def _measure(
         torch.autograd.backward([tensor for _, tensor in outputs], directions, retain_graph=True)
     if not any(effect.squares for effect in effects.values()):
         raise ValueError(
-            "no gradient leads from the model's output to a converted layer; pass a module that "
-            "returns scores or features, and does not detach them or enter inference_mode itself"
+            "no gradient leads from the model's output to a converted layer; pass a batch that is "
+            "not empty, and a module that returns scores or features without detaching them or "
+            "entering inference_mode"
         )
     measures = (
         "the KL divergence of the logits" if are_logits(output) else "the output's squared error"

@@ -194,7 +194,7 @@ def other_norm(model):
     [
         (hook, "k_norm has a hook"),
         (other_eps, "q_norm runs its own forward"),
-        (other_norm, "q_norm is not a fused RMSNorm with a weight"),
+        (other_norm, "q_norm is not an RMSNorm with a weight"),
     ],
 )
 def test_a_changed_norm_runs_apart(change, reason, device, monkeypatch):
@@ -210,7 +210,7 @@ def test_a_changed_norm_runs_apart(change, reason, device, monkeypatch):
     ("norm", "reason"),
     [
         (RoundFirst, "they differ in form or eps"),
-        (nn.LayerNorm, "q_norm is not a fused RMSNorm with a weight"),
+        (nn.LayerNorm, "q_norm is not an RMSNorm with a weight"),
         (functools.partial(nn.RMSNorm, elementwise_affine=False), "RMSNorm with a weight"),
     ],
 )

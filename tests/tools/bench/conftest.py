@@ -28,21 +28,18 @@ from lineal.tools.bench.contest import Bench
 from lineal.tools.bench.suites import SUITES
 
 SIZES = mlp.Sizes(width=128, hidden=256, tokens=128, few_tokens=4)
-LLAMA = llama.Sizes(128, 256, 2, 1, layers=2, sequences=2, length=16, cached_tokens=8, batches=(2,))
-MODELS = [
-    step.Shape("Qwen", "qwen2", 80, 128, 256, 2, 1, layers=1, sequences=2, length=16),
-    step.Shape("Llama", "llama", 80, 128, 256, 2, 1, layers=1, sequences=1, length=16),
-]
-STEP = step.Sizes(2, 128, 16, MODELS, sparse.Sizes(128, 4, 256, [0.75]))
+LLAMA = llama.Shape("Llama", "llama", 80, 128, 256, 2, 1, layers=2, sequences=2, length=16)
+QWEN = llama.Shape("Qwen", "qwen3", 80, 128, 256, 2, 1, 1, 3, 11, (("head_dim", 64),))
+STEP = step.Sizes(2, 128, 16, [QWEN], sparse.Sizes(128, 4, 256, [0.75]))
 MOE = {"moe_intermediate_size": 128, "num_experts": 2, "num_experts_per_tok": 2}
-MOE_MODEL = step.Shape("Qwen", "qwen3_moe", 80, 128, 128, 2, 1, 1, 2, 16, tuple(MOE.items()))
+MOE_MODEL = llama.Shape("Qwen", "qwen3_moe", 80, 128, 128, 2, 1, 1, 2, 16, tuple(MOE.items()))
 EXPERTS = experts.Sizes([experts.Shape("Qwen", 128, 128, 4, 2)], 64, 4, MOE_MODEL, "eager")
 TINY = {
     "shapes": partial(shapes.measure, shapes=[(3, 128, 256), (130, 144, 128)]),
     "decode": partial(decode.measure, layers=[(128, 256)]),
-    "model": partial(model.measure, sizes=LLAMA),
-    "compiled": partial(compiled.measure, sizes=LLAMA, backend="eager"),
-    "startup": partial(startup.measure, sizes=LLAMA),
+    "model": partial(model.measure, sizes=model.Sizes(LLAMA, 8, (2,))),
+    "compiled": partial(compiled.measure, shape=LLAMA, backend="eager"),
+    "startup": partial(startup.measure, shape=LLAMA),
     "matmul": partial(matmul.measure_rowwise, shapes=[(128, 256, 512), (1, 128, 256)]),
     "block": partial(matmul.measure_block, shapes=[(128, 256, 512)]),
     "quantize": partial(quantize.measure, shapes=[(128, 256)]),
@@ -51,7 +48,7 @@ TINY = {
     "async": partial(async_matmul.measure, sizes=async_matmul.Sizes(64, 128, 256)),
     "parallel": partial(parallel.measure, sizes=async_matmul.Sizes(16, 128, 256), ranks=2),
     "sparse": partial(sparse.measure, sizes=sparse.Sizes(128, 4, 256, [0.75], [0.0])),
-    "lora": partial(lora.measure, sizes=lora.Sizes(128, 256, 2, 2, 2, 16, 4)),
+    "lora": partial(lora.measure, shape=LLAMA._replace(layers=1)),
     "step": partial(step.measure, sizes=STEP),
     "experts": partial(experts.measure, sizes=EXPERTS),
 }

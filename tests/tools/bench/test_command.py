@@ -24,7 +24,7 @@ def pretend_gpu(monkeypatch, bench, suites, no_processes):
     untimed = replace(bench, timer=timing.no_timer)
     monkeypatch.setattr(bench_command, "_require_gpu", lambda: None)
     monkeypatch.setattr(report, "describe_gpu", lambda device: HARDWARE)
-    monkeypatch.setattr(runner, "_bench", lambda timed: bench if timed else untimed)
+    monkeypatch.setattr(runner, "on_gpu", lambda timed: bench if timed else untimed)
     monkeypatch.setattr(runner, "gc", Mock())
     monkeypatch.setattr(timing, "_checked_graph", lambda *arguments: None)
 
@@ -152,6 +152,23 @@ def test_json_from_another_setup_is_refused_before_any_work(
     printed = capsys.readouterr()
     assert f"{key} is another there" in printed.err and printed.out == ""
     assert report.load(path) == other
+
+
+def test_a_file_of_version_1_takes_new_suites_and_its_own_say_what_they_left_out(
+    pretend_gpu, tmp_path
+):
+    path, old = tmp_path / "results.json", report.new_report(HARDWARE)
+    del old["versions"]["liger-kernel"]
+    case = {"name": "training step", "entries": {"bf16": {"status": "ok", "bytes": 5}}}
+    report.save(old | {"version": 1, "suites": {"model": [case]}}, path)
+
+    assert main(["bench", "memory", "--json", str(path)]) == 0
+    assert report.load(path)["suites"]["model"] == [
+        {
+            "name": "training step, decoder layers alone",
+            "entries": {"bf16": {"status": "ok", "peak_bytes": 5}},
+        }
+    ]
 
 
 def test_without_a_gpu_the_error_says_so(monkeypatch, capsys):

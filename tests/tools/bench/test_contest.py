@@ -1,3 +1,4 @@
+import gc
 import importlib
 from dataclasses import replace
 
@@ -71,3 +72,32 @@ def test_our_crash_is_not_recorded_as_a_peers_would_be(bench):
 def test_the_copies_of_the_inputs_outgrow_the_cache(bench):
     assert bench.copies_past_cache(100) * 100 > 2 * bench.cache_bytes
     assert bench.copies_past_cache(10 * bench.cache_bytes) == 1
+
+
+def test_only_the_named_contenders_are_prepared(bench):
+    unprepared = Contender("a", None, None, ours=True)
+    case = replace(bench, only=["b"]).contest("case", [unprepared, contender("b")])
+    assert list(case["entries"]) == ["b", CONTROL]
+
+
+def test_a_peak_counts_what_a_side_keeps_and_a_call_needs_but_no_other_side(bench, monkeypatch):
+    card = {"held": 1000, "peak": 0}
+
+    def use(size, kept=0):
+        card.update(peak=max(card["peak"], card["held"] + size), held=card["held"] + kept)
+        return [RIGHT]
+
+    def side(name, kept, needed):
+        def prepare():
+            use(500, kept)
+            return [lambda: use(needed)]
+
+        return Contender(name, prepare, lambda results: None, ours=True)
+
+    monkeypatch.setattr(gc, "collect", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda: card["held"])
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: card["peak"])
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda: card.update(peak=0))
+    sides = [side("a", 100, 30), side("b", 50, 7)]
+    case = replace(bench, device=torch.device("cuda")).contest("case", sides, weigh=True)
+    assert [case["entries"][name]["peak_bytes"] for name in "ab"] == [130, 57]

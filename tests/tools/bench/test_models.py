@@ -3,13 +3,14 @@
 import os
 import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lineal import ops
-from lineal.tools.bench import compiled, llama, model, processes, startup
+from lineal.tools.bench import compiled, llama, model, peers, processes, startup
 from lineal.tools.bench.checks import WrongResult
 from lineal.tools.bench.contest import Bench
 
@@ -21,26 +22,26 @@ def sizes(suites):
     return suites["model"].measure.keywords["sizes"]
 
 
-def test_the_model_is_trained_prefilled_and_decoded_three_ways(bench, suites):
-    speed, _ = model.tables(suites["model"].measure(bench))
+def test_the_model_is_prefilled_and_decoded_three_ways(bench, suites):
+    (speed,) = model.tables(suites["model"].measure(bench))
 
     assert speed.header[1:] == [
-        "training step, 2 x 16 tokens",
-        "prefill, 2 x 16 tokens",
-        "decoding, batch 2",
+        "prefill into a cache, Llama, 2 x 16 tokens",
+        "decoding, Llama, batch 2",
     ]
     assert [row[0] for row in speed.rows[:3]] == [model.PLAIN, model.CONVERTED, model.FUSED]
-    assert speed.rows[2][1:] == ["0.01 (1.00x)"] * 3
+    assert speed.rows[2][1:] == ["0.01 (1.00x)"] * 2
 
 
 @pytest.mark.gpu
-def test_decoding_replays_in_a_graph_and_peak_memory_counts_weights_and_gradients(suites, device):
+def test_decoding_replays_in_a_graph_and_a_steps_peak_counts_the_optimizer(sizes, device):
     torch.set_deterministic_debug_mode("default")
-    training, _, decoding = suites["model"].measure(Bench(device, 2**15))
+    bench = Bench(device, 2**15, only=[model.PLAIN, model.FUSED])
+    step, decoding = compiled.training_step(bench, sizes.shape), model.decoding(bench, 2, sizes)
 
     weights = 2 * 2 * (3 * 128 * 128 + 3 * 128 * 256)
-    peaks = {name: training["entries"][name]["bytes"] for name in model._changes(False)}
-    assert min(peaks.values()) > 2 * weights, peaks
+    peaks = {name: entry["peak_bytes"] for name, entry in step["entries"].items()}
+    assert min(peaks.values()) > 4 * weights, peaks
     assert decoding["entries"][model.FUSED]["microseconds"] > 0
 
 
@@ -67,36 +68,55 @@ def test_a_decoding_step_repeats_itself_and_never_waits_for_the_device(bench, si
             called.add(op.__name__.partition(".")[0])
             return op(*arguments, **(options or {}))
 
-    called, plain = set(), llama.build(sizes, bench.device).eval()
-    cache, x = llama.filled_cache(bench, plain, sizes, 2), bench.normal(2, 1, sizes.width)
+    called, plain = set(), llama.build(sizes.shape, bench.device).eval()
+    cache, x = model.filled_cache(plain, bench.normal(2, 2, 2, 1, 7, 64)), torch.tensor([[3], [5]])
     with Record():
-        (first,) = llama.decode_step(plain, x, cache)
+        first, _ = model.decode_step(plain, x, cache)
 
     assert "index_copy_" in called and not called & {"_local_scalar_dense", "lift_fresh", "nonzero"}
-    assert torch.equal(llama.decode_step(plain, x, cache)[0], first)
+    assert torch.equal(model.decode_step(plain, x, cache)[0], first)
     cache.layers[0].values[:, :, 0] += 1
-    assert not torch.equal(llama.decode_step(plain, x, cache)[0], first)
+    assert not torch.equal(model.decode_step(plain, x, cache)[0], first)
 
 
-def test_each_compiled_contender_is_compiled_once_for_all_its_layers(bench, sizes, fresh_compiler):
+@pytest.fixture
+def liger(monkeypatch):
+    """It needs a GPU. Like the real one, this replaces a name for every later model."""
+    from transformers.models.llama import modeling_llama
+
+    def apply(**options):
+        monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", None)
+
+    stand_in = SimpleNamespace(apply_liger_kernel_to_llama=apply)
+    monkeypatch.setitem(sys.modules, "liger_kernel.transformers", stand_in)
+
+
+def test_each_peer_is_compiled_once_for_all_its_layers_and_leaves_transformers_as_it_was(
+    bench, sizes, liger, fresh_compiler, monkeypatch
+):
     graphs = []
 
     def backend(graph, inputs):
         graphs.append(graph)
         return graph
 
-    cases = compiled.measure(bench, sizes, backend)
+    for conversion in ("torchao_training", "torchao_inference"):
+        monkeypatch.setattr(peers, conversion, lambda decoder, *_: decoder)
+    cases = compiled.measure(bench, sizes.shape, backend)
 
-    timed = [
-        name
-        for case in cases
-        for name, entry in case["entries"].items()
-        if name.endswith("compiled") and entry["status"] == "ok"
+    assert len(graphs) == 2
+    assert [row[:2] for row in compiled.tables(cases)[0].rows[1:4]] == [
+        [model.FUSED, "0.01 (1.00x)"],
+        [compiled.TENSORWISE, "0.01 (1.00x)"],
+        [compiled.ROWWISE, "-"],
     ]
-    assert timed.count(compiled.COMPILED) == 2 and len(timed) <= len(graphs) <= 7
-    assert all(case["entries"][model.FUSED]["status"] == "ok" for case in cases)
-    assert all(e["status"] != "wrong" for case in cases for e in case["entries"].values())
-    assert {len(row) for row in compiled.tables(cases)[0].rows} == {3}
+    assert all(e["status"] == "ok" for case in cases for e in case["entries"].values())
+
+
+def test_without_liger_its_stack_is_missing_and_not_timed_in_part(bench, sizes, monkeypatch):
+    monkeypatch.setitem(sys.modules, "liger_kernel.transformers", None)
+    entries = compiled.training_step(bench, sizes.shape)["entries"]
+    assert [entry["status"] for entry in entries.values()] == ["ok", "ok", "missing", "ok"]
 
 
 def test_startup_gives_each_step_its_own_worker_and_all_one_empty_cache(

@@ -8,7 +8,7 @@ import torch
 from torch.autograd import DeviceType
 
 import lineal
-from lineal.tools.bench import report, sparse, step, timing
+from lineal.tools.bench import report, sparse, step, timing, training
 from lineal.tools.bench.checks import WrongResult
 from lineal.tools.bench.contest import Bench
 
@@ -25,8 +25,8 @@ def test_the_suite_passes_its_checks_and_fills_its_tables(bench, suites):
 
     assert layer.rows[:2] == [[step.TORCH_LAYER, "5.0"], [step.OUR_LAYER, "5.0 (1.00x)"]]
     for table in (wall, working):
-        assert table.header[1:] == ["Qwen, 2 x 16 tokens", "Llama, 1 x 16 tokens"]
-        assert table.rows[2] == [step.FUSED, "0.01 (1.00x)", "0.01 (1.00x)"]
+        assert table.header[1:] == ["Qwen, 3 x 11 tokens"]
+        assert table.rows[1] == [step.FUSED, "0.01 (1.00x)"]
     assert pruned.rows == [["75%", "10.0", "10.0", "1.00x", "1.00x"]]
 
 
@@ -35,21 +35,31 @@ def test_the_suite_passes_its_checks_and_fills_its_tables(bench, suites):
     [
         (lineal, "Linear", step.OUR_LAYER),
         (sparse, "sparsify", step.SPARSE),
-        (lineal, "convert", step.CONVERTED),
         (lineal, "fuse", step.FUSED),
     ],
 )
 def test_a_wrong_gradient_is_caught(bench, suites, monkeypatch, owner, function, side):
     pytest.importorskip("transformers")
     real = getattr(owner, function)
-    monkeypatch.setattr(owner, function, lambda *given: double_weight_gradients(real(*given)))
+    monkeypatch.setattr(owner, function, lambda *a, **k: double_weight_gradients(real(*a, **k)))
     with pytest.raises(WrongResult, match=f"{side} is wrong .* gradient"):
+        suites["step"].measure(bench)
+
+
+def test_a_wrong_loss_with_right_gradients_is_caught(bench, suites, monkeypatch):
+    def lowered(model):
+        model.register_forward_hook(lambda _, args, out: SimpleNamespace(loss=out.loss - 1))
+        return model
+
+    pytest.importorskip("transformers")
+    monkeypatch.setattr(training, "fused", lowered)
+    with pytest.raises(WrongResult, match="the first loss is"):
         suites["step"].measure(bench)
 
 
 def test_steps_that_ruin_the_weights_are_caught(bench, suites, monkeypatch):
     pytest.importorskip("transformers")
-    monkeypatch.setattr(step, "LEARNING_RATE", torch.inf)
+    monkeypatch.setattr(training, "LEARNING_RATE", torch.inf)
     with pytest.raises(WrongResult, match="the loss is nan"):
         suites["step"].measure(bench)
 

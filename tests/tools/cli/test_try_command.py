@@ -87,7 +87,8 @@ def test_the_report_names_the_layer_that_quantization_ruins_and_skip_spares_it(f
 
     edit_weights(folder, add_outlier)
     worst = output_of(folder, *QUICK, "--device=cpu").split("lose most accuracy")[1]
-    assert worst.splitlines()[3].split()[0] == (name := WEIGHT.removesuffix(".weight"))
+    name = WEIGHT.removesuffix(".weight")
+    assert worst.splitlines()[3].split()[0] == name
 
     report = json.loads(output_of(folder, *QUICK, "--device=cpu", "--json", "--skip", name))
     (trial,) = report["recipes"]

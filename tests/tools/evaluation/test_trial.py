@@ -132,7 +132,9 @@ def test_a_model_that_gains_nothing_is_told_from_what_size_and_how_that_is_known
         "  measured here: no gain in training up to 96 tokens a batch",
         "  measured here: a gain in prefill from 96 tokens a batch",
     ]
-    assert finding[3].startswith("  estimated for an H100: a gain in the frozen layers from a width")
+    assert finding[3].startswith(
+        "  estimated for an H100: a gain in the frozen layers from a width"
+    )
 
 
 def test_a_gain_or_a_full_card_ends_the_search_for_a_larger_batch(batch):

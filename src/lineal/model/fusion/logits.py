@@ -113,7 +113,7 @@ class Logits:
         if name == "tanh":
             return Form(x, dtype, scale, 1.0) if cap is None else None
         if name == "float" or (name == "to" and isinstance(given, torch.dtype)):
-            dtype = torch.float32 if name == "float" else given
+            dtype = torch.float32 if name == "float" else args[0]
             is_wide_enough = dtype in (torch.float32, self._origin.dtype)
             return Form(x, dtype, scale, cap) if is_wide_enough else None
         rows = self._rows_after(name, args)

@@ -286,7 +286,7 @@ class _HeadCall:
 
     def _keep(self, weight: Weight, dtype: torch.dtype) -> None:
         """Evaluation may read the logits later, when the weights have changed or been freed."""
-        copy = Weight(weight.form, *[None if x is None else x.clone() for x in weight[1:]])  # type: ignore[arg-type]
+        copy = Weight(weight.form, *[None if x is None else x.clone() for x in weight[1:]])
         self._head = functools.partial(functional.apply, self._x.to(dtype, copy=True), copy)
 
     def _as_called(self, work: Callable[[], Any]) -> Any:

@@ -16,20 +16,24 @@ def unchanged(model: nn.Module) -> nn.Module:
 
 
 def converted(
-    model: nn.Module, recipe: Recipe | str = "fp8", *, fused: bool = False, frozen: bool = False
+    model: nn.Module,
+    recipe: Recipe | str = "fp8",
+    *,
+    fused: bool = False,
+    frozen: bool = False,
+    loss: bool = False,
 ) -> nn.Module:
     lineal.convert(model, recipe)
     if frozen:
         lineal.freeze(model)
-    if fused:
-        _require_fused(lineal.fuse(model))
-    return model
+    return fuse_whole(model, loss=loss) if fused else model
 
 
-def _require_fused(model: nn.Module) -> None:
+def fuse_whole(model: nn.Module, *, loss: bool) -> nn.Module:
     """`fuse` leaves alone what it cannot verify, and that must not be timed under its name."""
-    rows = lineal.explain(model)
-    last_layers = [row for row in rows if row.name.endswith("down_proj")]
+    rows = lineal.explain(lineal.fuse(model, loss=loss))
+    last_layers = [row for row in rows if "down_proj" in row.name and row.recipe]
     is_fused = ["of a fused" in str(r.fusion) or "fused gate" in str(r.kernel) for r in last_layers]
-    if any(rows.norms.values()) or not all(is_fused):
+    if "not fused" in str(rows) or not all(is_fused):
         raise RuntimeError(f"a part is not fused, so the time would be mislabelled:\n{rows}")
+    return model

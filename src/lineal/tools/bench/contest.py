@@ -1,8 +1,9 @@
 """The method: check each contender, then time them all in turn, with a control for noise."""
 
+import gc
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypedDict
 
@@ -26,6 +27,8 @@ class Entry(TypedDict, total=False):
     microseconds: float
     samples: list[float]
     bytes: int
+    peak_bytes: int
+    """The most that it holds during a call, with all that it keeps between calls."""
 
 
 class Case(TypedDict):
@@ -53,6 +56,8 @@ class Bench:
     cache_bytes: int
     timer: Timer = cuda_timer
     progress: Callable[[str], None] = lambda message: None
+    only: Collection[str] = ()
+    """If it names contenders, the others are left out."""
 
     @property
     def timed(self) -> bool:
@@ -67,14 +72,20 @@ class Bench:
         """How many copies of the inputs to take in turn, so that none is found in the cache."""
         return math.ceil(2.5 * self.cache_bytes / input_bytes)
 
-    def contest(self, name: str, contenders: Sequence[Contender], rounds: int = ROUNDS) -> Case:
-        """A fault of ours raises; a peer's is recorded in place of its time."""
+    def contest(
+        self, name: str, contenders: Sequence[Contender], rounds: int = ROUNDS, weigh: bool = False
+    ) -> Case:
+        """A fault of ours raises; a peer's is recorded in place of its time.
+
+        `weigh` measures peak memory on a GPU, for contenders that make all they hold in `prepare`.
+        """
         self.progress(name)
+        contenders = [each for each in contenders if not self.only or each.name in self.only]
         entries: dict[str, Entry] = {}
         samplers: dict[str, Sampler] = {}
         for contender in contenders:
             try:
-                samplers[contender.name] = self._checked_sampler(contender)
+                samplers[contender.name], entries[contender.name] = self._enter(contender, weigh)
             except Exception as error:
                 if not contender.ours:
                     entries[contender.name] = _peer_fault(error)
@@ -82,11 +93,7 @@ class Bench:
                     raise WrongResult(f"{contender.name} is wrong in {name}: {error}") from error
                 else:
                     raise
-            else:
-                entries[contender.name] = {"status": "ok"}
-                if contender.bytes is not None:
-                    entries[contender.name]["bytes"] = contender.bytes
-        if contenders[0].name in samplers:
+        if contenders and contenders[0].name in samplers:
             samplers[CONTROL] = samplers[contenders[0].name]
             entries[CONTROL] = entries[contenders[0].name].copy()
         for key, samples in _alternate(samplers, rounds).items():
@@ -94,11 +101,32 @@ class Bench:
             entries[key]["samples"] = [round(sample, 2) for sample in samples]
         return {"name": name, "entries": entries}
 
-    def _checked_sampler(self, contender: Contender) -> Sampler:
+    def _enter(self, contender: Contender, weigh: bool) -> tuple[Sampler, Entry]:
+        entry: Entry = {"status": "ok"}
+        if contender.bytes is not None:
+            entry["bytes"] = contender.bytes
+        weigh = weigh and self.device.type == "cuda"
+        held_by_others = _held_bytes() if weigh else 0
         calls = contender.prepare()
         for call in calls:
             contender.check(call())
-        return self.timer(calls, contender.check, contender.graph)
+        if weigh:
+            entry["peak_bytes"] = _peak_bytes(calls[0]) - held_by_others
+        return self.timer(calls, contender.check, contender.graph), entry
+
+
+def _held_bytes() -> int:
+    """Garbage that is freed later would lower a peak, and finalizers make more."""
+    while gc.collect():
+        pass
+    return torch.cuda.memory_allocated()
+
+
+def _peak_bytes(call: Call) -> int:
+    gc.collect()  # What preparing it has left, such as the weights before they were frozen.
+    torch.cuda.reset_peak_memory_stats()
+    call()
+    return torch.cuda.max_memory_allocated()
 
 
 def _alternate(samplers: dict[str, Sampler], rounds: int) -> dict[str, list[float]]:

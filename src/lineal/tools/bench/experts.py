@@ -44,7 +44,7 @@ QWEN = Shape("Qwen3-30B-A3B", 2048, 768, 128, 8)
 MIXTRAL = Shape("Mixtral", 4096, 14336, 8, 2)
 DEEPSEEK = Shape("DeepSeek-V3, 32 experts", 7168, 2048, 32, 8)
 # A sixteenth of the layers and of the vocabulary.
-MODEL = step.Shape(
+MODEL = llama.Shape(
     *(QWEN.name, "qwen3_moe", 9496, QWEN.width, QWEN.hidden, 32, 4),
     layers=3,
     sequences=4,
@@ -58,7 +58,7 @@ class Sizes(NamedTuple):
     shapes: Sequence[Shape] = (QWEN, MIXTRAL, DEEPSEEK)
     tokens: int = 8192
     few_tokens: int = 16
-    model: step.Shape = MODEL
+    model: llama.Shape = MODEL
     backend: str = "inductor"
 
 

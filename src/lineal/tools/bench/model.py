@@ -1,85 +1,118 @@
-"""The suite `model`: a Llama in bf16, converted, and converted and fused, with no compiler."""
+"""The suite `model`: prefill and decoding of a frozen Llama, with embedding and head."""
 
-import gc
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lineal.tools.bench import llama
 from lineal.tools.bench.changes import Change, converted, unchanged
-from lineal.tools.bench.contest import Bench, Case, Contender
-from lineal.tools.bench.llama import SIZES, Sizes
-from lineal.tools.bench.tables import Table, side_by_side
+from lineal.tools.bench.contest import ROUNDS, Bench, Case, Contender
+from lineal.tools.bench.llama import CONVERTED, FUSED, LLAMA, PLAIN, Shape
+from lineal.tools.bench.tables import Table, peak_memory, side_by_side
 from lineal.tools.bench.timing import Call
 
-PLAIN, CONVERTED, FUSED = "bf16", "lineal fp8", "lineal fp8, fused"
+SIDES: dict[str, Change] = {
+    PLAIN: unchanged,
+    CONVERTED: partial(converted, frozen=True),
+    FUSED: partial(converted, fused=True, frozen=True),
+}
+DECODING = "decoding"
+
+
+class Sizes(NamedTuple):
+    shape: Shape = LLAMA
+    cached_tokens: int = 128
+    batches: tuple[int, ...] = (1, 16)
+
+
+SIZES = Sizes()
 
 
 def measure(bench: Bench, sizes: Sizes = SIZES) -> list[Case]:
-    model = llama.build(sizes, bench.device)
-    x, dy = (bench.normal(sizes.sequences, sizes.length, sizes.width) for _ in range(2))
-    cases = [_training(bench, f"training step, {sizes}", model, x, dy)]
-    models = {name: change(deepcopy(model)).eval() for name, change in _changes(True).items()}
-    prefills = {name: partial(llama.prefill, m, x, cache=True) for name, m in models.items()}
-    cases.append(bench.contest(f"prefill, {sizes}", _contenders(prefills, False), llama.ROUNDS))
-    for batch in sizes.batches:
-        token = bench.normal(batch, 1, sizes.width)
-        cache = llama.filled_cache(bench, model, sizes, batch)
-        steps = {name: partial(llama.decode_step, m, token, cache) for name, m in models.items()}
-        cases.append(bench.contest(f"decoding, batch {batch}", _contenders(steps, True)))
-    return cases
+    return [
+        prefill(bench, sizes.shape, SIDES, cache=True),
+        *(decoding(bench, batch, sizes) for batch in sizes.batches),
+    ]
 
 
 def tables(cases: Sequence[Case]) -> list[Table]:
-    peaks = {name: e["bytes"] for name, e in cases[0]["entries"].items() if "bytes" in e}
-    memory = Table(
-        "Llama: peak memory of a training step, with weights and gradients",
-        ["layers", "GiB", "share of bf16"],
-        [[name, f"{n / 2**30:.2f}", f"{n / peaks[PLAIN]:.3f}"] for name, n in peaks.items()],
-    )
-    return [side_by_side("Llama: ms (speed against bf16)", cases, PLAIN, 1000), memory]
+    return [side_by_side("Llama: ms (speed against bf16)", cases, PLAIN, 1000), *peak_memory(cases)]
 
 
-def _changes(frozen: bool) -> dict[str, Change]:
-    return {
-        PLAIN: unchanged,
-        CONVERTED: partial(converted, frozen=frozen),
-        FUSED: partial(converted, fused=True, frozen=frozen),
-    }
+def prefill(
+    bench: Bench,
+    shape: Shape,
+    ours: Mapping[str, Change],
+    peers: Mapping[str, Change] = {},
+    *,
+    cache: bool,
+) -> Case:
+    tokens = llama.random_tokens(shape, bench.device)
+
+    def work(model: nn.Module) -> Call:
+        return partial(_predict, model, tokens, use_cache=cache)
+
+    title = f"prefill{' into a cache' * cache}, {shape}"
+    return _contest(bench, title, shape, work, ours, peers, graph=False)
 
 
-def _training(bench: Bench, title: str, model: nn.Module, x: Tensor, dy: Tensor) -> Case:
-    check, peaks = llama.training_check(model, x, dy), {}
+def decoding(bench: Bench, batch: int, sizes: Sizes = SIZES) -> Case:
+    shape = sizes.shape
+    token = llama.random_tokens(shape._replace(sequences=batch, length=1), bench.device)
+    size = (batch, shape.key_value_heads, sizes.cached_tokens - 1, shape.width // shape.heads)
+    past = bench.normal(shape.layers, 2, *size)
 
-    def prepare(name: str, change: Change) -> list[Call]:
-        # Garbage that is freed during the step would lower its peak, and finalizers make more.
-        while gc.collect():
-            pass
-        before = torch.cuda.memory_allocated() if x.is_cuda else 0
-        step = partial(llama.training_step, change(deepcopy(model)), x, dy)
-        if x.is_cuda:
-            torch.cuda.reset_peak_memory_stats()
-            step()
-            peaks[name] = torch.cuda.max_memory_allocated() - before
-        return [step]
+    def work(model: nn.Module) -> Call:
+        return partial(decode_step, model, token, filled_cache(model, past))
+
+    title = f"{DECODING}, {shape.name}, batch {batch}"
+    return _contest(bench, title, shape, work, SIDES, {}, graph=True)
+
+
+def _contest(
+    bench: Bench,
+    title: str,
+    shape: Shape,
+    work: Callable[[nn.Module], Call],
+    ours: Mapping[str, Change],
+    peers: Mapping[str, Change],
+    *,
+    graph: bool,
+) -> Case:
+    plain = llama.build(shape, bench.device).eval()
+    check = llama.close_to(dict(zip(("the output", "the logits"), work(plain)(), strict=True)))
+
+    def prepare(change: Change) -> list[Call]:
+        return [work(change(deepcopy(plain)))]
 
     contenders = [
-        Contender(name, partial(prepare, name, change), check, ours=True, graph=False)
-        for name, change in _changes(False).items()
+        Contender(name, partial(prepare, change), check, name in ours, graph)
+        for name, change in {**ours, **peers}.items()
     ]
-    case = bench.contest(title, contenders, llama.ROUNDS)
-    for name, peak in peaks.items():
-        case["entries"][name]["bytes"] = peak
-    return case
+    return bench.contest(title, contenders, ROUNDS if graph else llama.ROUNDS, weigh=True)
 
 
-def _contenders(calls: dict[str, partial[list[Tensor]]], graph: bool) -> list[Contender]:
-    """Without bf16 there is nothing to show, so its failure stops the suite as ours does."""
-    check = llama.close_to({"the output": calls[PLAIN]()[0]})
-    return [
-        Contender(name, partial(list, [call]), check, ours=True, graph=graph)
-        for name, call in calls.items()
-    ]
+@torch.no_grad()
+def _predict(model: Any, tokens: Tensor, **options: Any) -> list[Tensor]:
+    """The logits of the next token, and the hidden states so that every position is checked."""
+    hidden = model.model(tokens, **options).last_hidden_state
+    return [hidden, model.lm_head(hidden[:, -1:])]
+
+
+def filled_cache(model: Any, past: Tensor) -> Any:
+    """A static cache of each layer's keys and values in `past`, with room for one more token."""
+    cache = llama.import_transformers().StaticCache(model.config, max_cache_len=past.shape[-2] + 1)
+    for index, (keys, values) in enumerate(past):
+        cache.update(keys, values, index)
+    return cache
+
+
+def decode_step(model: nn.Module, token: Tensor, cache: Any) -> list[Tensor]:
+    """One token for each sequence. The cache then steps back, so that every call is the same."""
+    results = _predict(model, token, past_key_values=cache, use_cache=True)
+    torch._foreach_sub_([layer.cumulative_length for layer in cache.layers], 1)
+    return results

@@ -66,6 +66,18 @@ def _load_fbgemm(operand: Tensor) -> None:
         raise ValueError(f"FBGEMM needs CUDA tensors, but these are on {operand.device}")
 
 
+def liger_loss(model: nn.Module) -> None:
+    """Gives one Llama the fused head and loss. Liger's patches can replace names in transformers'
+    module, for every other model too, so those are put back."""
+    liger = importlib.import_module("liger_kernel.transformers")
+    names = vars(importlib.import_module("transformers.models.llama.modeling_llama"))
+    before = dict(names)
+    try:
+        liger.apply_liger_kernel_to_llama(model=model, rope=False, rms_norm=False, swiglu=False)
+    finally:
+        names.update(before)
+
+
 def torchao_training(model: nn.Module, recipe: str = "rowwise") -> nn.Module:
     float8 = importlib.import_module("torchao.float8")
     config = float8.Float8LinearConfig.from_recipe_name(recipe)

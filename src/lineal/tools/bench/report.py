@@ -12,13 +12,14 @@ import torch
 import lineal
 from lineal.core.table import format_table
 from lineal.kernels.gpu import gpu_of
+from lineal.tools.bench import step
 from lineal.tools.bench.contest import Case
 from lineal.tools.bench.suites import SUITES
 from lineal.tools.bench.tables import Table
 
 KIND = "lineal bench"
-VERSION = 1
-_PACKAGES = ("triton", "torchao", "fbgemm-gpu-genai", "transformers", "peft")
+VERSION = 2
+_PACKAGES = ("triton", "torchao", "fbgemm-gpu-genai", "liger-kernel", "transformers", "peft")
 
 
 class Report(TypedDict):
@@ -66,9 +67,9 @@ def merged(report: Report, path: Path) -> Report:
     stored = load(path)
     there, here = ({**each["hardware"], **each["versions"]} for each in (stored, report))
     differences = [
-        f"{key} is {there.get(key)} there and {here.get(key)} here"
-        for key in there | here
-        if there.get(key) != here.get(key)
+        f"{key} is {there[key]} there and {here[key]} here"
+        for key in there
+        if key in here and there[key] != here[key]
     ]
     if differences:
         raise ValueError(
@@ -85,12 +86,33 @@ def load(path: Path) -> Report:
         raise ValueError(f"{path} is not JSON ({error}); pass a file made by --json") from error
     if not isinstance(report, dict) or report.get("kind") != KIND:
         raise ValueError(f"{path} holds no results of {KIND}; pass a file made by --json")
-    if report.get("version") != VERSION:
+    if report.get("version") not in (1, VERSION):
         raise ValueError(
-            f"{path} has format version {report.get('version')} but this lineal reads {VERSION}; "
-            "render it with the lineal that wrote it"
+            f"{path} has format version {report.get('version')} but this lineal reads up to "
+            f"{VERSION}; render it with the lineal that wrote it"
         )
-    return report
+    return _upgraded(report) if report["version"] == 1 else report
+
+
+def _upgraded(report: Report) -> Report:
+    """In version 1 three suites ran no embedding, head, loss or optimizer, and none fused the
+    loss. The names of their cases are made to say so."""
+    names = {
+        "model": "{}, decoder layers alone",
+        "compiled": "{}, decoder layers alone",
+        "lora": "LoRA, {}, one decoder layer alone",
+    }
+    for suite, name in names.items():
+        for case in report["suites"].get(suite, ()):
+            case["name"] = name.format(case["name"])
+            for entry in case["entries"].values():
+                if suite == "model" and "bytes" in entry:
+                    entry["peak_bytes"] = entry.pop("bytes")
+    for suite in ("step", "experts"):
+        for work in (step.WALL, step.WORKING):
+            for case in step.cases_of(report["suites"].get(suite, ()), work):
+                case["name"] += ", loss not fused"
+    return {**report, "version": VERSION}
 
 
 def heading(report: Report) -> str:

@@ -5,6 +5,7 @@ A bad address in a kernel, ours or a peer's, ruins a CUDA context for good.
 
 import gc
 import sys
+from collections.abc import Collection
 from types import TracebackType
 from typing import Any
 
@@ -57,14 +58,15 @@ def _hardware() -> dict[str, Any]:
     return report.describe_gpu(torch.device("cuda"))
 
 
-def _bench(timed: bool) -> Bench:
+def on_gpu(timed: bool = True, only: Collection[str] = ()) -> Bench:
+    """For a suite or one of its cases in this process, with all contenders or `only` some."""
     timer = cuda_timer if timed else no_timer
-    return Bench(torch.device("cuda"), _hardware()["cache_bytes"], timer, progress)
+    return Bench(torch.device("cuda"), _hardware()["cache_bytes"], timer, progress, only)
 
 
 def _tidy() -> None:
     """Frees what the last suite held, and raises if it left the device unusable."""
-    _bench(False).normal(1).item()
+    on_gpu(False).normal(1).item()
     gc.collect()
     gc.freeze()  # What is left is mostly modules, which would slow every later collection.
     torch.cuda.empty_cache()
@@ -72,4 +74,4 @@ def _tidy() -> None:
 
 def _measure(suite: str, timed: bool) -> list[Case]:
     torch.manual_seed(0)
-    return SUITES[suite].measure(_bench(timed))
+    return SUITES[suite].measure(on_gpu(timed))

@@ -47,6 +47,21 @@ def side_by_side(title: str, cases: Sequence[Case], base: str, unit: float = 1) 
     return Table(title, ["layers", *(case["name"] for case in cases)], rows)
 
 
+def peak_memory(cases: Sequence[Case]) -> list[Table]:
+    """One table, or none if no peak was measured. A share is of the first side's peak."""
+    rows = []
+    for case in cases:
+        peaks = {name: e["peak_bytes"] for name, e in case["entries"].items() if "peak_bytes" in e}
+        first = next(iter(peaks.values()), 0)
+        rows += [
+            [case["name"], name, f"{peak / 2**30:.2f}", f"{peak / first:.3f}"]
+            for name, peak in peaks.items()
+            if name != CONTROL
+        ]
+    header = ["work", "layers", "GiB", "share"]
+    return [Table("Peak memory of each side alone", header, rows, labels=2)] if rows else []
+
+
 def time_cell(entry: Entry) -> str:
     return f"{entry['microseconds']:.1f}" if entry["status"] == "ok" else entry["status"]
 

@@ -28,9 +28,7 @@ class BreakEven(NamedTuple):
     tried_up_to: int
 
 
-def estimate(
-    shapes: Sequence[Sequence[int]], tokens: int, top: int, width: int
-) -> list[BreakEven]:
+def estimate(shapes: Sequence[Sequence[int]], tokens: int, top: int, width: int) -> list[BreakEven]:
     """Nothing if the layers together gain already."""
     speedup = partial(estimated_speedup, shapes, top=top)
     if not shapes or speedup(tokens) > 1:

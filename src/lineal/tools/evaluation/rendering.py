@@ -119,9 +119,9 @@ def _legend(report: Report) -> str:
         return "\n".join([*lines, "Speed is measured only on a CUDA GPU."])
     sequences, length = report.speed_batch
     lines += [
-        f"Speed is eager, with lineal.fuse. Prefill and training (forward and backward) take "
-        f"{sequences} x {length} tokens;\ndecode generates {DECODED_TOKENS} tokens of one sequence. "
-        "Each ratio is to the original, timed in turns with that recipe."
+        "Speed is eager, with lineal.fuse. Prefill and training (forward and backward) take",
+        f"{sequences} x {length} tokens; decode generates {DECODED_TOKENS} tokens of one sequence.",
+        "Each ratio is to the original, timed in turns with that recipe.",
     ]
     if not all(all(trial.speed.values()) for trial in report.trials):
         lines.append(f'Where it says "{_OUT_OF_MEMORY}", pass a smaller --speed-tokens.')

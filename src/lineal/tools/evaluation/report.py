@@ -64,7 +64,9 @@ def evaluate(
     windows = [window.to(device) for window in windows]
     batch = _speed_batch(stream, speed_tokens, min(length, speed_tokens)).to(device)
     dtype = str(next(model.parameters()).dtype).removeprefix("torch.")
-    trials = [try_recipe(model, recipe, windows, batch, timed=timed, skip=skip) for recipe in recipes]
+    trials = [
+        try_recipe(model, recipe, windows, batch, timed=timed, skip=skip) for recipe in recipes
+    ]
     report = Report(
         model=name,
         device=torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,

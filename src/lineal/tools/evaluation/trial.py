@@ -106,7 +106,15 @@ def try_recipe(
     left_alone |= dict.fromkeys(uncalled, NEVER_CALLED)
     ranked = [row for row in diagnosis if row.name not in idle]
     return Trial(
-        recipe, accuracy, ranked, weight_bytes(twin), timings, break_evens, shapes, kernels, left_alone
+        recipe,
+        accuracy,
+        ranked,
+        weight_bytes(twin),
+        timings,
+        break_evens,
+        shapes,
+        kernels,
+        left_alone,
     )
 
 
