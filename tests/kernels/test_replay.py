@@ -288,7 +288,7 @@ class TestOnHopper:
         ("make", "launches", "most_calls"),
         [
             pytest.param(lambda: lineal.Linear(1024, 1024, False, dtype=BF16), 12, 48, id="layer"),
-            pytest.param(lambda: fused(Mlp(width=1024, hidden=1024), "cpu"), 28, 120, id="mlp"),
+            pytest.param(lambda: fused(Mlp(width=1024, hidden=1024), "cpu"), 25, 120, id="mlp"),
         ],
     )
     def test_a_training_step_stays_cheap(self, make, launches, most_calls, cuda):
@@ -350,7 +350,7 @@ class TestOnHopper:
         )
         model, x = fused(Mlp(width=1024, hidden=1024), "cpu"), torch.empty(4096, 1024, dtype=BF16)
         self.cost(lambda: training_step(model, x, model.parameters()), cuda)
-        assert len(made) == 26
+        assert len(made) == 23
         for launch in made:
             entry = re.search(r"\.entry [^(]*\((.*?)\)", launch._binary.asm["ptx"], re.S).group(1)
             declared = re.findall(r"\.param.* \.[ubsf](\d+)\b.*?(?:\[(\d+)\])?,?$", entry, re.M)

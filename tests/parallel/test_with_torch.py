@@ -34,7 +34,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import lineal
-from lineal import ops
+from lineal.core import reference
 
 both_ways = pytest.mark.parametrize("sequence_parallel", [False, True])
 
@@ -213,11 +213,10 @@ def torchs_styles(me, converts_first, layout):
 
     expected, shares = step(plain, x), 1 if layout is None else me.size
     expected |= {name: expected[name].chunk(shares, 1)[me.rank % shares] for name in ("y", "dx")}
-    with counting(ops, "matmul_nt") as matmuls, counting(ops, "weight_gradient") as more:
+    with counting(reference, "matmul_nt") as matmuls:
         got = step(block, x.chunk(shares, 1)[me.rank % shares])
     assert_agree({k: v if k == "y" else v / shares for k, v in got.items()}, expected, QUANTIZED)
-    calls = matmuls.call_args_list + more.call_args_list
-    assert [call.args[0].scaling.name for call in calls] == ["row"] * 9
+    assert [call.args[0].scaling.name for call in matmuls.call_args_list] == ["row"] * 9
 
 
 @ranks.at_sizes(3)

@@ -74,10 +74,16 @@ def results_of(gate: Gate) -> list[Tensor]:
     return [torch.cat(found, -1)] if gate.merged and gate.dh is not None else found
 
 
+def activate(x: Tensor, activation: str) -> Tensor:
+    if activation == "silu":
+        return F.silu(x)
+    return F.gelu(x, approximate="tanh" if activation == "gelu_tanh" else "none")
+
+
 def gated(gate: Tensor, up: Tensor | None, dh: Tensor | None, activation: str) -> list[Tensor]:
     """The results of a `Gate` that is not merged."""
     aten, form = torch.ops.aten, "tanh" if activation == "gelu_tanh" else "none"
-    opened = F.silu(gate) if activation == "silu" else F.gelu(gate, approximate=form)
+    opened = activate(gate, activation)
     if dh is None:
         return [opened if up is None else opened * up]
     outer, of_up = (dh, []) if up is None else (dh * up, [dh * opened])

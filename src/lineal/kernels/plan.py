@@ -203,7 +203,7 @@ def _for_several_results(plan: QuantizePlan) -> QuantizePlan:
     """They leave room for only 4 x 8 elements a thread."""
     plan = plan._replace(thread_rows=4, warps_down=2 * plan.warps_down)
     if plan.needs_amax_pass and not plan.rebases:
-        return plan._replace(columns=NARROWEST_TILE, registers=168)
+        return plan._replace(columns=NARROWEST_TILE, registers=168 if plan.registers else 255)
     return plan._replace(warps=16)
 
 

@@ -11,6 +11,10 @@ from lineal.nn.hooks import base_of, has_global_hooks, is_ordinary, layer_obstac
 from lineal.nn.shared_input import shared_by
 from lineal.nn.weight import Weight
 
+Path = tuple[str, ...]
+"""The names that lead from a module to one below it."""
+INPUT: Path = ()
+
 
 class Mlp(NamedTuple):
     """What a module was verified to compute with these children.
@@ -22,8 +26,10 @@ class Mlp(NamedTuple):
     | up, down | `down(activation(up(x)))` |
     """
 
-    layers: tuple[str, ...]
+    layers: tuple[Path, ...]
     activation: Activation
+    after: tuple[Path, ...] = ()
+    """The modules that take the result in turn, such as a dropout. `INPUT` stands for adding x."""
 
     @property
     def roles(self) -> tuple[str, ...]:
@@ -36,23 +42,27 @@ class Mlp(NamedTuple):
         if has_global_hooks():
             return "a hook is registered for all modules"
         layers, sharding = [], None
-        for name in self.layers:
-            child = module._modules.get(name)
+        for path in self.layers:
+            child = descendant(module, path)
             reason = "is gone" if child is None else layer_obstacle(child)
             if reason is not None:
-                return f"{name} {reason}"
+                return f"{'.'.join(path)} {reason}"
             layers.append(base_of(child))
             sharding = sharding or layers[-1]._sharding
+        for path in self.after:
+            if descendant(module, path) is None:
+                return f"{'.'.join(path)} is gone"
         gate, up = layers[0]._recipe, layers[-2]._recipe
         if gate is not up and gate != up:
-            return f"{self.layers[0]} and {self.layers[1]} have different recipes"
+            return f"{' and '.join(map('.'.join, self.layers[:2]))} have different recipes"
         return None if sharding is None else sharding.mlp_obstacle(layers)
 
     def run(self, module: nn.Module, x: Tensor, residual: Tensor | None = None) -> Tensor | None:
         """The module's result plus `residual`, or None if this call needs its own forward."""
-        if self.obstacle(module) is not None:
+        # A sum keeps other strides of its first term, and the proof does not say which is first.
+        if self.obstacle(module) is not None or (INPUT in self.after and not x.is_contiguous()):
             return None
-        children: list[Any] = [module._modules[name] for name in self.layers]
+        children = [descendant(module, path) for path in self.layers]
         weights = [*[child._weight(x) for child in children[:-1]], children[-1]._weight(None)]
         # The module's own forward broadcasts, and torch's parallel styles move the input.
         shape, down = weights[0].form.shape, weights[-1]
@@ -67,11 +77,21 @@ class Mlp(NamedTuple):
         shared, sharding = shared_by(children[0], x), base_of(children[0])._sharding
         if sharding is not None:
             y = sharding.run([*map(base_of, children)], x, weights, self.activation, shared)
-        elif residual is not None and _can_add(residual, x, down):
+        elif residual is not None and not self.after and _can_add(residual, x, down):
             return chain.run(x, weights, self.activation, shared, None, residual)
         else:
             y = chain.run(x, weights, self.activation, shared)
+        for path in self.after:
+            y = y + x if path == INPUT else descendant(module, path)(y)
         return y if residual is None else residual + y
+
+
+def descendant(module: nn.Module, path: Path) -> Any:
+    """Or None if it is gone."""
+    found: Any = module
+    for name in path:
+        found = None if found is None else found._modules.get(name)
+    return found
 
 
 def _can_add(residual: Tensor, x: Tensor, down: Weight) -> bool:

@@ -219,8 +219,8 @@ class Stage:
         if not self.needs_dw:
             return [None] * len(dtypes)
         dy_columns, x_columns = factors.dy_columns, factors.x_columns or self.turned(x)[0]
-        is_dense = all(weight.kept is None for weight in self.weights)
-        if is_dense and self.quantizes_dw and not self.flat and len(set(dtypes)) == 1:
+        are_alike = len({*dtypes}) == 1 and all(weight.kept is None for weight in self.weights)
+        if len(dtypes) > 1 and are_alike and self.quantizes_dw and not self.flat:
             parts = [(columns, x_columns, None) for columns in dy_columns]
             return [*ops.joined_matmul_nt(parts, dtypes[0], self.accumulate)]  # type: ignore[arg-type]
         return [

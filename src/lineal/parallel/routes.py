@@ -74,8 +74,9 @@ class _GatherInBackward(Route):
             self._pass, self._products, self._x_columns = current, [], {}
         self._how = stage.dtype, stage.dx, stage.accumulate
         copies, tokens = stage.copies(dy, stage.dx is not None), sum(self.schedule.rows)
-        for index, (rows, _) in enumerate(copies) if stage.dx is not None else ():
-            self._products.append((present(rows), stage.columnwise(index)))
+        # From the last to the first, as separate layers would come.
+        for index in reversed(range(len(copies))) if stage.dx is not None else ():
+            self._products.append((present(copies[index][0]), stage.columnwise(index)))
         if not stage.needs_dw:
             return None, Factors([], None, tokens)
         x_columns = self._x_columns.get(stage.scaling) or self._columns(stage, x, kept)

@@ -6,6 +6,7 @@ import torch
 
 import lineal
 from lineal import ops
+from lineal.nn.stage import Stage
 from lineal.tools.bench import decode, matmul, mlp, quantize, shapes
 from lineal.tools.bench.checks import WrongResult, segment_check
 from lineal.tools.bench.suites import SUITES
@@ -37,7 +38,8 @@ def test_a_dead_piece_of_one_row_is_caught(bench, suites, monkeypatch, name, dam
         product[-1, -32:] = damage
         return product
 
-    monkeypatch.setattr(ops, "matmul_nt", damaged)
+    for module in (ops, ops.operations):
+        monkeypatch.setattr(module, "matmul_nt", damaged)
     with pytest.raises(WrongResult):
         suites[name].measure(bench)
 
@@ -51,12 +53,12 @@ def test_fbgemm_is_never_given_host_memory(bench, suites, monkeypatch, name):
 
 
 def test_a_wrong_weight_gradient_is_caught(bench, suites, monkeypatch):
-    real = ops.weight_gradient
+    real = Stage.weight_gradients
 
-    def damaged(dy, *rest):
-        return real(dy, *rest) * (2 if dy.data.shape[0] == 256 else 1)
+    def damaged(*arguments):
+        return [dw * (2 if len(dw) == 256 else 1) for dw in real(*arguments)]
 
-    monkeypatch.setattr(ops, "weight_gradient", damaged)
+    monkeypatch.setattr(Stage, "weight_gradients", damaged)
     with pytest.raises(WrongResult, match="gradient of gate_proj"):
         suites["mlp"].measure(bench)
 

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from lineal.model.fusion.kinds import has_state, holds_linear, looks_like_norm
 from lineal.model.fusion.outside import only_calls
 from lineal.model.fusion.tracing import Ref, Trace, plain_forward, unwrapped
-from lineal.model.fusion.units import has_state, holds_linear, looks_like_norm, unit_for_call
+from lineal.model.fusion.units import unit_for_call
 from lineal.nn.hooks import has_global_hooks, is_hooked, is_ordinary
 from lineal.nn.mlp import Mlp
 from lineal.nn.norm import Norm

@@ -6,12 +6,13 @@ from torch import nn
 
 from lineal.model.fusion import groups
 from lineal.model.fusion.block import Block, bodies_of
-from lineal.model.fusion.groups import Group, child, scaling_of, taker_obstacle
+from lineal.model.fusion.groups import Group, scaling_of, taker_obstacle
+from lineal.model.fusion.kinds import holds_linear, is_linear, looks_like_norm
 from lineal.model.fusion.loss import WANTED, language_model
 from lineal.model.fusion.modules import NOTE, FusedModule
 from lineal.model.fusion.rotary import find_rotary
-from lineal.model.fusion.units import holds_linear, is_linear, looks_like_norm
-from lineal.nn.mlp import Mlp
+from lineal.model.fusion.units import mlp_layers
+from lineal.nn.mlp import Mlp, descendant
 from lineal.nn.norm import Norm
 
 
@@ -29,15 +30,14 @@ def describe_layers(model: nn.Module) -> dict[nn.Module, str]:
             residuals |= _residual_note(module)
             reason = None
         if isinstance(unit, Mlp) and reason is None:
-            for name, role in zip(unit.layers, unit.roles, strict=True):
-                units[_base(child(module, (name,)))] = (
+            for path, role in zip(unit.layers, unit.roles, strict=True):
+                units[_base(descendant(module, path))] = (
                     f"{role} of a fused {unit.activation.name} MLP"
                 )
             continue
         if reason is not None:
-            units |= dict.fromkeys(
-                filter(is_linear, module.modules()), f"not fused as an MLP: {reason}"
-            )
+            layers = [*map(_base, mlp_layers(module))] or filter(is_linear, module.modules())
+            units = dict.fromkeys(layers, f"not fused as an MLP: {reason}") | units
         is_active = isinstance(module, FusedModule) and module._is_as_traced()
         for group in module._fusion.groups if is_active else ():  # type: ignore[union-attr]
             for layer, (shares, note) in _group_notes(module, group).items():
@@ -160,7 +160,7 @@ def _group_notes(parent: nn.Module, group: Group) -> dict[nn.Module, tuple[bool,
         if layer not in takers
     }
     if takers and group.norm is not None and scaling_of(takers[0]).rows == 1:
-        unit, reason = _unit(child(parent, group.norm))
+        unit, reason = _unit(descendant(parent, group.norm))
         if unit is not None and reason is None:
             return notes | dict.fromkeys(
                 takers, (True, f"input quantized by {'.'.join(group.norm)}")

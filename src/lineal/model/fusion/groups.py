@@ -9,8 +9,8 @@ from torch.utils._pytree import tree_leaves
 
 from lineal.core.formats import UNSCALED, Scaling
 from lineal.core.recipe import activation_scaling
-from lineal.model.fusion.tracing import Path, Ref, Step, Trace
-from lineal.model.fusion.units import holds_linear, looks_like_norm
+from lineal.model.fusion.kinds import holds_linear, looks_like_norm
+from lineal.model.fusion.tracing import Ref, Step, Trace
 from lineal.nn.hooks import (
     base_of,
     has_global_hooks,
@@ -19,6 +19,7 @@ from lineal.nn.hooks import (
     own_forward,
 )
 from lineal.nn.linear import held_by
+from lineal.nn.mlp import Path, descendant
 from lineal.nn.shared_input import SharedInput
 
 _METADATA = ("shape", "dtype", "device", "ndim", "is_cuda", "requires_grad")
@@ -102,7 +103,7 @@ def members(parent: nn.Module, groups: tuple[Group, ...]) -> dict[nn.Module, Sha
                 shared = SharedInput(len(layers), scaling_of(layer), _trains(base_of(layer)))
                 found |= dict.fromkeys(layers, shared)
                 if group.norm is not None:
-                    found[child(parent, group.norm)] = shared
+                    found[descendant(parent, group.norm)] = shared
                 break
     return found
 
@@ -111,13 +112,6 @@ def _trains(layer: Any) -> bool:
     weight = held_by(layer)
     is_trained = weight is not None and weight.requires_grad and torch.is_grad_enabled()
     return is_trained and layer._recipe.quantize_weight_grad
-
-
-def child(parent: nn.Module, path: Path) -> Any:
-    found: Any = parent
-    for name in path:
-        found = found._modules[name]
-    return found
 
 
 def find_groups(module: nn.Module) -> tuple[Group, ...]:
@@ -148,7 +142,7 @@ def _runs(module: nn.Module, trace: Trace) -> Iterator[Group]:
         step = trace.steps[ref.number]
         is_call = step.operation == "call" and len(step.arguments) == 2
         path, x = step.arguments if is_call else ((), None)
-        callee = _registered(module, path) if is_call else None
+        callee = descendant(module, path) if is_call else None
         if holds_linear(callee) and isinstance(x, Ref):
             readers, norm, _ = runs.get(x, Group((), None))
             runs[x] = Group((*readers, path), norm)
@@ -158,13 +152,6 @@ def _runs(module: nn.Module, trace: Trace) -> Iterator[Group]:
         if callee is not None and looks_like_norm(callee):
             runs[ref] = Group((), path)
     yield from (run for run in runs.values() if run.readers)
-
-
-def _registered(module: nn.Module, path: Path) -> nn.Module | None:
-    try:
-        return child(module, path)
-    except KeyError:
-        return None
 
 
 def _may_write(step: Step) -> bool:

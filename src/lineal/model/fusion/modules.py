@@ -15,8 +15,7 @@ from lineal.model.fusion.groups import Group, find_groups, members
 from lineal.model.fusion.loss import WANTED, LanguageModel, language_model, want_losses
 from lineal.model.fusion.rotary import Rotary, find_rotary
 from lineal.model.fusion.tracing import PLAIN_FORWARD, plain_forward
-from lineal.model.fusion.units import Verified, verify
-from lineal.nn.hooks import is_ordinary
+from lineal.model.fusion.units import CHUNK_METHODS, Verified, verify
 from lineal.nn.module import quantized_layers
 from lineal.nn.shared_input import Scope
 
@@ -36,12 +35,9 @@ class Fusion(NamedTuple):
     def run(self, module: nn.Module, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """A call of the module, whose own `forward` does whatever no part takes over."""
         verified, groups, block, rotary, loss = self
-        if verified is not None and len(args) + len(kwargs) == 1:
-            x: Any = args[0] if args else kwargs.get(verified.argument)
-            is_proven = is_ordinary(x) and verified.change(module) is None
-            y = verified.unit.run(module, x) if is_proven else None
-            if y is not None:
-                return y
+        is_whole = verified is not None and verified.method == "forward"
+        if is_whole and (y := verified.run(module, args, kwargs)) is not None:  # type: ignore[union-attr]
+            return y
         is_eager = not torch.compiler.is_compiling()
         if rotary is not None and is_eager:
             forward = rotary.in_place_of(forward)
@@ -69,8 +65,9 @@ def fuse(model: Model, *, loss: bool = False) -> Model:
     for module in model.modules():
         if isinstance(module, FusedModule) and not module._is_as_traced():
             module.__class__ = module._plain_class  # type: ignore[assignment]
-    found = {module: _examine(module) for module in model.modules()}
-    for module, (fusion, note) in found.items():
+    # Children come first, since a parent's proof may rest on their classes.
+    for module in reversed([*model.modules()]):
+        fusion, note = _examine(module)
         module.__dict__.pop(NOTE, None)
         if note is not None:
             module.__dict__[NOTE] = note
@@ -79,7 +76,9 @@ def fuse(model: Model, *, loss: bool = False) -> Model:
             module.__class__ = _fused_class(plain_class)
         if isinstance(module, FusedModule):
             module._fusion = fusion
-    if not has_losses and all(fusion == Fusion() for fusion, _ in found.values()):
+    if not has_losses and all(
+        vars(x).get("_fusion", Fusion()) == Fusion() for x in model.modules()
+    ):
         warnings.warn("fuse changed no module; print(lineal.explain(model)) says why", stacklevel=2)
     return model
 
@@ -143,7 +142,20 @@ def _class_for(plain_class: Any, traced: Any) -> type[FusedModule]:
     home = plain_class.__module__ if hasattr(plain_class, "config_class") else __name__
     attributes = {"__module__": home, "forward": forward, "_plain_class": plain_class}
     attributes["_fused_forward"] = forward  # A base class may wrap the other.
+    for name in CHUNK_METHODS:
+        if hasattr(plain_class, name):
+            attributes[name] = _chunk_method(plain_class, name)
     return type(plain_class.__name__, (FusedModule, plain_class), attributes)
+
+
+def _chunk_method(plain_class: type, name: str) -> Any:
+    @functools.wraps(getattr(plain_class, name), updated=())
+    def method(self: FusedModule, *args: Any, **kwargs: Any) -> Any:
+        verified = self._fusion.verified
+        y = verified.run(self, args, kwargs) if verified and verified.method == name else None
+        return getattr(plain_class, name)(self, *args, **kwargs) if y is None else y
+
+    return method
 
 
 def _new_module(plain_class: type, version: int) -> Any:

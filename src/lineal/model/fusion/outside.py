@@ -21,6 +21,7 @@ _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 _LIBRARIES = ("builtins", "math", "torch")
 _PURE = (isinstance, getattr, hasattr, len, min, max, abs, all, any, sum, callable)
 """Not `id` or the class `type`, which would see a trace's stand-ins."""
+_ONLY_WARNS = ("diffusers", "deprecate")
 _PLAIN_OPERATIONS = (
     *("RESUME", "NOP", "LOAD_FAST", "STORE_FAST", "DELETE_FAST", "LOAD_CONST", "LOAD_SMALL_INT"),
     *("PUSH_NULL", "PRECALL", "KW_NAMES", "CALL", "POP_TOP", "RETURN_VALUE", "BINARY_"),
@@ -54,9 +55,18 @@ def follow(found: Any, attributes: tuple[str, ...]) -> Any:
     return found
 
 
+def origin_of(function: object) -> tuple[str, str] | None:
+    """Where a function was written, which `functools.wraps` does not disguise."""
+    if not isinstance(function, types.FunctionType):
+        return None
+    return _package(function.__globals__.get("__name__", "")), function.__code__.co_name
+
+
 def note_reads(value: Any, name: str, owner: type, reads: dict[Any, Read]) -> None:
     """Add to `reads` all that the use of `value` rests on, in a method of the class `owner`."""
     if is_constant(value) or isinstance(value, enum.Enum) or _is_pure(value):
+        return
+    if origin_of(value) == _ONLY_WARNS:
         return
     if isinstance(value, partial):
         parts = value.func, *value.args, *value.keywords.values()

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from lineal.core.rotary_reference import RMS_FORMS
+from lineal.model.fusion.kinds import holds_linear, looks_like_norm
 from lineal.model.fusion.outside import Read, follow
 from lineal.model.fusion.rewriting import Rewritten, rewrite
 from lineal.model.fusion.rotations import verify_rotation
 from lineal.model.fusion.tracing import plain_forward
-from lineal.model.fusion.units import holds_linear, looks_like_norm, unit_for_call
+from lineal.model.fusion.units import unit_for_call
 from lineal.nn import rotary
 from lineal.nn.chain import autocast_dtype
 from lineal.nn.hooks import has_global_hooks

@@ -47,6 +47,8 @@ _GROUPS: dict[tuple[Any, ...], Callable[..., Spelled | None]] = {
     (torch.pow, Tensor.pow, Tensor.__pow__): lambda x, power: ("pow", (x, power)),
     (torch.square, Tensor.square): lambda x: ("pow", (x, 2)),
     (torch.rsqrt, Tensor.rsqrt): lambda x: ("rsqrt", (x,)),
+    (torch.tanh, Tensor.tanh): lambda x: ("tanh", (x,)),
+    (torch.chunk, Tensor.chunk): lambda x, chunks, dim=0: ("chunk", (x, chunks, dim)),
     (torch.mean, Tensor.mean): _mean,
     (Tensor.to, Tensor.type): lambda x, dtype: ("to", (x, dtype)),
     (Tensor.float,): lambda x: ("to", (x, torch.float32)),

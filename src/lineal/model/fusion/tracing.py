@@ -14,11 +14,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lineal.model.fusion.outside import Read, Unwatchable, is_constant, note_reads, raw_accesses
+from lineal.model.fusion.outside import (
+    Read,
+    Unwatchable,
+    is_constant,
+    note_reads,
+    origin_of,
+    raw_accesses,
+)
 from lineal.model.fusion.spelling import canonical
-
-Path = tuple[str, ...]
-"""The attribute names that lead from the traced module to something."""
+from lineal.nn.mlp import Path
 
 PLAIN_FORWARD = "_lineal_plain_forward"
 """The attribute in which a fused class keeps the forward that it replaced."""
@@ -62,6 +67,7 @@ class Trace:
         dtype: torch.dtype = torch.bfloat16,
         training: bool = True,
         inputs: list[str] | None = None,
+        method: str = "forward",
     ) -> None:
         self.is_leaf, self.training = is_leaf, training
         self.order: list[Ref] = []
@@ -82,11 +88,13 @@ class Trace:
         self._refs: dict[Step, Ref] = {}
         with torch.inference_mode(False), torch.set_grad_enabled(training):
             self._mode = _mode()
-            self._run(module, dtype, inputs)
+            self._run(module, method, dtype, inputs)
 
-    def _run(self, module: nn.Module, dtype: torch.dtype, inputs: list[str] | None) -> None:
+    def _run(
+        self, module: nn.Module, method: str, dtype: torch.dtype, inputs: list[str] | None
+    ) -> None:
         try:
-            forward = self.entering(plain_forward(module), module)
+            forward = self.entering(plain_forward(module, method), module)
             names = inputs or _inputs_of(forward)
             self.inputs = {name: self.record("input", (name,), dtype=dtype) for name in names}
             self.result = forward(_StandIn(self, module, ()), **self.inputs)
@@ -169,7 +177,9 @@ class Trace:
         return [step.arguments for step in steps if step.operation == operation]
 
 
-def plain_forward(module: nn.Module) -> Any:
+def plain_forward(module: nn.Module, method: str = "forward") -> Any:
+    if method != "forward":
+        return getattr(getattr(module, "_plain_class", type(module)), method)
     forward = type(module).forward
     return getattr(forward, PLAIN_FORWARD, forward)
 
@@ -177,8 +187,8 @@ def plain_forward(module: nn.Module) -> Any:
 def unwrapped(function: Any) -> tuple[Any, list[str]]:
     """What is inside the wrappers that hand a call on, and the keywords that they rename."""
     renamed = []
-    while _origin(function) in _PASS_ON and hasattr(function, "__wrapped__"):
-        if _origin(function) == _RENAMES:
+    while origin_of(function) in _PASS_ON and hasattr(function, "__wrapped__"):
+        if origin_of(function) == _RENAMES:
             renamed.append(inspect.getclosurevars(function).nonlocals["old_name"])
         function = function.__wrapped__
     return function, renamed
@@ -192,13 +202,6 @@ def _inputs_of(forward: Callable[..., Any]) -> list[str]:
         if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
     ]
     return [p.name for p in named if p is named[0] or p.default is p.empty]
-
-
-def _origin(function: object) -> tuple[str, str] | None:
-    """Where a function was written, which `functools.wraps` does not disguise."""
-    if not isinstance(function, types.FunctionType):
-        return None
-    return function.__globals__.get("__name__", "").partition(".")[0], function.__code__.co_name
 
 
 def _mode() -> tuple[bool, int]:
@@ -341,6 +344,8 @@ class _StandIn:
             return trace.apply("call", (path, *args, *kwargs.values()), {})
         trace.entered.add(path)
         trace.facts[(*path, "forward")] = type(module).forward
+        if hasattr(type(module).forward, PLAIN_FORWARD):
+            trace.facts[(*path, "_plain_class", "forward")] = plain_forward(module)
         try:
             return trace.entering(plain_forward(module), module)(self, *args, **kwargs)
         except Exception as error:

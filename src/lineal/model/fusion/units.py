@@ -1,39 +1,48 @@
-"""Prove that a module is a gated MLP or a norm: its trace must be that of the formula."""
+"""Prove that a module is an MLP or a norm: its trace must be that of a formula."""
 
 import itertools
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
-from lineal.core import reference
 from lineal.core.formats import FLOAT_DTYPES
-from lineal.core.gate import Activation
-from lineal.core.norm_reference import CENTRED
+from lineal.model.fusion.formulas import Candidates, Unit, mlps, norms
+from lineal.model.fusion.kinds import (
+    has_state,
+    holds_linear,
+    linears_in,
+    looks_like_norm,
+    widths_of,
+)
 from lineal.model.fusion.outside import Read, follow, is_constant
-from lineal.model.fusion.tracing import Path, Trace
-from lineal.nn.hooks import is_hooked
-from lineal.nn.linear import conv1d_base
-from lineal.nn.mlp import Mlp
-from lineal.nn.norm import Norm
+from lineal.model.fusion.tracing import Trace, plain_forward
+from lineal.nn.hooks import is_hooked, is_ordinary
+from lineal.nn.mlp import Path
 
-Unit = Mlp | Norm
-_Candidates = Iterator[tuple[Unit, Callable[[], object]]]
+CHUNK_METHODS = ("feed_forward_chunk", "ff_chunk")
+"""BERT and its kin have their MLP in such a method, which their forward calls for each chunk."""
 
 
 class Verified(NamedTuple):
     """A unit, with all that its proof rests on."""
 
     unit: Unit
+    method: str
     argument: str
-    """The name of the forward's input."""
+    """The name of the method's input."""
     facts: tuple[tuple[Path, object], ...]
     entered: tuple[Path, ...]
     """The children, such as the activation, that the unit computes without calling them."""
     outside: tuple[Read, ...]
+
+    def run(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The method's result, or None if this call needs the module's own code."""
+        if len(args) + len(kwargs) != 1:
+            return None
+        x: Any = args[0] if args else kwargs.get(self.argument)
+        return self.unit.run(module, x) if is_ordinary(x) and self.change(module) is None else None
 
     def change(self, module: nn.Module) -> str | None:
         """What has happened to the module since the proof, if anything."""
@@ -56,7 +65,7 @@ class Verified(NamedTuple):
 def unit_for_call(module: Any) -> Unit | str:
     """The unit that a parent may run in place of calling this module, or why there is none."""
     fusion, kind = module.__dict__.get("_fusion"), type(module)
-    if fusion is None or fusion.verified is None:
+    if fusion is None or fusion.verified is None or fusion.verified.method != "forward":
         return "is not fused"
     if is_hooked(module) or kind.__call__ is not nn.Module.__call__:
         return "has a hook"
@@ -78,115 +87,77 @@ def _is_same(found: Any, value: object) -> bool:
     return getattr(found, "__func__", None) is value
 
 
-def looks_like_norm(module: nn.Module) -> bool:
-    """Whether it holds nothing but a weight and perhaps a bias, or is one of torch's norms."""
-    if isinstance(module, nn.LayerNorm | nn.RMSNorm):
-        return True
-    if module._modules or module._buffers or is_linear(module):
-        return False
-    return [parameter.dim() for parameter in module.parameters()] in ([1], [1, 1])
-
-
 def verify(module: nn.Module) -> Verified | str | None:
     """The unit that `module` is, or why it is none, or None if it does not look like one."""
-    layers = [child for child in module.children() if has_state(child)]
-    if len(layers) == 3 and all(map(holds_linear, layers)):
-        kind, candidates = "gated MLP", _mlps
-    elif looks_like_norm(module):
-        kind, candidates = "norm", _norms
-    else:
+    if looks_like_norm(module):
+        return _verify(module, "forward", "norm", norms)
+    widths = [widths_of(layer) for layer in mlp_layers(module)]
+    if not widths:
         return None
-    # The forward may ask for the dtype and the mode, so each is traced, and all must agree.
+    found = _verify(module, _method_of(module), "MLP", mlps)
+    # Square layers are more likely to be attention's, which is owed no reason.
+    return None if isinstance(found, str) and all(k == n for k, n in widths) else found
+
+
+def mlp_layers(module: nn.Module) -> list[nn.Module]:
+    """The two or three layers that may make this module an MLP."""
+    method = _method_of(module)
+    code = getattr(plain_forward(module, method), "__code__", None)
+    named = module._modules if method == "forward" or code is None else code.co_names
+    children = {child: [*linears_in(child)] for n, child in module.named_children() if n in named}
+    layers = [layer for inside in children.values() for layer in inside]
+    if len(layers) not in (2, 3) or holds_linear(module) or not _is_callable(module):
+        return []
+    if any(inside == layers and _is_callable(child) for child, inside in children.items()):
+        return []  # That child is the MLP, if anything is.
+    for *firsts, (inner, _) in itertools.permutations(map(widths_of, layers)):
+        if firsts[0][1] in (inner, 2 * inner) and firsts[0][0] == firsts[-1][0]:
+            return layers
+    return []
+
+
+def _is_callable(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
+def _method_of(module: nn.Module) -> str:
+    return next((name for name in CHUNK_METHODS if hasattr(type(module), name)), "forward")
+
+
+def _is_leaf(module: nn.Module) -> bool:
+    """Whether a unit calls this module or stands in for a layer, and so need not know its code."""
+    if type(module) is nn.Dropout:
+        return module.p != 0
+    return holds_linear(module) or (has_state(module) and not [*linears_in(module)])
+
+
+def _verify(
+    module: nn.Module, method: str, kind: str, candidates: Callable[[nn.Module, Trace], Candidates]
+) -> Verified | str:
+    # The method may ask for the dtype and the mode, so each is traced, and all must agree.
     unit: Any = None
     facts: dict[Path, object] = {}
     reads: dict[Any, Read] = {}
     entered: set[Path] = set()
     for dtype, training in itertools.product(FLOAT_DTYPES, (True, False)):
-        trace = Trace(module, has_state, dtype, training)
+        trace = Trace(module, _is_leaf, dtype, training, method=method)
         if trace.failure is not None:
-            return f"its forward {trace.failure}"
+            return f"its {method} {trace.failure}"
         if len(trace.inputs) != 1:
-            return "its forward does not take one tensor"
+            return f"its {method} does not take one tensor"
         matches = (
             candidate
-            for candidate, formula in candidates(trace)
+            for candidate, formula in candidates(module, trace)
             if (unit is None or candidate == unit) and trace.equals(formula)
         )
         unit = next(matches, None)
         if unit is None:
-            return f"its forward is not exactly that of a known {kind}"
+            return f"its {method} is not exactly that of a known {kind}"
         facts |= trace.facts
         reads |= trace.reads
         entered |= trace.entered
+    if method != "forward":
+        facts["_plain_class", method] = plain_forward(module, method)
     (argument,) = trace.inputs
-    return Verified(
-        unit, argument, tuple(facts.items()), tuple(sorted(entered)), (*reads.values(),)
-    )
-
-
-def has_state(module: nn.Module) -> bool:
-    return next(itertools.chain(module.parameters(), module.buffers()), None) is not None
-
-
-def holds_linear(module: nn.Module | None) -> bool:
-    """Whether this is a linear layer or the wrapper of one, which may yet be taken off."""
-    return is_linear(module) or is_linear(getattr(module, "base_layer", None))
-
-
-def _mlps(trace: Trace) -> _Candidates:
-    def formula(unit: Mlp) -> Tensor:
-        (x,) = trace.inputs.values()
-        gate, up = (trace.record("call", ((name,), x)) for name in unit.layers[:2])
-        (hidden,) = reference.gated(gate, up, None, unit.activation.name)
-        return trace.record("call", (unit.layers[2:], hidden))
-
-    called = [arguments[0][0] for arguments in trace.arguments_of("call")]
-    if len(set(called)) == len(called) == 3:
-        for gate, up in itertools.permutations(called[:2]):
-            for activation in reference.ACTIVATIONS:
-                unit = Mlp((gate, up, called[2]), Activation(activation))
-                yield unit, partial(formula, unit)
-
-
-def _norms(trace: Trace) -> _Candidates:
-    def formula(function: Callable[..., Tensor], names: tuple[Any, ...], *rest: Any) -> Tensor:
-        held = (name and trace.record("parameter", ((name,),)) for name in names)
-        return function(*trace.inputs.values(), *held, *rest)
-
-    for order in itertools.permutations(path[0] for (path,) in trace.arguments_of("parameter")):
-        weight, bias, *_ = *order, None, None
-        for operation, form in (("rms_norm", "round-last"), ("layer_norm", CENTRED)):
-            for _, shape, *_, eps in trace.arguments_of(operation):
-                width = shape[0] if isinstance(shape, tuple) and is_constant(shape) else None
-                if is_constant(eps) and (width or weight):
-                    used = torch.finfo(torch.float32).eps if eps is None else float(eps)
-                    unit = Norm(weight, used, form, bias, width)
-                    yield unit, partial(formula, _native, (weight, bias), form, width, eps)
-        added = {value for operands in trace.arguments_of("add") for value in operands}
-        for eps in (value for value in added if weight and isinstance(value, int | float)):
-            for form, function in _NORMS:
-                yield Norm(weight, float(eps), form), partial(formula, function, (weight,), eps)
-
-
-def _native(x: Tensor, weight: Any, bias: Any, form: str, width: int | None, eps: Any) -> Tensor:
-    shape = weight.shape if width is None else (width,)
-    if form == CENTRED:
-        return F.layer_norm(x, shape, weight, bias, eps)
-    return F.rms_norm(x, shape, weight, eps)
-
-
-def _normalised(x: Tensor, eps: float) -> Tensor:
-    wide = x.float()
-    return wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)
-
-
-_NORMS: tuple[tuple[str, Callable[[Tensor, Tensor, float], Tensor]], ...] = (
-    ("round-first", lambda x, weight, eps: _normalised(x, eps).to(x.dtype) * weight),
-    ("round-last", lambda x, weight, eps: (_normalised(x, eps) * weight).to(x.dtype)),
-    ("round-last", lambda x, weight, eps: (_normalised(x, eps) * weight.float()).to(x.dtype)),
-    ("one-plus", lambda x, weight, eps: (_normalised(x, eps) * (1 + weight.float())).to(x.dtype)),
-)
-
-
-def is_linear(module: nn.Module | None) -> bool:
-    return isinstance(module, nn.Linear) or conv1d_base(type(module)) is not None
+    proof = tuple(facts.items()), tuple(sorted(entered)), tuple(reads.values())
+    return Verified(unit, method, argument, *proof)
