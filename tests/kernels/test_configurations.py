@@ -31,8 +31,9 @@ from lineal.tools.selftest.grouped import (
     SegmentedProbe,
     StackProbe,
 )
-from lineal.tools.selftest.norm import NormGradientProbe, NormProbe
+from lineal.tools.selftest.norm import NormColumnsProbe, NormGradientProbe, NormProbe
 from lineal.tools.selftest.probes import (
+    GatedMatmulProbe,
     GatedProbe,
     JoinedProbe,
     MatmulProbe,
@@ -94,6 +95,7 @@ def fused_probes():
     yield from (NormProbe(name) for name in ("none", "1x128", "mx-rebased"))
     yield NormProbe("row", "round-last", 16384, adds=True)
     yield NormProbe("row", "one-plus", 100)
+    yield NormColumnsProbe("centred")
     yield NormProbe("none", "centred", 8192, adds=True, weighted=False, dtype=torch.float32)
     yield NormGradientProbe("one-plus", (9001, 100), adds=False)
     for columns in (8192, 12288):
@@ -119,6 +121,7 @@ def epilogue_probes():
     for a, b in (("1x128", "128x128"), ("mx-rebased", "mx"), ("none", "row")):
         yield from (MatmulProbe(a, b, shape, addend=True) for shape in ((3, 208, 912), LARGE))
         yield JoinedProbe(a, b, (3, 400), (4304, 4304))
+    yield GatedMatmulProbe("gelu", bias=True)
     yield MatmulProbe("row", "row", NARROW, addend=True, bias=True)
     yield JoinedProbe("row", "row", (3, 400), (200, 72, 72), bias=True)
     yield JoinedProbe("1x128", "128x128", (2600, 400), (1800, 200, 328), bias=True)

@@ -306,6 +306,13 @@ class TestOnHopper:
         assert launched == launches
         assert calls.total() <= 16, calls
 
+    @pytest.mark.parametrize("rows", [16, 4096])
+    @torch.no_grad()
+    def test_a_frozen_mlp_multiplies_by_gate_and_up_at_once(self, rows, cuda):
+        model = lineal.freeze(fused(Mlp(width=1024, hidden=1024), "cpu"))
+        x = torch.empty(rows, 1024, dtype=BF16)
+        assert self.cost(lambda: model(x), cuda)[0] == 4
+
     def test_steady_addresses_take_one_launch_and_changing_ones_bounded_memory(
         self, cuda, monkeypatch
     ):

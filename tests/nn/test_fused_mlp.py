@@ -262,3 +262,13 @@ def test_it_is_fused_again_once_a_hook_has_gone(device, monkeypatch):
     assert seen == [fused.gate, fused.act, fused.up, fused.down, fused] and not counts
     fused(inputs(device))
     assert counts == {"gated": 1}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_large_call_without_autograd_keeps_the_bits_of_one_with(bias, device):
+    """On Hopper it has the gate in the matmul's epilogue."""
+    (fused, _), x = twins(Mlp(bias=bias, hidden=1224), device), inputs(device, 2600)
+    expected = fused(x).detach()
+    with torch.no_grad():
+        assert_same_results([fused(x) for _ in range(3)], [expected] * 3)

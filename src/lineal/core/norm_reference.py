@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lineal.core.normed import Normed
 from lineal.core.operand import Operand
 from lineal.core.reference import quantize
 
@@ -44,6 +45,13 @@ def quantize_normed(
             normalised = normalised.to(x.dtype).float()
         out.copy_(normalised * _gain(weight, form))
     quantize(out, rowwise, None, None)
+
+
+def quantize_normed_columns(normed: Normed, columnwise: Operand) -> None:
+    x, statistics, weight, bias, eps, form = normed
+    out = torch.empty_like(x)
+    quantize_normed(x, None, weight, bias, eps, form, out, torch.empty_like(statistics), None, None)
+    quantize(out, None, columnwise, None)
 
 
 @torch.no_grad()

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lineal.core.formats import SCALINGS, Scaling
 from lineal.core.gate import Gate
+from lineal.core.normed import Normed
 from lineal.core.operand import (
     Copies,
     Matmul,
@@ -24,8 +25,10 @@ from lineal.kernels.gpu import gpu_for
 from lineal.kernels.norm import quantize_normed as quantize_normed
 from lineal.kernels.norm import write_norm_gradients as write_norm_gradients
 from lineal.kernels.plan import (
+    Product,
     dense_is_faster,
     plan_few_rows,
+    plan_gate,
     plan_joined,
     plan_matmul,
     plan_sampled,
@@ -59,6 +62,10 @@ def quantize(
 def quantize_static(x: Tensor, scale: Tensor, data: Tensor) -> None:
     copy = Operand(data, torch.empty_like(scale), SCALINGS["tensor"])
     launch_quantize(x, copy, None, None, gpu_for(x), scale)
+
+
+def quantize_normed_columns(normed: Normed, columnwise: Operand) -> None:
+    launch_quantize(normed.x, None, columnwise, None, gpu_for(normed.x), norm=normed)
 
 
 def transpose(operand: Operand, out: Operand) -> None:
@@ -139,6 +146,24 @@ def joined_matmul_nt(parts: Sequence[Matmul], accumulate: str) -> None:
         return
     for part in parts:
         matmul_nt(*part, accumulate)
+
+
+def can_gate(x: Tensor, width: int, product: Product) -> bool:
+    return plan_gate(len(x), width, x.shape[1], product, gpu_for(x)) is not None
+
+
+def gated_matmul_nt(gate: Matmul, up: Matmul, activation: str, accumulate: str) -> None:
+    """Both have one `a`, and the `out` that gets `activation(gate) * up`. See `can_gate`."""
+    (m, n), gpu = gate.out.shape, gpu_for(gate.out)
+    product = matmul.product_of(gate.a, gate.b, accumulate)
+    plan = plan_gate(m, 2 * n, gate.a.data.shape[1], product, gpu)
+    if plan is not None and matmul.can_join([gate, up]):
+        matmul.run(*gate, plan, gpu, joined=[up], activation=activation)
+        return
+    wide = [torch.empty_like(gate.out) for _ in range(2)]
+    for part, out in zip((gate, up), wide, strict=True):
+        matmul_nt(*part[:3], out, accumulate)
+    write_gated(Gate(wide[0], wide[1], None, activation), [gate.out])
 
 
 def linear_in_one_launch(

@@ -137,6 +137,12 @@ def openness(x, ACTIVATION: gl.constexpr):
 
 
 @gluon.jit
+def opened(x, ACTIVATION: gl.constexpr):
+    wide = x.to(gl.float32)
+    return (wide * openness(wide, ACTIVATION)[0]).to(x.dtype)
+
+
+@gluon.jit
 def paired(x):
     """Keep 16-bit values two to a register, as if they had been loaded. Apart, they would spill."""
     if x.dtype.primitive_bitwidth == 16:
@@ -156,13 +162,13 @@ def _results(gate, up, dh, at, dh_at, inside, ACTIVATION: gl.constexpr, COUNT: g
     outer = 1.0 if dh is None else gl.load(dh + dh_at, inside, 0.0)
     x = x.to(gl.float32)
     p, slope = openness(x, ACTIVATION)
-    opened, results = (x * p).to(DTYPE), ()
+    active, results = (x * p).to(DTYPE), ()
     if dh is not None:
         results += (paired(((p + x * slope) * (factor * outer)).to(DTYPE)),)
         if up is not None:
-            results += (paired(opened * outer),)
+            results += (paired(active * outer),)
     if len(results) < COUNT:
-        results += (paired(opened * factor),)
+        results += (paired(active * factor),)
     return results
 
 

@@ -241,6 +241,17 @@ def plan_joined(
 
 
 @functools.lru_cache(maxsize=1024)
+def plan_gate(m: int, n: int, k: int, product: Product, gpu: Gpu) -> HopperPlan | None:
+    """One launch that writes only the product of a gate and an up, which together have n columns.
+    A consumer's 128 columns are 64 of each, so one thread has both sums of an element."""
+    plan = plan_matmul(m, n, k, product, gpu)
+    is_suited = product.a.name == product.b.name == "row" and product.dtype != torch.float32
+    if not is_suited or n % 16 or not isinstance(plan, HopperPlan):
+        return None
+    return plan if plan[1:4] == (256, 128, "fp8") else None
+
+
+@functools.lru_cache(maxsize=1024)
 def plan_few_rows(
     m: int, n: int, k: int, product: Product, gpu: Gpu, quantizes: bool = False
 ) -> FewRowPlan | None:

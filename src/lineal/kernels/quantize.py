@@ -5,10 +5,12 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from lineal.core.normed import Normed
 from lineal.core.operand import Operand, present
 from lineal.kernels.elements import NO_LIMIT, decode, follow_previous_kernel
 from lineal.kernels.gpu import Gpu
 from lineal.kernels.launch import Kernel, Options
+from lineal.kernels.norm import load_statistics, normed
 from lineal.kernels.plan import FEW_ROWS, plan_quantize
 from lineal.kernels.tiles import (
     SCALE_STRIDES,
@@ -17,6 +19,7 @@ from lineal.kernels.tiles import (
     raise_amaxes,
     tile_at,
     tile_config,
+    tile_from,
     write_copies,
     zeroed_amax,
 )
@@ -30,12 +33,14 @@ def quantize(
     gpu: Gpu,
     given_scale: Tensor | None = None,
     x_scales: Tensor | None = None,
+    norm: Normed | None = None,
 ) -> None:
     """Fill the copies.
 
     Args:
         given_scale: stands in for the one that a tensor's amax would give.
         x_scales: the contiguous fp32 scales of an FP8 `x`, which is read as bf16.
+        norm: what is quantized is this norm of `x`, which is contiguous.
     """
     if x_scales is None and x.stride(0) == 1 and x.stride(1) > 1 and x.shape[0] > 1:
         x, rowwise, columnwise = x.T, columnwise, rowwise
@@ -45,7 +50,8 @@ def quantize(
     config = tile_config(plan, scaling, gpu, given_scale is not None)
     device, programs = x.get_device(), -(-rows // plan.rows) * -(-columns // plan.columns)
     options = Options(plan.warps, 1, config.overlaps, plan.registers)
-    source = (x, x_scales, rows, columns, *x.stride())
+    front = (None, None, None, "") if norm is None else (*norm[1:4], norm.form)
+    source = (x, x_scales, *front, rows, columns, *x.stride())
 
     row_amax = column_amax = None
     if given_scale is not None:
@@ -72,13 +78,41 @@ def load_tile(x, x_scales, rows, columns, row_stride, column_stride, index, C: g
     return tile.to(gl.float32), origin
 
 
+@gluon.jit
+def _norm_of(
+    tile, origin, statistics, weight, bias, FORM: gl.constexpr, x, rows, columns, C: gl.constexpr
+):
+    """With statistics, the norm's result for a tile of its input."""
+    if statistics is not None:
+        _, _, column, inside = tile_from(origin, rows, columns, C)
+        inverse, mean = load_statistics(statistics, origin[0], rows, tile, FORM)
+        result = normed(
+            tile - mean, inverse, weight, bias, column, columns, FORM, x.dtype.element_ty
+        )
+        tile = gl.where(inside, result, 0.0).to(gl.float32)
+    return tile
+
+
 @gluon.jit(do_not_specialize=["rows"])
 def _amax_kernel(
-    x, x_scales, rows, columns, row_stride, column_stride, row_amax, column_amax, C: gl.constexpr
+    x,
+    x_scales,
+    statistics,
+    weight,
+    bias,
+    FORM: gl.constexpr,
+    rows,
+    columns,
+    row_stride,
+    column_stride,
+    row_amax,
+    column_amax,
+    C: gl.constexpr,
 ):
     follow_previous_kernel(C.overlaps)
     index = gl.program_id(0)
     tile, origin = load_tile(x, x_scales, rows, columns, row_stride, column_stride, index, C)
+    tile = _norm_of(tile, origin, statistics, weight, bias, FORM, x, rows, columns, C)
     raise_amaxes(tile, origin, rows, columns, row_amax, column_amax, C)
 
 
@@ -86,6 +120,10 @@ def _amax_kernel(
 def _quantize_kernel(
     x,
     x_scales,
+    statistics,
+    weight,
+    bias,
+    FORM: gl.constexpr,
     rows,
     columns,
     row_stride,
@@ -112,6 +150,7 @@ def _quantize_kernel(
         # Start with what the amax pass read last, which is still in L2.
         index = gl.num_programs(0) - 1 - index
     tile, origin = load_tile(x, x_scales, rows, columns, row_stride, column_stride, index, C)
+    tile = _norm_of(tile, origin, statistics, weight, bias, FORM, x, rows, columns, C)
     along = copy_of(
         rowwise, rowwise_pitch, rowwise_scales, rowwise_scale_stride, rowwise_scale_step, row_amax
     )

@@ -112,11 +112,16 @@ def _indices(
 def tile_at(index, rows, columns, C: gl.constexpr):
     """A tile's first row and column, its rows and columns as int64, and which of them exist."""
     tiles_across = gl.cdiv(columns, C.columns)
-    first_row, first_column = index // tiles_across * C.rows, index % tiles_across * C.columns
+    origin = index // tiles_across * C.rows, index % tiles_across * C.columns
+    return tile_from(origin, rows, columns, C)
+
+
+@gluon.jit
+def tile_from(origin, rows, columns, C: gl.constexpr):
     LAYOUT: gl.constexpr = _tile_layout(C.thread_rows, C.lanes_down, C.warps_down, gl.num_warps())
-    row, column = _indices(first_row, first_column, C.rows, C.columns, LAYOUT)
+    row, column = _indices(origin[0], origin[1], C.rows, C.columns, LAYOUT)
     inside = (row < rows) & (column < columns)
-    return (first_row, first_column), row.to(gl.int64), column.to(gl.int64), inside
+    return origin, row.to(gl.int64), column.to(gl.int64), inside
 
 
 @gluon.jit

@@ -12,18 +12,22 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from lineal.core.formats import require_float_tensor
+from lineal.core.formats import SCALINGS, require_float_tensor
 from lineal.core.gate import Activation, Gate
+from lineal.core.normed import Normed
 from lineal.core.operand import Operand
 from lineal.kernels import replay
 from lineal.kernels.tape import Tensors
 from lineal.nn.shared_input import SharedInput
-from lineal.nn.source import Gated, Source
+from lineal.nn.source import Gated, Recalled, Source
 from lineal.nn.stage import LOCAL, Route, Stage, Wanted, check_weight, input_scaling
 from lineal.nn.weight import TENSORS, TRAINED, TURNED, Form, Weight
 
 _FIRST_WEIGHT = 6
 """Forward's tensors are x, a residual, the copies that x may have, and then each weight's."""
+_ORIGIN = 4
+"""The tensors of a `Normed`."""
+_KEEP_THEIR_RESULT = ("ScaledDotProduct", "FlashAttn")
 
 
 class Chain(NamedTuple):
@@ -36,6 +40,9 @@ class Chain(NamedTuple):
     wanted: tuple[torch.dtype | None, ...]
     """The dtype of x's gradient and of each weight's four, or None. Empty without autograd."""
     routes: tuple[Route, ...] | None
+    recall: tuple[Any, ...] | None
+    """Backward makes x's columnwise copy, from what another Function keeps anyway: from x itself
+    if this is empty, and else from the input of a norm with this eps and form."""
 
     def stages(
         self, tensors: Sequence[Any], surveys: list[Any], dtype: torch.dtype, flat: bool
@@ -84,20 +91,40 @@ def run(
     if forward_ad._current_level >= 0:
         refuse_tangents(tensors)
     wanted, trained = _wanted(tensors) if torch.is_grad_enabled() else ((), ())
+    readers, origin = weights if activation is None else weights[:-1], None
+    trains = any(wanted[1 : 1 + TRAINED * len(readers) : TRAINED])
+    columnwise = trains and forms[0].recipe.quantize_weight_grad
+    if columnwise and routes is None and (shared is not None or x._base is not None):
+        origin = _origin(x, readers, shared)
     if shared is not None and forms[0].rule is None:
-        readers = weights if activation is None else weights[:-1]
-        trains = any(wanted[1 : 1 + TRAINED * len(readers) : TRAINED])
-        columnwise = trains and forms[0].recipe.quantize_weight_grad
-        copies = shared.take(x, input_scaling(readers), columnwise, len(readers))
+        copies = shared.take(x, input_scaling(readers), columnwise and not origin, len(readers))
         tensors[2:_FIRST_WEIGHT] = copies or [None] * 4
     # A replay only looks this up, and a `Chain` takes half a microsecond to make.
-    chain = forms, activation, autocast_dtype(x), wanted, routes
+    chain = forms, activation, autocast_dtype(x), wanted, routes, origin and origin[_ORIGIN:]
     if trained:
         apply = _Function.apply if replay.is_watched() else _apply
-        return apply(Chain(*chain), tensors, *trained)
+        return apply(Chain(*chain), tensors, origin, *trained)
     # An exchange waits for other ranks, which no tape can hold.
     results = _forward(chain, tensors) if routes else replay.run(_forward, chain, tensors)
     return results[0] if len(results) == 1 else results
+
+
+def _origin(x: Tensor, readers: Sequence[Weight], shared: SharedInput | None) -> Any:
+    """What backward can make x's columnwise copy from, which saves keeping that copy."""
+    # Hooks may recompute this call alone, or would store the same tensor twice.
+    if replay.is_watched() or saving_hooks() is not None:
+        return None
+    if input_scaling(readers) is not SCALINGS["row"] or any(w.form.adapter for w in readers):
+        return None
+    if shared is not None:
+        return shared.origin_of(x, len(readers))
+    maker = type(getattr(x._base, "grad_fn", None)).__name__
+    return (x, None, None, None) if maker.startswith(_KEEP_THEIR_RESULT) else None
+
+
+def saving_hooks() -> object:
+    """Those in effect for the tensors that autograd saves, as in a checkpoint; or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -144,7 +171,7 @@ class _Function(torch.autograd.Function):
     """Only the tensors that want a gradient are its arguments, since each one costs time."""
 
     @staticmethod
-    def forward(ctx: Any, chain: Chain, tensors: list[Any], *trained: Tensor) -> Any:
+    def forward(ctx: Any, chain: Chain, tensors: list[Any], origin: Any, *trained: Tensor) -> Any:
         routes, ctx.cached, count = chain.routes, [], len(chain.forms)
         made = _forward(chain, tensors) if routes else replay.run(_forward, chain, tensors)
         outputs = 1 if chain.activation else count
@@ -158,6 +185,8 @@ class _Function(torch.autograd.Function):
                 # alias of the weight stands in.
                 ctx.cached.append((turned, saved[turned : turned + 2]))
                 saved[start], saved[turned : turned + 2] = master.data, (None, None)
+        if origin is not None:
+            saved[:_ORIGIN] = origin[:_ORIGIN]
         ctx.save_for_backward(*saved)
         ctx.chain = (
             chain._replace(routes=tuple(r.for_backward() for r in routes)) if routes else chain
@@ -177,9 +206,9 @@ class _Function(torch.autograd.Function):
             start = len(dys) + len(chain.forms) + position
             tensors[start : start + 2] = copy
         if len(dys) > 1 and any([dy is None for dy in dys]):
-            return None, None, *_backward_of_some(chain, tensors)
+            return None, None, None, *_backward_of_some(chain, tensors)
         found = _backward(chain, tensors) if chain.routes else replay.run(_backward, chain, tensors)
-        return (None, None, *found, dys[0]) if ctx.has_residual else (None, None, *found)
+        return None, None, None, *found, *dys[: ctx.has_residual]
 
 
 def unchecked_apply(function: type) -> Callable[..., Tensor]:
@@ -191,8 +220,8 @@ _apply = unchecked_apply(_Function)
 
 
 def _forward(fields: tuple[Any, ...], tensors: list[Any]) -> Tensors:
-    """The results. Then what backward needs: each weight's survey, x, the gate's two inputs, the
-    stages' tensors, and the weights'."""
+    """The results. Then what backward needs: each weight's survey, x with room for the rest of an
+    origin, the gate's two inputs, the stages' tensors, and the weights'."""
     chain = Chain(*fields)
     x, residual, rows, row_scale, columns, column_scale = tensors[:_FIRST_WEIGHT]
     require_float_tensor("x", x)
@@ -206,17 +235,23 @@ def _forward(fields: tuple[Any, ...], tensors: list[Any]) -> Tensors:
     if rows is not None:
         turned = None if columns is None else Operand(columns, column_scale, first.scaling)
         known = Operand(rows, row_scale, first.scaling), turned
-    outputs, saved = first.forward(Source([_matrix(x)], known))
+    source = Source([_matrix(x)], known, chain.recall is not None)
     wide: list[Any] = [None, None]
-    if chain.activation is not None:
-        gate = Gate(outputs.pop(0), outputs.pop() if outputs else None, None, *chain.activation)
+    saved: list[Any] = []
+    activation = chain.activation
+    if activation is not None and not chain.wanted and first.can_gate(source, activation):
+        source = Source([first.gated(source, activation)])
+        check_weight(source.values()[0], last.weights[0], chain.autocast is not None)
+    elif activation is not None:
+        outputs, saved = first.forward(source)
+        gate = Gate(outputs.pop(0), outputs.pop() if outputs else None, None, *activation)
         check_weight(gate.first[:, : gate.columns], last.weights[0], chain.autocast is not None)
         is_kept = last.dx is not None or last.needs_values
         wide, source = [*gate[:2]] if is_kept else wide, Gated(gate, is_kept)
         del gate
-        last.residual = None if residual is None else _matrix(residual)
-        outputs, more = last.forward(source)
-        saved += more
+    last.residual = None if residual is None else _matrix(residual)
+    outputs, more = last.forward(source)
+    saved += more
     results = [_shaped(y, x) for y in outputs]
     if not chain.wanted:
         return results
@@ -224,7 +259,7 @@ def _forward(fields: tuple[Any, ...], tensors: list[Any]) -> Tensors:
         results += stage.surveys  # type: ignore[arg-type]
         for weight in stage.weights:
             saved += weight.for_backward(stage.dx is not None)[1:]
-    return [*results, x.to(dtype) if first.needs_values else None, *wide, *saved]
+    return [*results, x.to(dtype) if first.needs_values else None, None, None, None, *wide, *saved]
 
 
 def _backward(chain: Chain, tensors: list[Any]) -> Tensors:
@@ -232,13 +267,15 @@ def _backward(chain: Chain, tensors: list[Any]) -> Tensors:
     count = len(chain.forms)
     outputs = 1 if chain.activation else count
     dys, surveys = tensors[:outputs], tensors[outputs : outputs + count]
-    x, wide, up, *saved = tensors[outputs + count : -TENSORS * count]
+    x, statistics, gain, shift, wide, up, *saved = tensors[outputs + count : -TENSORS * count]
     kept = [
         each for each in (saved[0], saved[-4] if chain.activation else None) if each is not None
     ]
     flat = kept[0].dim() == 1 if kept else torch.compiler.is_compiling()
     first, *rest = chain.stages(tensors[-TENSORS * count :], surveys, dys[0].dtype, flat)
     source, outer = Source([] if x is None else [_matrix(x)]), Source([*map(_matrix, dys)])
+    if chain.recall:
+        source = Recalled(Normed(x, statistics, gain, shift, *chain.recall))
     tokens, dx = outer.values()[0].shape[0], None
     gradients: list[Any] = [None] * (TRAINED * count)
     if chain.activation is not None:

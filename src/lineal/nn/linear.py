@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from lineal.core.blocks import describe, mask_of, require_block_fits
 from lineal.core.gate import Activation
@@ -17,6 +18,7 @@ from lineal.nn.cache import WeightCache
 from lineal.nn.callers import is_in_plain_save
 from lineal.nn.module import QuantizedModule, change_class
 from lineal.nn.shared_input import SharedInput, shared_by
+from lineal.nn.siblings import ahead, made_ahead
 from lineal.nn.sparse_weight import is_packed, unpack
 from lineal.nn.sparsity import BLOCKS
 from lineal.nn.stored import StoredWeight
@@ -93,6 +95,9 @@ class QuantizedLayer(QuantizedModule):
         if is_first_microbatch is not None and not isinstance(is_first_microbatch, bool):
             kind = type(is_first_microbatch).__name__
             raise TypeError(f"is_first_microbatch is a {kind}; pass True, False or None")
+        is_joined = not is_dynamo_compiling() and ahead.results
+        if is_joined and (y := made_ahead(self, input)) is not None:
+            return y
         weight, shared = self._weight(input, is_first_microbatch), shared_by(self, input)
         if self._sharding is None:
             return functional.apply(input, weight, shared)

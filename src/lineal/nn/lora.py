@@ -8,6 +8,7 @@ import torch
 from peft.tuners import lora
 from peft.tuners.tuners_utils import check_adapters_to_merge
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from lineal.core.recipe import as_recipe
 from lineal.nn import functional, sparsity
@@ -17,6 +18,7 @@ from lineal.nn.codes import NO_SPARSE_MERGE
 from lineal.nn.hooks import Wrapper, is_hooked, own_forward
 from lineal.nn.linear import QuantizedLayer, conv1d_base
 from lineal.nn.shared_input import shared_by
+from lineal.nn.siblings import ahead, made_ahead
 from lineal.nn.weight import Adapter, Weight, weight_of
 
 _VARIANT = "has a variant of LoRA, such as DoRA"
@@ -57,6 +59,9 @@ class AdaptedLinear(Wrapper, lora.Linear):
         return state
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        is_joined = not is_dynamo_compiling() and ahead.results
+        if is_joined and (y := made_ahead(self, x)) is not None:
+            return y
         base: Any = self.base_layer
         sharding = getattr(base, "_sharding", None)
         reason = "gets more arguments than its input" if args or kwargs else self.obstacle()

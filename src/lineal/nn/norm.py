@@ -10,11 +10,12 @@ from lineal import ops
 from lineal.core import norm_reference
 from lineal.core.formats import UNSCALED, Scaling
 from lineal.core.norm_reference import CENTRED
+from lineal.core.normed import Normed
 from lineal.kernels import replay
 from lineal.kernels.tape import Tensors
 from lineal.nn.chain import autocast_dtype, unchecked_apply
 from lineal.nn.hooks import is_ordinary
-from lineal.nn.shared_input import copies_of, shared_by
+from lineal.nn.shared_input import shared_by
 
 
 class Norm(NamedTuple):
@@ -57,14 +58,18 @@ class Norm(NamedTuple):
             return None
         shared, work = shared_by(module, x), _Work(self.eps, self.form, dtype)
         if shared is not None and shared.scaling.rows == 1 and ops.is_direct(x, addend, weight):
-            work = _Work(self.eps, self.form, dtype, shared.scaling, shared.columnwise)
+            work = _Work(self.eps, self.form, dtype, shared.scaling)
         tensors: list[Any] = [x, addend, weight, bias]
         copies: list[Any] = []
+        origin = None
         if torch.is_grad_enabled() and any([t is not None and t.requires_grad for t in tensors]):
             apply: Any = _Function.apply if replay.is_watched() else _apply
             returns_stream = streams and (addend is not None or x.requires_grad)
             results = apply(*tensors, work, returns_stream, copies)
             out, stream = results if returns_stream else (results, None)
+            if copies:
+                normed: Any = x if addend is None else stream
+                origin = Normed(normed, copies.pop(), weight, bias, self.eps, self.form)
         elif work.scaling != UNSCALED and torch.is_inference_mode_enabled():
             # Only an ordinary tensor counts its writes, which is how a copy is known to be fresh.
             with torch.inference_mode(False):
@@ -72,7 +77,7 @@ class Norm(NamedTuple):
         else:
             out, _, stream, *copies = replay.run(_normed, work, tensors)
         if shared is not None and copies:
-            shared.offer(out, copies)
+            shared.offer(out, copies, origin if dtype == x.dtype else None)
         return (out, x if stream is None else stream) if streams else out
 
     def _result_dtype(
@@ -130,18 +135,13 @@ class _Work(NamedTuple):
     form: str
     dtype: torch.dtype
     scaling: Scaling = UNSCALED
-    columnwise: bool = False
 
 
 def _normed(work: _Work, tensors: list[Any]) -> Tensors:
-    """The result, its statistics and the sum. Then any copies, as `SharedInput` holds them."""
+    """The result, its statistics and the sum. Then any rowwise copy's data and scale."""
     x, addend, weight, bias = tensors
-    out, statistics, *rowwise = ops.normalize(x, addend, weight, bias, *work[:4])
-    stream = None if addend is None else rowwise.pop(0)
-    if not rowwise:
-        return out, statistics, stream
-    columnwise = copies_of((work.scaling, False, work.columnwise), [out])[2:]
-    return out, statistics, stream, *rowwise, *columnwise
+    out, statistics, *rest = ops.normalize(x, addend, weight, bias, *work)
+    return out, statistics, None if addend is None else rest.pop(0), *rest
 
 
 def _gradients(wanted: tuple[str, bool, bool, bool], tensors: list[Any]) -> Tensors:
@@ -151,7 +151,8 @@ def _gradients(wanted: tuple[str, bool, bool, bool], tensors: list[Any]) -> Tens
 
 
 class _Function(torch.autograd.Function):
-    """Saves its input and a number or two a row, where the step-by-step norm saves fp32 copies."""
+    """Saves its input and a number or two a row, where the step-by-step norm saves fp32 copies.
+    It leaves any rowwise copy in `copies`, and then the statistics."""
 
     @staticmethod
     def forward(
@@ -169,7 +170,7 @@ class _Function(torch.autograd.Function):
         ctx.save_for_backward(stream, statistics, weight)
         ctx.eps, ctx.form = work[:2]
         if made:
-            copies += made
+            copies += [*made, statistics]
         return (out, stream) if returns_stream else out
 
     @staticmethod

@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from lineal import ops
 from lineal.core.formats import Scaling, require_float_tensor
+from lineal.core.normed import Normed
 from lineal.kernels import replay
 from lineal.kernels.plan import SHORT_TILE
 from lineal.kernels.tape import Tensors
@@ -24,19 +25,26 @@ class SharedInput:
     A reader gets them only for the very tensor that they were made from, unchanged since.
     """
 
-    def __init__(self, readers: int, scaling: Scaling, columnwise: bool) -> None:
-        """The first reader will ask for `scaling`, and perhaps for a `columnwise` copy."""
-        self.scaling, self.columnwise, self._readers_left = scaling, columnwise, readers
+    def __init__(self, readers: int, scaling: Scaling) -> None:
+        """The first reader will ask for `scaling`."""
+        self.scaling, self._readers, self._readers_left = scaling, readers, readers
         self._forget()
 
     def _forget(self) -> None:
         self._source: Tensor | None = None
         self._stamp: tuple[Any, ...] = ()
         self._copies: Tensors = _NONE
+        self._origin: Normed | None = None
 
-    def offer(self, x: Tensor, copies: Tensors) -> None:
-        """Keep the copies that the maker of `x` wrote along with it."""
-        self._source, self._stamp, self._copies = x, _stamp(x), copies
+    def offer(self, x: Tensor, rowwise: Tensors, origin: Normed | None) -> None:
+        """Keep the copy that a norm wrote along with `x`, and what it has saved for backward."""
+        self._source, self._stamp, self._origin = x, _stamp(x), origin
+        self._copies = [*rowwise, None, None]
+
+    def origin_of(self, x: Tensor, readers: int) -> Normed | None:
+        """For all the readers at once. Apart, each would make the columnwise copy again."""
+        is_fresh = readers == self._readers and x is self._source and _stamp(x) == self._stamp
+        return self._origin if is_fresh else None
 
     def take(self, x: Tensor, scaling: Scaling, columnwise: bool, readers: int) -> Tensors | None:
         """The data and scale of each copy of `x`. None if the reader must make its own."""
@@ -49,7 +57,7 @@ class SharedInput:
         copies = self._copies if x is self._source and stamp == self._stamp else _NONE
         lacks = copies[0] is None, columnwise and copies[2] is None
         if lacks[0] or lacks[1]:
-            made = replay.run(copies_of, (scaling, *lacks), [x])
+            made = replay.run(_copies_of, (scaling, *lacks), [x])
             copies = [old if new is None else new for old, new in zip(copies, made, strict=True)]
         if self._readers_left > 0:
             self._source, self._stamp, self._copies = x, stamp, copies
@@ -58,7 +66,7 @@ class SharedInput:
         return copies if columnwise else [*copies[:2], None, None]
 
 
-def copies_of(wanted: tuple[Scaling, bool, bool], tensors: list[Tensor]) -> Tensors:
+def _copies_of(wanted: tuple[Scaling, bool, bool], tensors: list[Tensor]) -> Tensors:
     (scaling, rowwise, columnwise), (x,) = wanted, tensors
     require_float_tensor("x", x)
     matrix = x.detach().reshape(math.prod(x.shape[:-1]), x.shape[-1])

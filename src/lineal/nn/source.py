@@ -6,6 +6,7 @@ from torch import Tensor
 from lineal import ops
 from lineal.core.formats import SCALINGS, UNSCALED, WHOLE, Scaling
 from lineal.core.gate import Gate
+from lineal.core.normed import Normed
 from lineal.core.operand import Copies, Operand, present
 from lineal.nn.weight import InputRule
 
@@ -13,16 +14,19 @@ from lineal.nn.weight import InputRule
 class Source:
     """Matrices of one shape. `known` are the only one's copies, if another reader made them."""
 
-    def __init__(self, matrices: list[Tensor], known: Copies | None = None) -> None:
-        self._matrices, self.known = matrices, known
+    def __init__(
+        self, matrices: list[Tensor], known: Copies | None = None, is_kept: bool = False
+    ) -> None:
+        self._matrices, self.known, self._is_kept = matrices, known, is_kept
 
     @property
     def is_written(self) -> bool:
         return len(self._matrices) > 0
 
     def returns(self, scaling: Scaling) -> bool:
-        """Whether backward will make the columnwise copy, from what it keeps anyway."""
-        return False
+        """Whether backward will make the columnwise copy, from what is kept anyway. With a scale
+        for each block, the gate's kernel has no registers for that."""
+        return self._is_kept and scaling.columns == WHOLE
 
     def values(self) -> list[Tensor]:
         return self._matrices
@@ -56,6 +60,19 @@ class Source:
         return present(ops.quantize(x, SCALINGS[rule.scaling], amax_limit=rule.amax_limit)[0])
 
 
+class Recalled(Source):
+    """A norm's result, of which backward needs only the columnwise copy."""
+
+    def __init__(self, normed: Normed) -> None:
+        super().__init__([])
+        self._normed = normed
+
+    def copies(
+        self, scaling: Scaling, rowwise: bool, columnwise: bool, dtype: torch.dtype, flat: bool
+    ) -> list[Copies]:
+        return [(None, ops.normed_columns(self._normed, scaling))]
+
+
 class Gated(Source):
     """A gate's results. The quantizer computes them, so they are written only if something asks
     for their values.
@@ -70,13 +87,9 @@ class Gated(Source):
         product: Source | None = None,
         sums: torch.dtype | None = None,
     ) -> None:
-        super().__init__([])
-        self._gate, self._is_kept, self._product, self._sums_dtype = gate, is_kept, product, sums
+        super().__init__([], None, is_kept)
+        self._gate, self._product, self._sums_dtype = gate, product, sums
         self._sums: list[Tensor] = []
-
-    def returns(self, scaling: Scaling) -> bool:
-        """That saves an amax pass. With a scale for each block, it would only spill registers."""
-        return self._is_kept and scaling.columns == WHOLE
 
     def values(self) -> list[Tensor]:
         if not self.is_written:

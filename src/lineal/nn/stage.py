@@ -13,8 +13,10 @@ from torch import Tensor
 from lineal import ops
 from lineal.core.blocks import require_block_fits
 from lineal.core.formats import UNSCALED, Scaling, require_float_tensor
+from lineal.core.gate import Activation
 from lineal.core.operand import Copies, Operand, plain, present
 from lineal.core.recipe import activation_scaling
+from lineal.kernels.plan import Product
 from lineal.nn.source import Source
 from lineal.nn.weight import Adapter, Weight
 from lineal.ops.tensors import check_product
@@ -192,6 +194,26 @@ class Stage:
                 outputs[index] = _add_product(outputs[index], low, weight.lora_b.T)  # type: ignore[union-attr]
             saved += [low, mask]
         return outputs, saved
+
+    def can_gate(self, x: Source, activation: Activation) -> bool:
+        """Whether `gated` can run, which gives backward nothing."""
+        (matrix,), form = x.values(), self.weights[0].form
+        is_plain = all(w.form[3:] == (None, None, None) for w in self.weights)
+        if self.route is not LOCAL or not is_plain or len(self.weights) + activation.merged != 2:
+            return False
+        layouts = {(w.form.scaling, w.bias is None or w.bias.dtype) for w in self.weights}
+        product = Product(self.scaling, form.scaling, self.dtype, self.accumulate)
+        return len(layouts) == 1 and ops.can_gate(
+            matrix, form.shape[0] * len(self.weights), product
+        )
+
+    def gated(self, x: Source, activation: Activation) -> Tensor:
+        """The gate's product, from the epilogue of the matmul that would write its two inputs."""
+        ((rows, _),) = self.copies(x, True)
+        factors = [(self.rowwise(index), weight.bias) for index, weight in enumerate(self.weights)]
+        return ops.gated_matmul_nt(
+            present(rows), factors, activation.name, self.dtype, self.accumulate
+        )
 
     def backward(
         self, dy: Source, x: Source, saved: list[Tensor | None], tokens: int

@@ -18,6 +18,7 @@ from lineal.core.formats import SCALINGS, UNSCALED, Scaling
 from lineal.core.gate import Gate
 from lineal.core.groups import Groups, Rows
 from lineal.core.loss_reference import Objective
+from lineal.core.normed import Normed
 from lineal.core.operand import Operand
 from lineal.core.pattern import Pattern
 from lineal.kernels.replay import is_direct
@@ -108,6 +109,7 @@ _KINDS: dict[Any, _Kind] = {
     Pattern | None: _Kind(_PATTERN, _flatten_pattern, _unflatten_pattern),
     Scaling: _Kind(("str",), lambda kind: [kind.name], lambda values: SCALINGS[next(values)]),
     Gate: _fields(Gate, "Tensor", "Tensor?", "Tensor?", "str", "bool"),
+    Normed: _fields(Normed, "Tensor", "Tensor", "Tensor?", "Tensor?", "float", "str"),
     Groups: _fields(Groups, "Tensor", "Tensor"),
     Rows: _fields(Rows, "Tensor", *["Tensor?"] * 2, "str", *["Tensor?"] * 3, "bool"),
     Objective: _fields(Objective, "int", "float", "float?"),
@@ -146,7 +148,7 @@ def operator(flops: Callable[..., int] | None = None) -> Callable[[Function], Fu
 
         def dispatch(*arguments: Any) -> Any:
             if not torch.compiler.is_compiling():
-                data = [x[0] if type(x) in (Operand, Gate, Rows) else x for x in arguments]
+                data = [x[0] if type(x) in (Operand, Gate, Normed, Rows) else x for x in arguments]
                 if is_direct(*[x for x in data if isinstance(x, Tensor)]):
                     return function(*arguments)
                 _teach_flop_counters()

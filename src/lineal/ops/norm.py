@@ -7,7 +7,8 @@ from torch import Tensor
 
 from lineal.core import norm_reference, reference
 from lineal.core.formats import UNSCALED, Scaling
-from lineal.core.operand import empty_operand, scale_of
+from lineal.core.normed import Normed
+from lineal.core.operand import Operand, empty_operand, scale_of
 from lineal.ops.dispatch import backend_for, operator
 
 WIDEST_NORM = 16384
@@ -38,6 +39,21 @@ def normalize(
     )
     parts = [] if copy is None else [copy.data, scale_of(copy)]
     return [each for each in (out, statistics, stream, *parts) if each is not None]
+
+
+def normed_columns(normed: Normed, scaling: Scaling) -> Operand:
+    """The columnwise copy of a norm's result, which is not written again."""
+    data, scale = _normed_columns(normed, scaling)
+    return Operand(data, scale, scaling)
+
+
+@operator()
+def _normed_columns(normed: Normed, scaling: Scaling) -> list[Tensor]:
+    x, statistics, weight, bias, *rest = normed
+    dense: Any = *map(_matrix, (x, statistics)), _vector(weight), _vector(bias)
+    copy = empty_operand(x.shape[-1], len(dense[0]), scaling, x.device)
+    _backend_for(x).quantize_normed_columns(Normed(*dense, *rest), copy)
+    return [copy.data, scale_of(copy)]
 
 
 @operator()

@@ -22,7 +22,7 @@ from lineal.core.operand import (
     scale_of,
 )
 from lineal.core.pattern import Pattern
-from lineal.kernels.plan import one_launch_is_faster
+from lineal.kernels.plan import Product, one_launch_is_faster
 from lineal.kernels.replay import is_direct, is_recording
 from lineal.ops.dispatch import backend_for, operator
 from lineal.ops.grouped import quantize_stack
@@ -143,6 +143,32 @@ def joined_matmul_nt(
     backend = backend_for(*[x for part in parts for x in (part.out, part.b.data)])
     backend.joined_matmul_nt(parts, accumulate)
     return [part.out for part in parts]
+
+
+def can_gate(x: Tensor, width: int, product: Product) -> bool:
+    """Whether `gated_matmul_nt` is for these tokens, and a gate and an up that have this width."""
+    backend = backend_for(x) if is_direct(x) else reference
+    return backend is not reference and backend.can_gate(x, width, product)
+
+
+def gated_matmul_nt(
+    a: Operand,
+    factors: Sequence[tuple[Operand, Tensor | None]],
+    activation: str,
+    dtype: torch.dtype,
+    accumulate: str,
+) -> Tensor:
+    """`activation(gate) * up`. They are `a`'s products with two weights and biases, or the halves
+    of its product with one."""
+    if len(factors) == 1:
+        ((b, bias),) = factors
+        pieces = zip(b.data.chunk(2), scale_of(b).chunk(2), strict=True)
+        halves = [Operand(data, scale, b.scaling) for data, scale in pieces]
+        factors = [*zip(halves, [None] * 2 if bias is None else bias.chunk(2), strict=True)]
+    out = a.data.new_empty((a.shape[0], factors[0][0].shape[0]), dtype=dtype)
+    gate, up = (Matmul(a, b, bias, out) for b, bias in factors)
+    backend_for(out).gated_matmul_nt(gate, up, activation, accumulate)
+    return out
 
 
 def linear(

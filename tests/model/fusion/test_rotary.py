@@ -194,7 +194,7 @@ def other_norm(model):
     [
         (hook, "k_norm has a hook"),
         (other_eps, "q_norm runs its own forward"),
-        (other_norm, "q_norm is not an RMSNorm with a weight"),
+        (other_norm, "q_norm is not fused"),
     ],
 )
 def test_a_changed_norm_runs_apart(change, reason, device, monkeypatch):

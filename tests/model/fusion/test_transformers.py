@@ -10,6 +10,8 @@ from support import assert_same_bits
 
 import lineal
 
+JOINED = "input quantized by input_layernorm; one stage with q_proj, k_proj, v_proj"
+
 
 def tiny(kind):
     pytest.importorskip("transformers")
@@ -52,7 +54,7 @@ def test_all_of_a_decoder_is_fused_and_trains_alike(
     apart = norms - 2 - 2 * (kind == "qwen3")  # Its rotary embedding takes two.
     assert counts == {"gated": 1, "gradients": 1, "norm with copy": 2, "norm": apart}
     found = {name.rpartition(".")[2]: note for name, note in notes(fused).items()}
-    assert {found[f"{x}_proj"] for x in "qkv"} == {"input quantized by input_layernorm"}
+    assert {found[f"{x}_proj"] for x in "qkv"} == {JOINED}
     assert found["o_proj"].startswith("residual added by p")
     assert found["up_proj"].startswith(f"up of a fused {activation} MLP; input quantized by")
     assert f"\n{norms} of {norms} norms fused\n" in repr(lineal.explain(fused))
@@ -121,6 +123,6 @@ def test_adapted_lora_layers_are_fused_and_train_alike(tokens, device):
         models.append(adapt(peft.get_peft_model(model, config, autocast_adapter_dtype=False)))
     assert set(lineal.explain(models[0]).norms.values()) == {None}
     found = {name.split(".")[-2]: note for name, note in notes(models[0]).items() if note}
-    assert found["k_proj"] == "input quantized by input_layernorm"
+    assert found["k_proj"] == JOINED
     assert found["down_proj"] == "down of a fused silu MLP"
     assert_alike(*(training_step(model, tokens) for model in models), exact=False)

@@ -70,6 +70,7 @@ SAME_MLPS = {
     "in-place activation": lambda m, x: m.down(F.silu(m.gate(x), inplace=True).mul(m.up(x))),
     "dropout of zero": lambda m, x: m.never(Mlp.forward(m, x)),
     "optional argument": lambda m, x, scale=None: Mlp.forward(m, x if scale is None else x * scale),
+    "residual": lambda m, x: x + Mlp.forward(m, x),
     "by configuration": limited,
     "by an enum": lambda m, x: negated_if(m.sign is Sign.PLUS, m, x),
 }
@@ -214,8 +215,8 @@ OTHER_MLPS = {
     "relu": lambda m, x: m.down(F.relu(m.gate(x)) * m.up(x)),
     "sum": lambda m, x: m.down(m.act(m.gate(x)) + m.up(x)),
     "a clamp that seldom bites": lambda m, x: m.down(m.act(m.gate(x).clamp(max=1e4)) * m.up(x)),
-    "residual": lambda m, x: x + Mlp.forward(m, x),
-    "dropout": lambda m, x: m.sometimes(Mlp.forward(m, x)),
+    "scaled residual": lambda m, x: 2 * x + Mlp.forward(m, x),
+    "dropout of the input": lambda m, x: Mlp.forward(m, m.sometimes(x)),
     "only in training": lambda m, x: Mlp.forward(m, x) if m.training else -Mlp.forward(m, x),
     "only in bf16": lambda m, x: Mlp.forward(m, -x if x.dtype is torch.float16 else x),
     "only for few rows": lambda m, x: Mlp.forward(m, x if x.shape[0] < 9999 else -x),

@@ -5,6 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
 from lineal.kernels.elements import scale_value, wait_for_previous_kernel
+from lineal.kernels.gated import opened
 from lineal.kernels.groups import Tables, blocks_in_use
 from lineal.kernels.hopper.epilogue import is_pointer, load_piece, split_columns, store_piece
 from lineal.kernels.hopper.loader import load, warm_cache
@@ -23,6 +24,18 @@ from lineal.kernels.hopper.sums import sum_directly, sum_promoted
 from lineal.kernels.hopper.walk import Order, first_turn, next_turn, part_of, tile_of, vectors_of
 from lineal.kernels.patterns import PATTERN_SIZES, pattern_arrays
 from lineal.kernels.signals import Arrivals
+
+
+@gluon.jit
+def _column_entries(vector, of_up, first, n, C: gl.constexpr):
+    """A consumer's scales or biases. With an activation, the second half comes from `of_up`."""
+    LANES: gl.constexpr = lane_layout(4)
+    if C.activation == "":
+        return gl.load(entry_pointers(vector, first, n, C.width, LANES))
+    else:
+        lane = gl.arange(0, C.width, LANES)
+        column = gl.minimum(first + lane % C.out_n, n - 1).to(gl.int64)
+        return gl.load(gl.where(lane < C.out_n, vector.base, of_up.base) + column * vector.stride)
 
 
 @gluon.jit
@@ -67,9 +80,9 @@ def _consume(parts, addend, out_data, ring, problem, HALF: gl.constexpr, C: gl.c
                 pointers = entry_pointers(a_scales, first, product.m, 64, PER_ROW)
                 row_scales += (gl.load(pointers, volatile=SIGNALS),)
         if SCALES_B:
-            b_scale = gl.load(entry_pointers(b_scales, left, product.n, C.width, lane_layout(4)))
+            b_scale = _column_entries(b_scales, parts[len(parts) - 1].b_scales, left, product.n, C)
         if HAS_BIAS:
-            entries = gl.load(entry_pointers(bias, left, product.n, C.width, lane_layout(4)))
+            entries = _column_entries(bias, parts[len(parts) - 1].bias, left, product.n, C)
 
         if C.promotes:
             totals, stage, phase = sum_promoted(
@@ -87,7 +100,7 @@ def _consume(parts, addend, out_data, ring, problem, HALF: gl.constexpr, C: gl.c
             column_scales.store(scale_value(b_scale))
         if HAS_BIAS:
             biases.store(entries.to(gl.float32))
-        pieces = split_columns(totals, WIDTH)
+        pieces, gates = split_columns(totals, WIDTH), ()
         for index in gl.static_range(PIECES):
             column_factor = gl.full((1, 1), 1.0, gl.float32, PIECE)
             if SIGNALS and not SCALES_B:
@@ -107,11 +120,24 @@ def _consume(parts, addend, out_data, ring, problem, HALF: gl.constexpr, C: gl.c
                     piece += biases.slice(index * WIDTH, WIDTH).load(PER_COLUMN)[None, :]
                 if len(addend) > 0:
                     piece = piece.to(out.dtype) + terms[index * C.parts + part]
-                at = tile.out_row + AT[0] + 64 * part, tile.out_column + AT[1] + index * WIDTH
-                end = tile.out_end if len(problem.groups) > 0 else problem.m
-                store_piece(
-                    product.out, out_data, buffers, piece, at, end, problem, index * C.parts + part
-                )
+                if C.activation != "" and index == 0:
+                    gates += (opened(piece.to(out.dtype), C.activation),)
+                else:
+                    if C.activation != "":
+                        piece = gates[part] * piece.to(out.dtype)
+                    column = tile.out_column + AT[1] + index * WIDTH % C.out_n
+                    at = tile.out_row + AT[0] + 64 * part, column
+                    end = tile.out_end if len(problem.groups) > 0 else problem.m
+                    store_piece(
+                        product.out,
+                        out_data,
+                        buffers,
+                        piece,
+                        at,
+                        end,
+                        problem,
+                        index * C.parts + part,
+                    )
     if not DIRECT:
         tma.store_wait(0)
         buffers._keep_alive()  # type: ignore[attr-defined]
@@ -120,7 +146,10 @@ def _consume(parts, addend, out_data, ring, problem, HALF: gl.constexpr, C: gl.c
 @gluon.jit
 def _make_ring(a, b, LOADER_WARPS: gl.constexpr, C: gl.constexpr):
     a_stages = gl.allocate_shared_memory(a.dtype, [C.stages] + a.block_type.shape, a.layout)  # noqa: RUF005
-    b_stages = gl.allocate_shared_memory(b.dtype, [C.stages] + b.block_type.shape, b.layout)  # noqa: RUF005
+    B_ROWS: gl.constexpr = b.block_type.shape[0] * (C.tile_n // C.out_n)
+    b_stages = gl.allocate_shared_memory(
+        b.dtype, [C.stages, B_ROWS, b.block_type.shape[1]], b.layout
+    )
     full = gl.allocate_shared_memory(gl.int64, [C.stages, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [C.stages, 1], mbarrier.MBarrierLayout())
     # The tiles arrive once. So do combined scales, and each thread that copies the other kind.

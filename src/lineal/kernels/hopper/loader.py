@@ -78,6 +78,10 @@ def load(parts, addend, ring, problem, C: gl.constexpr):
     COPIES_SCALES: gl.constexpr = C.blockwise and not C.combines_scales
     if SIGNALS:
         deadline = deadline_after(problem.signals.seconds)
+    SIDES: gl.constexpr = C.tile_n // C.out_n
+    b_slots = ring.b
+    if SIDES == 2:
+        b_slots = ring.b._reinterpret(ring.b.dtype, [2 * C.stages, C.out_n, C.depth], ring.b.layout)
     stage, phase = 0, 1
     turn, distance = first_turn()
     while turn < problem.tiles:
@@ -112,9 +116,11 @@ def load(parts, addend, ring, problem, C: gl.constexpr):
                     second = b_pointer + gl.where(tile.column + C.width < part.n, of_b.stride, 0)
                     second_scale = gl.load(second + block * b_scales.step)
             mbarrier.wait(ring.empty.index(stage), phase)
-            mbarrier.expect(arrived, a.block_type.nbytes + b.block_type.nbytes)
+            mbarrier.expect(arrived, a.block_type.nbytes + SIDES * b.block_type.nbytes)
             tma_load(a, a_at, arrived, ring.a.index(stage))
-            tma_load(b, b_at, arrived, ring.b.index(stage))
+            tma_load(b, b_at, arrived, b_slots.index(SIDES * stage))
+            if SIDES == 2:
+                tma_load(parts[1].b, b_at, arrived, b_slots.index(2 * stage + 1))
             if C.combines_scales:
                 ring.a_scales.index(stage).store(a_scale * b_scale)
                 if C.width < C.tile_n:

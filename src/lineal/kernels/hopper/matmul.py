@@ -45,6 +45,7 @@ def matmul_nt(
     transposed: tuple[bool, bool] = (False, False),
     addend: Tensor | None = None,
     joined: Sequence[Matmul] = (),
+    activation: str = "",
 ) -> None:
     """`out = a @ b.T + bias`, for aligned rows of one dtype and scales constant over a stage.
 
@@ -55,6 +56,7 @@ def matmul_nt(
         transposed: whether a's and b's data is stored with K going down; 16-bit types only.
         addend: is like `out`, whose elements have 16 bits and whose rows are aligned.
         joined: up to two more products, which differ from this one only in a or only in b.
+        activation: `out` gets this of the product, times the one that is `joined`.
     """
     sampled, sparse = plan.walk == "sampled", plan.walk == "sparse"
     m, n = pattern.shape if pattern and sampled else out.shape
@@ -69,13 +71,14 @@ def matmul_nt(
         blockwise and b.scaling.rows != 1,
         transposed,
         (b.scale is not None and not blockwise) + (bias is not None),
-        "" if not joined else "columns" if joined[0].a is a else "rows",
+        "" if not joined or activation else "columns" if joined[0].a is a else "rows",
+        activation,
     )
     later: list[Any] = [None] * 15
     if joined:
         span, later[: 1 + 7 * len(joined)] = _later_parts(joined, out, config)
-        m, n = (m, span) if config.joins == "columns" else (span, n)
-    down, across = -(-m // plan.tile_m), -(-n // plan.tile_n)
+        m, n = span if config.joins == "rows" else m, span if config.joins == "columns" else n
+    down, across = -(-m // plan.tile_m), -(-n // config.out_n)
     if groups and plan.walk == "grouped":
         down = len(groups.blocks)  # At most.
     tiles = pattern.kept if pattern and sampled else outputs * down * across
@@ -90,7 +93,7 @@ def matmul_nt(
     _MATMUL(
         *(out.get_device(), min(tiles, multiprocessors), Options(4, 1, not waits)),
         _tiled(a.data, plan.tile_m, config.depth, transposed[0]),
-        _tiled(b.data, plan.tile_n, config.depth, transposed[1]),
+        _tiled(b.data, config.out_n, config.depth, transposed[1]),
         Tiled(out, 64, _LINE // out.itemsize) if is_aligned else out,
         *(*_scales(a), *_scales(b), bias, 0 if bias is None else bias.stride(0), *gate),
         *(*pattern_arguments(pattern), *group_arguments(groups)),
@@ -110,6 +113,7 @@ def _config(
     transposed: tuple[bool, bool],
     column_vectors: int,
     joins: str,
+    activation: str,
 ) -> Config:
     """Shared memory goes to the stages first, and then to a second buffer for the output."""
     depth = min(_LINE // itemsize, block_k)
@@ -128,13 +132,14 @@ def _config(
     return Config(
         *(plan.walk, plan.tile_m, plan.tile_n, parts, width, depth, block_k, stages),
         *(plan.promotes, blockwise, shared_b_scale, combines_scales, *transposed, buffers, joins),
+        *(activation, plan.tile_n // 2 if activation else plan.tile_n),
     )
 
 
 def _later_parts(joined: Sequence[Matmul], first: Tensor, config: Config) -> tuple[int, list[Any]]:
     """The rows or columns that all the products span in whole tiles, and the kernel's arguments."""
-    side = config.joins == "columns"
-    tile, arguments = (config.tile_m, config.tile_n)[side], [first.shape[side]]
+    side = config.joins != "rows"
+    tile, arguments = (config.tile_m, config.out_n)[side], [first.shape[side]]
     start = -(-first.shape[side] // tile) * tile
     for a, b, bias, out in joined:
         scale, _, _, step = _scales(b if side else a)

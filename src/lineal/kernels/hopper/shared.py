@@ -40,6 +40,10 @@ class Config(Constants):
     buffers: int
     joins: str
     """"rows" or "columns": the side along which several products lie one after another."""
+    activation: str
+    """With one, the left half of a tile is the first product's and the right half the second's."""
+    out_n: int
+    """The output's columns in a tile."""
 
 
 class Ring(NamedTuple):

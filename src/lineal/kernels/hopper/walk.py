@@ -128,7 +128,7 @@ def tile_of(index, problem, C: gl.constexpr):
         # The copy engine is slow to fill rows past the edge with zeros. So the last tile moves up,
         # and writes some rows a second time, with the same bits.
         row = gl.minimum(down * C.tile_m, gl.maximum(problem.m - C.tile_m, 0))
-        column = across * C.tile_n
+        column = across * C.out_n
         tile = Tile(row, column, row, column, entry, steps, 0, 0)
     return tile
 
@@ -137,10 +137,10 @@ def tile_of(index, problem, C: gl.constexpr):
 def part_of(tile, parts, C: gl.constexpr):
     """The product that has this tile, and the tile as one of its own."""
     part = parts[0]
-    for index in gl.static_range(1, len(parts)):
-        if (tile.row if C.joins == "rows" else tile.column) >= parts[index].first:
-            part = parts[index]
-    if len(parts) > 1:
+    if C.joins != "":
+        for index in gl.static_range(1, len(parts)):
+            if (tile.row if C.joins == "rows" else tile.column) >= parts[index].first:
+                part = parts[index]
         row = tile.row - part.first if C.joins == "rows" else tile.row
         column = tile.column if C.joins == "rows" else tile.column - part.first
         tile = Tile(row, column, row, column, tile.entry, tile.steps, 0, 0)

@@ -7,7 +7,7 @@ from torch import nn
 from lineal.model.fusion import groups
 from lineal.model.fusion.block import Block, bodies_of
 from lineal.model.fusion.groups import Group, scaling_of, taker_obstacle
-from lineal.model.fusion.kinds import holds_linear, is_linear, looks_like_norm
+from lineal.model.fusion.kinds import holds_linear, is_linear, linears_in, looks_like_norm
 from lineal.model.fusion.loss import WANTED, language_model
 from lineal.model.fusion.modules import NOTE, FusedModule
 from lineal.model.fusion.rotary import find_rotary
@@ -21,13 +21,13 @@ def describe_layers(model: nn.Module) -> dict[nn.Module, str]:
     inputs: dict[nn.Module, str] = {}
     sharing: set[nn.Module] = set()
     units: dict[nn.Module, str] = {}
-    residuals: dict[nn.Module, str] = {}
+    others: dict[nn.Module, str] = {}
     for module in model.modules():
         if WANTED in module.__dict__ and (loss := language_model(module)) is not None:
             units[loss.layer(module)] = loss.note(module)
         unit, reason = _unit(module)
         if _block(module) or bodies_of(module):
-            residuals |= _residual_note(module)
+            others |= _residual_note(module)
             reason = None
         if isinstance(unit, Mlp) and reason is None:
             for path, role in zip(unit.layers, unit.roles, strict=True):
@@ -38,8 +38,12 @@ def describe_layers(model: nn.Module) -> dict[nn.Module, str]:
         if reason is not None:
             layers = [*map(_base, mlp_layers(module))] or filter(is_linear, module.modules())
             units = dict.fromkeys(layers, f"not fused as an MLP: {reason}") | units
-        is_active = isinstance(module, FusedModule) and module._is_as_traced()
-        for group in module._fusion.groups if is_active else ():  # type: ignore[union-attr]
+        if not (isinstance(module, FusedModule) and module._is_as_traced()):
+            continue
+        if (siblings := module._fusion.siblings) is not None:
+            note = f"one stage with {', '.join(siblings.layers)}"
+            others = dict.fromkeys(map(_base, siblings.joined(module) or ()), note) | others
+        for group in module._fusion.groups:
             for layer, (shares, note) in _group_notes(module, group).items():
                 layer = _base(layer)
                 # The outermost group that shares is the one in use.
@@ -48,8 +52,8 @@ def describe_layers(model: nn.Module) -> dict[nn.Module, str]:
                 if shares:
                     sharing.add(layer)
     return {
-        layer: "; ".join(filter(None, [units.get(layer), inputs.get(layer), residuals.get(layer)]))
-        for layer in units | inputs | residuals
+        layer: "; ".join(filter(None, [units.get(layer), inputs.get(layer), others.get(layer)]))
+        for layer in units | inputs | others
     }
 
 
@@ -137,8 +141,8 @@ def _residual_note(module: Any) -> dict[nn.Module, str]:
         attention = getattr(module, block.attention.body, module)
         reason = _replacement(module) or block.obstacle(module) or block.norm_obstacle(module)
         note = f"residual not fused: {reason}" if reason else f"residual added by {block.mlp.norm}"
-    layers = [*filter(holds_linear, attention.children())]
-    layers = layers or [*filter(is_linear, attention.modules())]
+    children = sorted(attention.named_children(), key=lambda each: each[0].startswith("o"))
+    layers = [child for _, child in children if holds_linear(child)] or [*linears_in(attention)]
     return {_base(layers[-1]): note} if layers and note else {}
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
@@ -18,7 +17,6 @@ from lineal.nn.hooks import (
     layer_obstacle,
     own_forward,
 )
-from lineal.nn.linear import held_by
 from lineal.nn.mlp import Path, descendant
 from lineal.nn.shared_input import SharedInput
 
@@ -100,18 +98,12 @@ def members(parent: nn.Module, groups: tuple[Group, ...]) -> dict[nn.Module, Sha
             continue
         for layer in layers:
             if taker_obstacle(layer) is None:
-                shared = SharedInput(len(layers), scaling_of(layer), _trains(base_of(layer)))
+                shared = SharedInput(len(layers), scaling_of(layer))
                 found |= dict.fromkeys(layers, shared)
                 if group.norm is not None:
                     found[descendant(parent, group.norm)] = shared
                 break
     return found
-
-
-def _trains(layer: Any) -> bool:
-    weight = held_by(layer)
-    is_trained = weight is not None and weight.requires_grad and torch.is_grad_enabled()
-    return is_trained and layer._recipe.quantize_weight_grad
 
 
 def find_groups(module: nn.Module) -> tuple[Group, ...]:
@@ -147,14 +139,14 @@ def _runs(module: nn.Module, trace: Trace) -> Iterator[Group]:
             readers, norm, _ = runs.get(x, Group((), None))
             runs[x] = Group((*readers, path), norm)
             continue
-        ended = list(runs) if _may_write(step) else [x for x in runs if _is_given(x, step)]
+        ended = list(runs) if may_write(step) else [x for x in runs if is_given(x, step)]
         yield from [run for run in map(runs.pop, ended) if run.readers]
         if callee is not None and looks_like_norm(callee):
             runs[ref] = Group((), path)
     yield from (run for run in runs.values() if run.readers)
 
 
-def _may_write(step: Step) -> bool:
+def may_write(step: Step) -> bool:
     name = getattr(step.operation, "__name__", "")
     keywords = dict(step.keywords)
     return (
@@ -166,7 +158,7 @@ def _may_write(step: Step) -> bool:
     )
 
 
-def _is_given(x: Ref, step: Step) -> bool:
+def is_given(x: Ref, step: Step) -> bool:
     if step.operation in _MEASURES:
         return False
     if step.operation == "attribute" and step.arguments[1] in _METADATA:

@@ -140,7 +140,8 @@ def language_model(module: Any) -> LanguageModel | None:
         return None
     is_placed = arguments["labels"].kind is not inspect.Parameter.KEYWORD_ONLY
     place = list(arguments).index("labels") - 1 if is_placed else None
-    forwards = [vars(base)["forward"] for base in type(module).__mro__ if "forward" in vars(base)]
+    bases = [base for base in type(module).__mro__ if base is not nn.Module]
+    forwards = [vars(base)["forward"] for base in bases if "forward" in vars(base)]
     codes = [f.__code__ for f in map(inspect.unwrap, forwards) if hasattr(f, "__code__")]
     asks = any(_asks_for_class(code, name) for code in codes)
     return LanguageModel(name, place, asks, "super" in codes[0].co_names)

@@ -14,6 +14,7 @@ from lineal.model.fusion.block import Block, find_block
 from lineal.model.fusion.groups import Group, find_groups, members
 from lineal.model.fusion.loss import WANTED, LanguageModel, language_model, want_losses
 from lineal.model.fusion.rotary import Rotary, find_rotary
+from lineal.model.fusion.siblings import Siblings, find_siblings
 from lineal.model.fusion.tracing import PLAIN_FORWARD, plain_forward
 from lineal.model.fusion.units import CHUNK_METHODS, Verified, verify
 from lineal.nn.module import quantized_layers
@@ -29,18 +30,21 @@ class Fusion(NamedTuple):
     verified: Verified | None = None
     groups: tuple[Group, ...] = ()
     block: Block | None = None
+    siblings: Siblings | None = None
     rotary: Rotary | None = None
     loss: LanguageModel | None = None
 
     def run(self, module: nn.Module, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """A call of the module, whose own `forward` does whatever no part takes over."""
-        verified, groups, block, rotary, loss = self
+        verified, groups, block, siblings, rotary, loss = self
         is_whole = verified is not None and verified.method == "forward"
         if is_whole and (y := verified.run(module, args, kwargs)) is not None:  # type: ignore[union-attr]
             return y
         is_eager = not torch.compiler.is_compiling()
         if rotary is not None and is_eager:
             forward = rotary.in_place_of(forward)
+        if siblings is not None and is_eager:
+            forward = functools.partial(siblings.run, forward)
         if loss is not None:
             forward = functools.partial(loss.run, forward)
         if not ((groups or block) and is_eager):
@@ -96,7 +100,8 @@ def _examine(module: nn.Module) -> tuple[Fusion, str | None]:
     else:
         loss = language_model(module) if WANTED in module.__dict__ else None
         rotary = found if isinstance(found := find_rotary(module), Rotary) else None
-        return Fusion(None, find_groups(module), None, rotary, loss), verified
+        groups = find_groups(module)
+        return Fusion(None, groups, None, find_siblings(module, groups), rotary, loss), verified
     return Fusion(), None if verified is None else obstacle
 
 

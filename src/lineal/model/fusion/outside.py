@@ -10,7 +10,7 @@ import functools
 import inspect
 import itertools
 import types
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -118,6 +118,21 @@ def only_calls(function: object, attributes: Container[str]) -> bool:
         name in attributes if operation in _ATTRIBUTES else operation.startswith(_PLAIN_OPERATIONS)
         for operation, name in _instructions(function.__code__)
     )
+
+
+def plain_start(function: object, names: Collection[str]) -> set[str] | None:
+    """The attributes that its code reads up to the call of the last of these. None unless it runs
+    straight to there, on its arguments and their attributes alone."""
+    seen: set[str] = set()
+    is_function = isinstance(function, types.FunctionType)
+    for operation, name in _instructions(function.__code__) if is_function else ():  # type: ignore[attr-defined]
+        if operation in _ATTRIBUTES:
+            seen.add(name)
+        elif not operation.startswith(_PLAIN_OPERATIONS):
+            return None
+        elif operation.startswith("CALL") and seen.issuperset(names):
+            return seen
+    return None
 
 
 def raw_accesses(function: object) -> int:

@@ -95,8 +95,8 @@ def verify(module: nn.Module) -> Verified | str | None:
     if not widths:
         return None
     found = _verify(module, _method_of(module), "MLP", mlps)
-    # Square layers are more likely to be attention's, which is owed no reason.
-    return None if isinstance(found, str) and all(k == n for k, n in widths) else found
+    # Layers whose inputs have one width are more likely attention's, which is owed no reason.
+    return None if isinstance(found, str) and len({k for k, _ in widths}) == 1 else found
 
 
 def mlp_layers(module: nn.Module) -> list[nn.Module]:

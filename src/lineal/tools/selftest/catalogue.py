@@ -8,8 +8,9 @@ from lineal.tools.selftest.grouped import (
     SegmentedProbe,
     StackProbe,
 )
-from lineal.tools.selftest.norm import NormGradientProbe, NormProbe
+from lineal.tools.selftest.norm import NormColumnsProbe, NormGradientProbe, NormProbe
 from lineal.tools.selftest.probes import (
+    GatedMatmulProbe,
     GatedProbe,
     JoinedProbe,
     MatmulProbe,
@@ -41,6 +42,7 @@ PROBES: tuple[Probe, ...] = (
     *(GatedProbe("row", gradients=gradients) for gradients in (False, True)),
     NormProbe("row", adds=True),
     NormProbe("row", "centred"),
+    NormColumnsProbe(),
     NormGradientProbe(),
     NormGradientProbe("centred", wanted=("input", "weight", "bias"), adds=False),
     RotaryProbe(128, Rotation(128)),
@@ -53,6 +55,7 @@ PROBES: tuple[Probe, ...] = (
     *(MatmulProbe("row", "row", shape, addend=True) for shape in (FEW, SOME, LARGE)),
     *(JoinedProbe("row", "row", (rows, 400), (1800, 200, 328), bias=True) for rows in (13, 2600)),
     JoinedProbe("row", "row", (2448, 400), (1800, 200, 328), shares_a=False),
+    GatedMatmulProbe(),
     MatmulProbe("row", "row", LARGE, "fast"),
     MatmulProbe("none", "row", FEW),
     MatmulProbe("none", "row", SMALL),

@@ -9,6 +9,7 @@ from torch import Tensor
 from lineal.core import norm_reference
 from lineal.core.formats import SCALINGS, UNSCALED
 from lineal.core.norm_reference import CENTRED
+from lineal.core.normed import Normed
 from lineal.tools.bench.checks import bits_check, require_all
 from lineal.tools.selftest.evidence import (
     Verify,
@@ -16,6 +17,7 @@ from lineal.tools.selftest.evidence import (
     poisoned_copy,
     random_matrix,
     verify_bits,
+    verify_rounded,
 )
 
 _EPS = 1e-5
@@ -65,6 +67,29 @@ class NormProbe:
                 bits_check({"the sum": expected[2]})([got[2]])
             if copy is not None:
                 verify_bits(copy, got[0])
+
+        return verify
+
+
+@dataclass(frozen=True)
+class NormColumnsProbe:
+    """The columnwise copy of a norm's result, made from its input."""
+
+    form: str = "round-first"
+
+    def __str__(self) -> str:
+        return f"norm {self.form} again, to a columnwise copy"
+
+    def launch(self, backend: ModuleType, device: torch.device) -> Verify:
+        x, _, weight, bias = _inputs(300, 400, torch.bfloat16, device)
+        source = weight, bias if self.form == CENTRED else None, _EPS, self.form
+        out, statistics = torch.empty_like(x), norm_reference.statistics_of(x, _EPS, self.form)
+        copy = poisoned_copy(400, 300, SCALINGS["row"], device)
+        backend.quantize_normed_columns(Normed(x, statistics, *source), copy)
+
+        def verify() -> None:
+            norm_reference.quantize_normed(x, None, *source, out, statistics, None, None)
+            verify_rounded(copy, out.T)
 
         return verify
 

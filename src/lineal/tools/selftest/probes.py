@@ -244,6 +244,40 @@ class JoinedProbe:
 
 
 @dataclass(frozen=True)
+class GatedMatmulProbe:
+    """The gate as an epilogue, which must give the bits of two matmuls and the gate's kernel."""
+
+    activation: str = "silu"
+    bias: bool = False
+    shape: tuple[int, int, int] = (2600, 1224, 400)
+
+    def __str__(self) -> str:
+        return (
+            f"matmul with a {self.activation} gate, {'x'.join(map(str, self.shape))}"
+            + ", bias" * self.bias
+        )
+
+    def launch(self, backend: ModuleType, device: torch.device) -> Verify:
+        (m, n, k), dtype = self.shape, torch.bfloat16
+        a = operand_of(random_matrix(m, k, dtype, device) / k**0.5, "row")
+        gate, up, got, expected = poisoned((4, m, n), dtype, device)
+        parts = [
+            Matmul(a, operand_of(matrix, "row"), matrix[:, 0].clone() if self.bias else None, got)
+            for matrix in random_matrix(2 * n, k, dtype, device).split(n)
+        ]
+        backend.gated_matmul_nt(*parts, self.activation, "precise")
+        for part, out in zip(parts, (gate, up), strict=True):
+            backend.matmul_nt(*part[:3], out, "precise")
+        backend.write_gated(Gate(gate, up, None, self.activation), [expected])
+
+        def verify() -> None:
+            verify_product(up, *parts[1][:3], None)
+            bits_check({"the product": expected})([got])
+
+        return verify
+
+
+@dataclass(frozen=True)
 class OneLaunchProbe:
     """A matmul on few rows that quantizes them itself, which must change no bit."""
 
