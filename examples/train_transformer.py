@@ -205,7 +205,7 @@ def train(name: str, settings: Settings, training: Tensor, validation: Tensor) -
     torch.manual_seed(seed)
     model = Transformer(settings).to(training.device)
     if recipe is not None:
-        lineal.convert(model.blocks, recipe)
+        lineal.fuse(lineal.convert(model.blocks, recipe))
         for module in model.modules():
             if isinstance(module, Mixture):
                 module.recipe = recipe

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from fusion_support import WIDTH, Attention, RoundFirst, inputs, layer_norm, notes, step, twins
+from fusion_support import WIDTH, RoundFirst, inputs, layer_norm, notes, step, twins
 from support import E4M3, assert_same_bits, assert_same_results, every_format, held_bytes
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -23,7 +23,7 @@ class Straight(nn.Module):
 
     def forward(self, x, uses="qkv"):
         q, k, v = self.q(x).view(-1, 2, 64), self.k(x), self.v(x)
-        return sum(map({"q": q.sum(1), "k": k, "v": v}.get, uses))
+        return sum(map({"q": q.sum(1), "k": k.softmax(-1), "v": v}.get, uses))
 
 
 class Layer(nn.Module):
@@ -92,7 +92,7 @@ def test_a_result_needs_a_gradient_only_if_it_would_alone(device, stages):
 class Writes(Straight):
     def forward(self, x):
         x.data.mul_(2)
-        return self.q(x), self.k(x), self.v(x)
+        return self.q(x), self.k(x), self.v(x).softmax(-1)
 
 
 class Helped(Straight):
@@ -100,18 +100,43 @@ class Helped(Straight):
         return x
 
     def forward(self, x):
-        return self.q(x), self.k(self.help(x)), self.v(x)
+        return self.q(x), self.k(self.help(x)), self.v(x).softmax(-1)
 
 
 class Twice(Straight):
     def forward(self, x):
-        return self.q(x), self.q(x)
+        return self.q(x), self.k(x), self.q(x).softmax(-1)
 
 
-@pytest.mark.parametrize("kind", [Attention, Writes, Helped, Twice])
+class Branches(Straight):
+    def forward(self, x, memory=None):
+        return self.q(x), self.k(x if memory is None else memory), self.v(x).softmax(-1)
+
+
+@pytest.mark.parametrize("kind", [Branches, Writes, Helped, Twice])
 def test_nothing_is_made_ahead_of_a_branch_a_write_or_unknown_code(kind, device):
     fused, _ = twins(nn.Sequential(kind(), RoundFirst()), device)
     assert "one stage" not in str(notes(fused))
+
+
+class Heads(Straight):
+    def forward(self, x):
+        return self.q(x), self.k(x), self.v(x)
+
+
+def test_heads_can_each_have_a_backward_pass(device):
+    (fused, plain), x = twins(Heads(), device), inputs(device)
+    for y in (*fused(x), *plain(x)):
+        y.sum().backward()
+    assert_same_results(*([each.grad for each in m.parameters()] for m in (fused, plain)))
+
+
+@pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_the_hook_of_an_unused_weight_does_not_run(register, device):
+    (fused, _), seen = twins(Straight(), device), []
+    getattr(fused.v.weight, register)(seen.append)
+    fused(inputs(device), "qk").sum().backward()
+    assert not seen
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

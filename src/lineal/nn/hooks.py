@@ -52,6 +52,15 @@ def is_hooked(module: nn.Module) -> bool:
     return bool(module._forward_hooks) or intercepts_input(module)
 
 
+def watches_gradient(*tensors: Tensor | None) -> bool:
+    """Such a hook runs whenever the Function's backward does, and gets None if the result that
+    needs this tensor went unused. So a Function with several results must not take it."""
+    for x in tensors:
+        if x is not None and (x._backward_hooks or x._post_accumulate_grad_hooks):
+            return True
+    return False
+
+
 def has_global_hooks() -> bool:
     return bool(
         every_module._global_forward_hooks

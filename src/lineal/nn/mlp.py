@@ -28,8 +28,10 @@ class Mlp(NamedTuple):
 
     layers: tuple[Path, ...]
     activation: Activation
+    before: tuple[Path, ...] = ()
+    """The modules that take the input in turn, such as a norm."""
     after: tuple[Path, ...] = ()
-    """The modules that take the result in turn, such as a dropout. `INPUT` stands for adding x."""
+    """The same for the result. `INPUT` stands for adding the module's input."""
 
     @property
     def roles(self) -> tuple[str, ...]:
@@ -49,7 +51,7 @@ class Mlp(NamedTuple):
                 return f"{'.'.join(path)} {reason}"
             layers.append(base_of(child))
             sharding = sharding or layers[-1]._sharding
-        for path in self.after:
+        for path in self.before + self.after:
             if descendant(module, path) is None:
                 return f"{'.'.join(path)} is gone"
         gate, up = layers[0]._recipe, layers[-2]._recipe
@@ -63,7 +65,8 @@ class Mlp(NamedTuple):
         if self.obstacle(module) is not None or (INPUT in self.after and not x.is_contiguous()):
             return None
         children = [descendant(module, path) for path in self.layers]
-        weights = [*[child._weight(x) for child in children[:-1]], children[-1]._weight(None)]
+        known = None if self.before else x
+        weights = [*[child._weight(known) for child in children[:-1]], children[-1]._weight(None)]
         # The module's own forward broadcasts, and torch's parallel styles move the input.
         shape, down = weights[0].form.shape, weights[-1]
         if (
@@ -74,6 +77,9 @@ class Mlp(NamedTuple):
             or (self.activation.merged and shape[0] % 2)
         ):
             return None
+        given = x
+        for path in self.before:
+            x = descendant(module, path)(x)
         shared, sharding = shared_by(children[0], x), base_of(children[0])._sharding
         if sharding is not None:
             y = sharding.run([*map(base_of, children)], x, weights, self.activation, shared)
@@ -82,7 +88,7 @@ class Mlp(NamedTuple):
         else:
             y = chain.run(x, weights, self.activation, shared)
         for path in self.after:
-            y = y + x if path == INPUT else descendant(module, path)(y)
+            y = y + given if path == INPUT else descendant(module, path)(y)
         return y if residual is None else residual + y
 
 

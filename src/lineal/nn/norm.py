@@ -14,7 +14,7 @@ from lineal.core.normed import Normed
 from lineal.kernels import replay
 from lineal.kernels.tape import Tensors
 from lineal.nn.chain import autocast_dtype, unchecked_apply
-from lineal.nn.hooks import is_ordinary
+from lineal.nn.hooks import is_ordinary, watches_gradient
 from lineal.nn.shared_input import shared_by
 
 
@@ -48,6 +48,8 @@ class Norm(NamedTuple):
         """The same for the input `x + addend`, and that stream itself; `x` is contiguous. Its other
         reader must take it from here, so that backward adds both gradients in the norm's kernel."""
         if addend is not None and not _can_add(x, addend):
+            return None
+        if watches_gradient(_held(module, self.weight), _held(module, self.bias)):
             return None
         return self._run(module, x, addend, True)
 
@@ -171,15 +173,21 @@ class _Function(torch.autograd.Function):
         ctx.eps, ctx.form = work[:2]
         if made:
             copies += [*made, statistics]
-        return (out, stream) if returns_stream else out
+        if not returns_stream:
+            return out
+        ctx.set_materialize_grads(False)
+        return out, stream
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor, dstream: Tensor | None = None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dy: Any, dstream: Tensor | None = None) -> tuple[Tensor | None, ...]:
         (x, statistics, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
-        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+        found: Tensors
+        if dy is None:  # An optimizer would act on zeros.
+            found = dstream, None, None
+        elif not torch.compiler.is_compiling() and torch.is_grad_enabled():
             # A second derivative goes through the statistics too.
             statistics = norm_reference.statistics_of(x, ctx.eps, ctx.form)
-            found: Tensors = norm_reference.gradients(x, statistics, weight, dy, dstream, ctx.form)
+            found = norm_reference.gradients(x, statistics, weight, dy, dstream, ctx.form)
         else:
             wanted = ctx.form, needs[0] or needs[1], needs[2], needs[3]
             found = replay.run(_gradients, wanted, [x, statistics, weight, dy, dstream])

@@ -244,3 +244,15 @@ def test_explain_says_why_a_block_is_not_fused():
     assert (
         "residual not fused: its forward has a branch" in notes(lineal.fuse(model))["attention.o"]
     )
+
+
+@pytest.mark.parametrize("is_watched", [False, True])
+def test_the_norm_of_a_branch_that_is_cut_off_gets_no_gradient(is_watched, device):
+    (fused, own), x, seen = block_twins(Block(), device), inputs(device).requires_grad_(), []
+    for model in (fused, own):
+        model.attention.register_forward_hook(lambda *arguments: arguments[-1].detach())
+        if is_watched:
+            model.norm1.weight.register_hook(seen.append)
+    fused(x).sum().backward()
+    assert fused.norm1.weight.grad is None and not seen
+    assert_same_bits(x.grad, torch.autograd.grad(own(x).sum(), x)[0])

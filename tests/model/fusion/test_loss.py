@@ -4,6 +4,9 @@ import copy
 import gc
 import pickle
 import weakref
+from collections import namedtuple
+from contextlib import nullcontext
+from dataclasses import make_dataclass
 
 import pytest
 import ranks
@@ -147,13 +150,14 @@ def with_accuracy(logits, labels):
 def test_any_use_of_the_logits_is_right_and_explain_names_one_that_made_them(tail, use, device):
     fused, plain = twins(Speller(tail), device)
     tokens, labels = batch(device)
-    output = assert_trains_alike(fused, plain, tokens, labels)
+    with pytest.warns(UserWarning, match="is not fused with the loss") if use else nullcontext():
+        output = assert_trains_alike(fused, plain, tokens, labels)
     if use is None:
         assert_no_logits(output)
         assert notes(fused)["lm_head"] == FUSED
     else:
         assert torch.equal(output[1], plain(tokens, labels)[1])
-        assert notes(fused)["lm_head"].endswith(f"passed its logits to {use}")
+        assert notes(fused)["lm_head"].endswith(f"passed its logits to {use.strip('_')}")
 
 
 def test_logits_that_no_loss_took_are_returned(device):
@@ -205,6 +209,18 @@ def test_evaluation_gets_the_logits_of_its_call_whenever_it_reads_them(mode, dev
     with mode():
         logits.zero_()
     assert wide.tolist() == expected[1].tolist()
+
+
+@pytest.mark.parametrize("make", [namedtuple, make_dataclass])
+def test_evaluation_finds_its_logits_in_other_containers(make, device):
+    class Boxing(Speller):
+        def forward(self, tokens, labels):
+            return make("Output", ["loss", "logits"])(*super().forward(tokens, labels))
+
+    tokens, labels = batch(device)
+    with torch.no_grad():
+        got, expected = (model(tokens, labels).logits for model in twins(Boxing(), device))
+    assert torch.is_tensor(got) and torch.equal(got, expected)
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -296,7 +312,8 @@ def test_peft_trains_an_adapter_on_the_head_or_a_copy_of_it(length, device):
             torch.testing.assert_close(fused(tokens, labels)[0], plain(tokens, labels)[0])
 
 
-def test_trainer_trains_evaluates_and_saves_as_before(device, tmp_path):
+@pytest.mark.parametrize("bf16", [False, True])
+def test_trainer_trains_evaluates_and_saves_as_before(bf16, device, tmp_path):
     pytest.importorskip("accelerate")
     tokens, labels = batch("cpu")
     rows = [{"input_ids": x, "labels": y, "unused": 0} for x, y in zip(tokens, labels, strict=True)]
@@ -308,6 +325,8 @@ def test_trainer_trains_evaluates_and_saves_as_before(device, tmp_path):
             per_device_train_batch_size=1,
             gradient_accumulation_steps=2,
             dataloader_pin_memory=False,
+            bf16=bf16,
+            use_cpu=device.type == "cpu",
         )
         trainer = transformers.Trainer(
             model,
@@ -320,7 +339,7 @@ def test_trainer_trains_evaluates_and_saves_as_before(device, tmp_path):
         assert trainer.model_accepts_loss_kwargs
         assert not model.is_custom_code()
         results.append(([loss, metrics["eval_loss"], metrics["eval_spread"]], saved))
-    assert results[0] == (pytest.approx(results[1][0], 1e-4), results[1][1])
+    assert results[0] == (pytest.approx(results[1][0], 1e-2 if bf16 else 1e-4), results[1][1])
 
 
 def sharded(me):

@@ -71,6 +71,7 @@ KINDS = {
     "merged, ragged, with biases": lambda: Merged(131, True),
     "plain": plain,
     "plain, with dropout after": lambda: plain(after=[nn.Dropout(0.5)]),
+    "plain, with a norm before": lambda: nn.Sequential(nn.LayerNorm(WIDTH), *plain()),
     "in a method, with a residual and a norm": PostNorm,
 }
 

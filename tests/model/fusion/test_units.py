@@ -216,7 +216,7 @@ OTHER_MLPS = {
     "sum": lambda m, x: m.down(m.act(m.gate(x)) + m.up(x)),
     "a clamp that seldom bites": lambda m, x: m.down(m.act(m.gate(x).clamp(max=1e4)) * m.up(x)),
     "scaled residual": lambda m, x: 2 * x + Mlp.forward(m, x),
-    "dropout of the input": lambda m, x: Mlp.forward(m, m.sometimes(x)),
+    "dropout inside": lambda m, x: m.down(m.sometimes(F.silu(m.gate(x)) * m.up(x))),
     "only in training": lambda m, x: Mlp.forward(m, x) if m.training else -Mlp.forward(m, x),
     "only in bf16": lambda m, x: Mlp.forward(m, -x if x.dtype is torch.float16 else x),
     "only for few rows": lambda m, x: Mlp.forward(m, x if x.shape[0] < 9999 else -x),

@@ -37,26 +37,27 @@ _ACTIVATIONS: tuple[tuple[str, Callable[[Tensor], Tensor]], ...] = (
 
 def mlps(module: nn.Module, trace: Trace) -> Candidates:
     def formula(unit: Mlp, activate: Callable[[Tensor], Tensor]) -> Tensor:
-        (x,) = trace.inputs.values()
+        (x,) = (given,) = trace.inputs.values()
+        for path in unit.before:
+            x = trace.record("call", (path, x))
         wide: Any = [trace.record("call", (path, x)) for path in unit.layers[:-1]]
         gate, *up = wide[0].chunk(2, -1) if unit.activation.merged else wide
         y: Tensor = activate(gate) * up[0] if up else activate(gate)
         for path in (unit.layers[-1], *unit.after):
-            y = y + x if path == INPUT else trace.record("call", (path, y))
+            y = y + given if path == INPUT else trace.record("call", (path, y))
         return y
 
     called = [arguments[0] for arguments in trace.arguments_of("call")]
-    count = sum(holds_linear(follow(module, path)) for path in called)
-    (*firsts, last), rest = called[:count] or [()], called[count:]
-    if len({*called}) < len(called) or count not in (2, 3):
+    places = [at for at, path in enumerate(called) if holds_linear(follow(module, path))]
+    if len({*called}) < len(called) or len(places) not in (2, 3):
         return
-    if any(holds_linear(follow(module, path)) for path in rest):
-        return
+    *firsts, last = (called[at] for at in places)
+    before, rest = called[: places[0]], called[places[-1] + 1 :]
     tails = [rest, *([*rest[:at], INPUT, *rest[at:]] for at in range(len(rest) + 1))]
     for layers, merged, (name, activate), after in itertools.product(
-        itertools.permutations(firsts), {False, count == 2}, _ACTIVATIONS, tails
+        itertools.permutations(firsts), {False, len(firsts) == 1}, _ACTIVATIONS, tails
     ):
-        unit = Mlp((*layers, last), Activation(name, merged), tuple(after))
+        unit = Mlp((*layers, last), Activation(name, merged), tuple(before), tuple(after))
         yield unit, partial(formula, unit, activate)
 
 

@@ -43,6 +43,10 @@ class Origin(Protocol):
     classes: int
     dtype: torch.dtype
 
+    @property
+    def is_lost(self) -> bool:
+        """Whether the logits can no longer be made."""
+
     def defers(self) -> bool:
         """Whether a step may be put off now."""
 
@@ -92,7 +96,9 @@ class Logits:
         return func(*args, **kwargs)
 
     def _method(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        if name in _STEPS and not kwargs and self._origin.defers():
+        # accelerate widens every output, whether or not it will be read.
+        is_in_vain = name == "float" and self._real is None and self._origin.is_lost
+        if name in _STEPS and not kwargs and (self._origin.defers() or is_in_vain):
             form = self._after(name, args)
             if form is not None:
                 return Logits(self._origin, form, (self, name, args))
@@ -207,7 +213,7 @@ class LazyTensor(Tensor):
         return tensor
 
     def _widened(self) -> Tensor:
-        """accelerate widens every output, whether or not it will be read."""
+        """Without making them, as for `Logits`."""
         origin, form, step = self._logits._origin, self._logits._form, self._logits._step
         if form.dtype == torch.float32:
             return self

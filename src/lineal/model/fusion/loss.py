@@ -97,7 +97,10 @@ class LanguageModel(NamedTuple):
         reasons = [call.close() for call in calls] or ["did not call it on one plain tensor"]
         if not torch.compiler.is_compiling():
             reason = next(filter(None, reasons), None)
-            model.__dict__[_LAST_CALL] = reason and f"the last call with labels {reason}"
+            note = reason and f"the last call with labels {reason}"
+            if note and _LAST_CALL not in model.__dict__:
+                warnings.warn(f"{self.head} is not {_FUSED}: {note}", stacklevel=2)
+            model.__dict__[_LAST_CALL] = note
         return _for_caller(output)
 
     def _can_defer(self, model: nn.Module) -> bool:
@@ -236,6 +239,10 @@ class _HeadCall:
         self._is_open, self._has_loss = True, False
         self._made_for: str | None = None
 
+    @property
+    def is_lost(self) -> bool:
+        return self._head is None
+
     def defers(self) -> bool:
         is_as_called = torch.is_grad_enabled() == self._modes[1]
         return self._is_open and self._made_for is None and is_as_called
@@ -282,7 +289,7 @@ class _HeadCall:
         if self._modes[1]:
             self._head = None
         if use is not None:
-            return f"passed its logits to {use}"
+            return f"passed its logits to {use.strip('_')}"
         return None if self._has_loss else "took no cross entropy of its logits"
 
     def _keep(self, weight: Weight, dtype: torch.dtype) -> None:
@@ -320,9 +327,12 @@ def _for_caller(output: Any) -> Any:
         if output._real is not None:
             return output._real
         return output if torch.is_grad_enabled() else LazyTensor(output)
-    if type(output) in (tuple, list):
-        return type(output)([_for_caller(each) for each in output])
+    if type(output) in (tuple, list) or hasattr(output, "_make"):
+        return getattr(output, "_make", type(output))([_for_caller(each) for each in output])
     if isinstance(output, dict):
         for key in [key for key, value in output.items() if isinstance(value, Logits)]:
             output[key] = _for_caller(output[key])
+    elif hasattr(output, "__dataclass_fields__"):
+        for name in output.__dataclass_fields__:
+            object.__setattr__(output, name, _for_caller(getattr(output, name)))
     return output

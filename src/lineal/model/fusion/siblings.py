@@ -1,5 +1,6 @@
-"""Find the children that every call of a module applies to its input, and run them as one stage."""
+"""Find the layers that every call of attention applies to its input, and run them as one stage."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,10 +17,13 @@ from lineal.model.fusion.outside import plain_start
 from lineal.model.fusion.tracing import Trace, plain_forward, unwrapped
 from lineal.nn import chain
 from lineal.nn.functional import is_sharded
-from lineal.nn.hooks import base_of, has_global_hooks, is_ordinary, layer_obstacle
+from lineal.nn.hooks import base_of, has_global_hooks, is_ordinary, layer_obstacle, watches_gradient
 from lineal.nn.shared_input import shared_by
 from lineal.nn.siblings import with_results
 from lineal.nn.weight import Weight
+
+_ATTENDS = re.compile("attention|attn|softmax", re.IGNORECASE)
+"""The results of other layers, such as two heads, may each get a backward pass of their own."""
 
 
 class Siblings(NamedTuple):
@@ -53,11 +57,11 @@ class Siblings(NamedTuple):
 
 def _suit(x: Tensor, weights: list[Weight]) -> bool:
     """Of one Function's results, either all have a gradient or none has."""
-    if any([is_sharded(weight.master) for weight in weights]):
+    held = [(each.master, each.bias, each.lora_a, each.lora_b) for each in weights]
+    if any(is_sharded(four[0]) or watches_gradient(*four) for four in held):
         return False
     if x.requires_grad or not torch.is_grad_enabled():
         return True
-    held = [(each.master, each.bias, each.lora_a, each.lora_b) for each in weights]
     return len({any(t is not None and t.requires_grad for t in four) for four in held}) == 1
 
 
@@ -66,8 +70,11 @@ def find_siblings(module: nn.Module, groups: tuple[Group, ...]) -> Siblings | No
     in vain, or from what has changed since."""
     readers = next((g.readers for g in groups if all(len(path) == 1 for path in g.readers)), ())
     names = tuple(path[0] for path in readers)
-    start = plain_start(unwrapped(plain_forward(module))[0], names)
-    if len({*names}) < max(len(names), 2) or start is None:
+    forward = unwrapped(plain_forward(module))[0]
+    start = plain_start(forward, names)
+    if len({*names}) < max(len(names), 3) or start is None:
+        return None
+    if not _ATTENDS.search(" ".join(forward.__code__.co_names)):
         return None
     if not all(_is_known(getattr(module, name, None)) for name in start):
         return None
