@@ -134,7 +134,7 @@ def test_experts_are_timed_beside_their_original(device, monkeypatch):
 
 @pytest.mark.parametrize(("tokens", "too_small"), [(1, True), (16, False)])
 def test_the_size_rule_counts_the_experts_that_are_read(tokens, too_small):
-    row = mock.Mock(shape=(128, 1536, 2048))
+    row = mock.Mock(shape=(128, 512, 1024))
     assert estimate_shapes([row], tokens, 8)[0].too_small == too_small
 
 

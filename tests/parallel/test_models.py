@@ -1,4 +1,3 @@
-import warnings
 from functools import partial
 
 import pytest
@@ -325,11 +324,11 @@ def test_the_compiler_takes_the_code_around_the_layers(size):
 def with_fuse(me):
     model, x = lineal.convert(Stack()), tokens()
     (first, second), third = twins(model), twins(model)[1]
+    for block in lineal.fuse(first).blocks:
+        block.__class__ = block._plain_class  # Its norm stays fused, for its last bits.
     for each in (first, second, lineal.fuse(third)):
         lineal.parallelize(each, line(me), PLAN, sequence_parallel=True)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # It finds nothing to fuse.
-        lineal.fuse(second)
+    lineal.fuse(second)
     for each in (second, third):
         assert_agree(step(each, x), step(first, x), 0)
 

@@ -180,6 +180,6 @@ def test_decode_counts_the_bytes_of_each_format_against_the_copy(bench, suites):
 
 
 def test_a_model_that_fuse_left_alone_is_not_timed_as_fused(bench, suites, monkeypatch):
-    monkeypatch.setattr(lineal, "fuse", lambda model: model)
+    monkeypatch.setattr(lineal, "fuse", lambda model, loss: model)
     with pytest.raises(RuntimeError, match="not fused"):
         suites["mlp"].measure(bench)

@@ -6,7 +6,13 @@ import ranks
 import torch
 from parallel.routes import taking
 
-from lineal.core import grouped_reference, norm_reference, reference, rotary_reference
+from lineal.core import (
+    grouped_reference,
+    loss_reference,
+    norm_reference,
+    reference,
+    rotary_reference,
+)
 from lineal.core.operand import Operand
 from lineal.tools.cli.check_command import check, check_ranks
 from lineal.tools.cli.main import main
@@ -24,6 +30,12 @@ def backend(spoil=lambda written: None):
 
     def async_matmul_nt(a, b, out, *rest):
         reference.matmul_nt(a, b, None, out, rest[-1])
+
+    def gated_matmul_nt(gate, up, activation, accumulate):
+        wide = [torch.empty_like(gate.out) for _ in range(2)]
+        for part, out in zip((gate, up), wide, strict=True):
+            reference.matmul_nt(*part[:3], out, accumulate)
+        gate.out.copy_(*reference.gated(*wide, None, activation))
 
     def first_copy(given):
         return next(copy for copy in given if type(copy) is Operand).data
@@ -51,6 +63,9 @@ def backend(spoil=lambda written: None):
         write_norm_gradients=spoiling(
             norm_reference.write_norm_gradients, lambda given: given[6][1]
         ),
+        quantize_normed_columns=spoiling(norm_reference.quantize_normed_columns, first_copy),
+        cross_entropy=spoiling(loss_reference.cross_entropy, lambda given: given[0]),
+        gated_matmul_nt=spoiling(gated_matmul_nt, lambda given: given[0].out),
         rotate=rotary_reference.rotate,
         rotate_back=spoiling(rotary_reference.rotate_back, lambda given: given[6][1]),
         sum_in_order=spoiling(reference.sum_in_order, lambda given: given[1]),
