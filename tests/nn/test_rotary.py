@@ -106,7 +106,8 @@ def test_gradients_of_any_strides_come_back_laid_out_as_a_projection_s_result(fo
 @pytest.mark.parametrize("form", ["none", "round-first"])
 def test_backward_keeps_only_what_it_was_given(form, device):
     xs, given, norms = heads(device, 16), tables(device), norms_of(form, device, 16)
-    saved = rotate(*xs, *given, Formula(), norms)[0].grad_fn.saved_tensors
+    q, _ = rotate(*xs, *given, Formula(), norms)
+    saved = q.grad_fn.saved_tensors
     needed = given if form == "none" else (*xs, *norms[:2], *given)
     assert [x.data_ptr() for x in saved] == [x.data_ptr() for x in needed]
 

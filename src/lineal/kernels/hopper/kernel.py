@@ -283,22 +283,21 @@ def matmul_kernel(
     order = Order(height, band, per_band, per_height, per_last_height, per_output)
     problem = Problem(m, n, k, tiles, order, pattern, signals, groups)
     sizes = first_size if C.joins == "rows" else m, first_size if C.joins == "columns" else n
-    parts = (Part(a, b, out, a_scales, b_scales, biases, *sizes, gl.to_tensor(0)),)
+    first = Part(a, b, out, a_scales, b_scales, biases, *sizes, gl.to_tensor(0))
+    parts = (first,)
+    # With `+=`, Triton 3.6 would drop the names of the parts' fields.
     if second is not None:
-        parts += (
-            _joined(
-                *(parts[0], second, second_out, second_scale, second_step),
-                second_bias,
-                *(second_size, second_start, C),
-            ),
+        place = second_size, second_start
+        parts = (
+            first,
+            _joined(first, second, second_out, second_scale, second_step, second_bias, *place, C),
         )
     if third is not None:
-        parts += (
-            _joined(
-                *(parts[0], third, third_out, third_scale, third_step),
-                third_bias,
-                *(third_size, third_start, C),
-            ),
+        place = third_size, third_start
+        parts = (
+            first,
+            parts[1],
+            _joined(first, third, third_out, third_scale, third_step, third_bias, *place, C),
         )
     addends = () if addend is None else (addend,)
     edges = () if out_data is None else (out_data,)
