@@ -287,18 +287,12 @@ def matmul_kernel(
     parts = (first,)
     # With `+=`, Triton 3.6 would drop the names of the parts' fields.
     if second is not None:
-        place = second_size, second_start
-        parts = (
-            first,
-            _joined(first, second, second_out, second_scale, second_step, second_bias, *place, C),
-        )
+        own = second_scale, second_step, second_bias, second_size, second_start
+        middle = _joined(first, second, second_out, *own, C)
+        parts = first, middle
     if third is not None:
-        place = third_size, third_start
-        parts = (
-            first,
-            parts[1],
-            _joined(first, third, third_out, third_scale, third_step, third_bias, *place, C),
-        )
+        own = third_scale, third_step, third_bias, third_size, third_start
+        parts = first, middle, _joined(first, third, third_out, *own, C)
     addends = () if addend is None else (addend,)
     edges = () if out_data is None else (out_data,)
     gl.warp_specialize(
