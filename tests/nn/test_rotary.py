@@ -8,7 +8,7 @@ from rotary_support import BATCH, HEADS, TOKENS, tables
 from support import BF16, assert_same_bits, assert_within
 from torch.utils.flop_counter import FlopCounterMode
 
-from lineal.core.rotary_reference import RMS_FORMS
+from lineal.core.norm_reference import RMS_FORMS
 from lineal.kernels import replay
 from lineal.kernels.recorder import Recorder
 from lineal.nn.rotary import Formula, Norms, rotate

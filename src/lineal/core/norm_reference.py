@@ -11,11 +11,11 @@ from lineal.core.normed import Normed
 from lineal.core.operand import Operand
 from lineal.core.reference import quantize
 
-CENTRED = "centred"
-NORM_FORMS = ("round-first", "round-last", "one-plus", CENTRED)
+RMS_FORMS = ("round-first", "round-last", "one-plus")
 """Llama rounds the normalised value before it multiplies by the weight. torch.nn.RMSNorm rounds
-once, at the end, and so does Gemma, which multiplies by `1 + weight`. The last is LayerNorm, and
-the only one with a bias."""
+once, at the end, and so does Gemma, which multiplies by `1 + weight`."""
+CENTRED = "centred"
+"""LayerNorm's form, the only one with a bias."""
 
 
 @torch.no_grad()
@@ -40,10 +40,7 @@ def quantize_normed(
         gain, shift = (None if each is None else each.to(out.dtype) for each in (weight, bias))
         out.copy_(F.layer_norm(x.to(out.dtype), x.shape[-1:], gain, shift, eps))
     else:
-        normalised = _normalised(x, statistics, form)
-        if form == "round-first":
-            normalised = normalised.to(x.dtype).float()
-        out.copy_(normalised * _gain(weight, form))
+        out.copy_(rms_normed(x, statistics, weight, form))
     quantize(out, rowwise, None, None)
 
 
@@ -76,6 +73,14 @@ def statistics_of(x: Tensor, eps: float, form: str) -> Tensor:
         means = [wide.mean(-1, keepdim=True)]
         wide = wide - means[0]
     return torch.cat([torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps), *means], -1)
+
+
+def rms_normed(x: Tensor, statistics: Tensor, weight: Tensor | None, form: str) -> Tensor:
+    """In fp32, before its last rounding."""
+    normalised = _normalised(x, statistics, form)
+    if form == "round-first":
+        normalised = normalised.to(x.dtype).float()
+    return normalised * _gain(weight, form)
 
 
 def gradients(

@@ -11,8 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-RMS_FORMS = ("round-first", "round-last", "one-plus")
-"""The forms of `norm_reference` that can come first."""
+from lineal.core import norm_reference
 
 
 class Rotation(NamedTuple):
@@ -23,7 +22,7 @@ class Rotation(NamedTuple):
     widens: bool = False
     """The products are fp32 even where both factors have one 16-bit dtype."""
     form: str = "none"
-    """That of the norms."""
+    """That of the norms, which are RMSNorms."""
     eps: float = 0.0
 
     def normed_dtype(self, x: torch.dtype, weight: torch.dtype | None) -> torch.dtype:
@@ -49,10 +48,8 @@ def rotate(
     for x, weight, out in zip(xs, weights, outs, strict=True):
         dtype = rotation.normed_dtype(x.dtype, dtype_of(weight))
         if weight is not None:
-            normalised = x.float() * _inverse_rms(x, rotation)
-            if rotation.form == "round-first":
-                normalised = normalised.to(x.dtype).float()
-            x = (normalised * _gain(weight, rotation)).to(dtype)
+            statistics = norm_reference.statistics_of(x, rotation.eps, rotation.form)
+            x = norm_reference.rms_normed(x, statistics, weight, rotation.form).to(dtype)
         x = x.to(rotation.product_dtype(dtype, cos.dtype))
         out.copy_(_turned(x, cos, sin, rotation, is_back=False))
 
@@ -89,18 +86,9 @@ def gradients(
     outer = _turned(dy, cos, sin, rotation, is_back=True).to(normed)
     if x is None or weight is None:
         return [outer]
-    inverse_rms = _inverse_rms(x, rotation)
-    normalised, scaled = x.float() * inverse_rms, outer.float() * _gain(weight, rotation)
-    dx = (scaled - normalised * (scaled * normalised).mean(-1, keepdim=True)) * inverse_rms
-    return [dx.to(dtype), (outer.float() * normalised).sum((0, 1, 2)).to(weight.dtype)]
-
-
-def _inverse_rms(x: Tensor, rotation: Rotation) -> Tensor:
-    return torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + rotation.eps)
-
-
-def _gain(weight: Tensor, rotation: Rotation) -> Tensor:
-    return 1 + weight.float() if rotation.form == "one-plus" else weight.float()
+    statistics = norm_reference.statistics_of(x, rotation.eps, rotation.form)
+    dx, dweight, _ = norm_reference.gradients(x, statistics, weight, outer, None, rotation.form)
+    return [dx, dweight.to(weight.dtype)]
 
 
 def _turned(x: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation, is_back: bool) -> Tensor:

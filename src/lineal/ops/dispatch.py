@@ -6,6 +6,7 @@ for plain tensors while nothing is watching.
 
 import inspect
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -36,14 +37,14 @@ class _Idle:
         return lambda *_: None
 
 
-def backend_for(*tensors: Tensor) -> Any:
-    """The kernels for these tensors' GPU, or the reference, which also takes empty tensors."""
+def backend_for(*tensors: Tensor, plain: ModuleType = reference) -> Any:
+    """The kernels for these tensors' GPU, or the `plain` reference, which takes empty ones too."""
     first = tensors[0]
     if first.is_meta or isinstance(first, torch._subclasses.FakeTensor):
         return _Idle()
     if first.is_cuda and all(x.numel() > 0 for x in tensors):
-        return kernels.backend(first.device) or reference
-    return reference
+        return kernels.backend(first.device) or plain
+    return plain
 
 
 def grouped_backend_for(*tensors: Tensor) -> Any:

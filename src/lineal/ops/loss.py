@@ -88,8 +88,7 @@ def head_loss(
         adds, narrow = rows.start > 0, None if low is None else low[rows]
         if (z := logits) is None:
             z = head_logits(x[rows], present(weight), bias, narrow, up, scaling, dtype, accumulate)
-        backend = backend_for(z)
-        (loss_reference if backend is reference else backend).cross_entropy(
+        backend_for(z, plain=loss_reference).cross_entropy(
             z, target[rows], objective, losses[rows], None if factors is None else factors[rows]
         )
         quantizes_dw = dw is not None and dw_scaling != UNSCALED

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lineal.core import norm_reference, reference
+from lineal.core import norm_reference
 from lineal.core.formats import UNSCALED, Scaling
 from lineal.core.normed import Normed
 from lineal.core.operand import Operand, empty_operand, scale_of
@@ -33,7 +33,7 @@ def normalize(
     statistics = x.new_empty((rows, 1 + (form == norm_reference.CENTRED)), dtype=torch.float32)
     stream = None if addend is None else x.new_empty(x.shape)
     copy = None if scaling == UNSCALED else empty_operand(rows, columns, scaling, x.device)
-    _backend_for(x).quantize_normed(
+    backend_for(x, plain=norm_reference).quantize_normed(
         *(_matrix(x), _matrix(addend), _vector(weight), _vector(bias), eps, form),
         *(_matrix(out), statistics, _matrix(stream), copy),
     )
@@ -52,7 +52,7 @@ def _normed_columns(normed: Normed, scaling: Scaling) -> list[Tensor]:
     x, statistics, weight, bias, *rest = normed
     dense: Any = *map(_matrix, (x, statistics)), _vector(weight), _vector(bias)
     copy = empty_operand(x.shape[-1], len(dense[0]), scaling, x.device)
-    _backend_for(x).quantize_normed_columns(Normed(*dense, *rest), copy)
+    backend_for(x, plain=norm_reference).quantize_normed_columns(Normed(*dense, *rest), copy)
     return [copy.data, scale_of(copy)]
 
 
@@ -73,7 +73,7 @@ def norm_gradients(
         like.new_empty(like.shape) if is_wanted and like is not None else None
         for like, is_wanted in ((x, wants_dx), (weight, wants_weight), (weight, wants_bias))
     )
-    _backend_for(x).write_norm_gradients(
+    backend_for(x, plain=norm_reference).write_norm_gradients(
         *(_matrix(x), _matrix(statistics), _vector(weight), _matrix(dy), _matrix(dstream), form),
         [_matrix(dx), dweight, dbias],
     )
@@ -87,8 +87,3 @@ def _matrix(x: Tensor | None) -> Tensor | None:
 
 def _vector(x: Tensor | None) -> Tensor | None:
     return None if x is None else x.contiguous()
-
-
-def _backend_for(x: Tensor) -> Any:
-    backend = backend_for(x)
-    return norm_reference if backend is reference else backend

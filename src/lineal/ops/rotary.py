@@ -1,11 +1,9 @@
 """The rotary embedding and its gradients. `core/rotary_reference` gives the shapes and fields."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from lineal.core import reference, rotary_reference
+from lineal.core import rotary_reference
 from lineal.core.rotary_reference import Rotation
 from lineal.ops.dispatch import backend_for, operator
 
@@ -33,7 +31,9 @@ def rotate(
     outs = [_empty(x, dtype, by_token) for x in (q, k)]
     rotation = Rotation(width, adjacent, widens, form, eps)
     weights = _dense(q_weight, k_weight)
-    _backend(q).rotate(_dense(q, k), weights, *_tables(cos, sin), rotation, outs)
+    backend_for(q, plain=rotary_reference).rotate(
+        _dense(q, k), weights, *_tables(cos, sin), rotation, outs
+    )
     return outs
 
 
@@ -62,13 +62,8 @@ def rotate_back(
     dweights = [x.new_empty(x.shape) for x in weights if trains and x is not None]
     rotation = Rotation(width, adjacent, widens, form, eps)
     inputs = _dense(dq, dk), _dense(q, k), weights, *_tables(cos, sin)
-    _backend(dq).rotate_back(*inputs, rotation, dxs, dweights)
+    backend_for(dq, plain=rotary_reference).rotate_back(*inputs, rotation, dxs, dweights)
     return [*dxs, *dweights]
-
-
-def _backend(x: Tensor) -> Any:
-    backend = backend_for(x)
-    return rotary_reference if backend is reference else backend
 
 
 def _empty(like: Tensor, dtype: torch.dtype, by_token: bool) -> Tensor:

@@ -21,7 +21,7 @@ from support import BF16
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from lineal.core.rotary_reference import RMS_FORMS
+from lineal.core.norm_reference import RMS_FORMS
 
 FUSED = "1 of 1 rotary embeddings fused"
 WITH_NORMS = f"{FUSED}, 1 with the norms of queries and keys"

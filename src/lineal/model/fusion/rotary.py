@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lineal.core.rotary_reference import RMS_FORMS
+from lineal.core.norm_reference import RMS_FORMS
 from lineal.model.fusion.kinds import holds_linear, looks_like_norm
 from lineal.model.fusion.outside import Read, follow
 from lineal.model.fusion.rewriting import Rewritten, rewrite

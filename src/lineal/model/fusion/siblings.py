@@ -70,11 +70,11 @@ def find_siblings(module: nn.Module, groups: tuple[Group, ...]) -> Siblings | No
     in vain, or from what has changed since."""
     readers = next((g.readers for g in groups if all(len(path) == 1 for path in g.readers)), ())
     names = tuple(path[0] for path in readers)
+    if len({*names}) < max(len(names), 3):
+        return None
     forward = unwrapped(plain_forward(module))[0]
     start = plain_start(forward, names)
-    if len({*names}) < max(len(names), 3) or start is None:
-        return None
-    if not _ATTENDS.search(" ".join(forward.__code__.co_names)):
+    if start is None or not _ATTENDS.search(" ".join(forward.__code__.co_names)):
         return None
     if not all(_is_known(getattr(module, name, None)) for name in start):
         return None
