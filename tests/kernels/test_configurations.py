@@ -124,7 +124,7 @@ def epilogue_probes():
     yield GatedMatmulProbe("gelu", bias=True)
     yield MatmulProbe("row", "row", NARROW, addend=True, bias=True)
     yield JoinedProbe("row", "row", (3, 400), (200, 72, 72), bias=True)
-    yield JoinedProbe("1x128", "128x128", (2600, 400), (1800, 200, 328), bias=True)
+    yield JoinedProbe("1x128", "128x128", (2600, 400), (1800, 200, 440), bias=True)
     yield JoinedProbe("1x128", "1x128", (2448, 400), (1800, 200, 328), shares_a=False)
 
 

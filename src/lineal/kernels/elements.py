@@ -12,7 +12,7 @@ NO_LIMIT_BITS = tl.constexpr(0x7F7FFFFF)
 
 
 @triton.jit
-def _instruction(ASSEMBLY: tl.constexpr):
+def instruction(ASSEMBLY: tl.constexpr):
     tl.inline_asm_elementwise(ASSEMBLY, "=r", [], dtype=tl.int32, is_pure=False, pack=1)
 
 
@@ -22,13 +22,13 @@ def wait_for_previous_kernel():
 
     It must call this before it reads or writes global memory.
     """
-    _instruction("griddepcontrol.wait; // $0")
+    instruction("griddepcontrol.wait; // $0")
 
 
 @triton.jit
 def start_next_kernel():
     """The next kernel may start once every program has called this, or ended."""
-    _instruction("griddepcontrol.launch_dependents; // $0")
+    instruction("griddepcontrol.launch_dependents; // $0")
 
 
 @triton.jit

@@ -12,23 +12,26 @@ from triton.experimental.gluon import language as gl
 
 from lineal.core.gate import Gate
 from lineal.core.operand import Copies, Operand, present, scale_of
-from lineal.kernels.elements import NO_LIMIT, follow_previous_kernel
+from lineal.kernels.elements import NO_LIMIT, follow_previous_kernel, magnitude_bits, prefetch
 from lineal.kernels.gpu import Gpu
 from lineal.kernels.launch import Kernel, Options
-from lineal.kernels.plan import FEW_ROWS, plan_gated
+from lineal.kernels.plan import FEW_ROWS, STRIP, plan_gated, strip_height
 from lineal.kernels.tiles import (
     SCALE_STRIDES,
     copy_arguments,
     copy_of,
-    raise_amaxes,
+    raise_column_amax,
     tile_at,
     tile_config,
+    tile_from,
     write_copies,
     zeroed_amax,
 )
 
 WHOLE_TILES = 128
 """A merged gradient's halves must be multiples of this, so that no tile or block spans both."""
+_TILES_AHEAD = gl.constexpr(32)
+"""From 16 to 64 this gains 5 %. At 132 it loses 11 %."""
 _WRITTEN_ELEMENTS = 1024
 """One vector of 16 bytes for each thread of 4 warps."""
 
@@ -57,7 +60,10 @@ def quantize_gated(
     if plan.needs_amax_pass:
         wanted = (rowwise is not None, columnwise is not None)
         amaxes = zeroed_amax(gate.first[:, :columns], scaling, *wanted, count)
-        _AMAX(*launch, options, *source, *amaxes, config)
+        height = strip_height(rows, columns, gpu)
+        strips = -(-rows // height) * -(-columns // STRIP.columns)
+        walks = Options(STRIP.warps, 1, config.overlaps, STRIP.registers)
+        _AMAX(launch[0], strips, walks, *source, *amaxes, height, tile_config(STRIP, scaling, gpu))
     width = sum(map(len, sums))
     terms = gate.first.new_empty((down, width), dtype=torch.float32) if sums else None
     seconds = results[1] if count - (product is not None) == 2 else (None, None)
@@ -179,15 +185,31 @@ def _tiles(
     dh,
     rows,
     columns,
-    index,
+    origin,
     ACTIVATION: gl.constexpr,
     MERGED: gl.constexpr,
     COUNT: gl.constexpr,
     C: gl.constexpr,
 ):
-    origin, row, column, inside = tile_at(index, rows, columns, C)
+    _, row, column, inside = tile_from(origin, rows, columns, C)
     at = row * (2 * columns if MERGED else columns) + column
-    return _results(gate, up, dh, at, row * columns + column, inside, ACTIVATION, COUNT), origin
+    return _results(gate, up, dh, at, row * columns + column, inside, ACTIVATION, COUNT)
+
+
+@gluon.jit
+def _read_ahead(gate, up, dh, rows, columns, origin, MERGED: gl.constexpr, C: gl.constexpr):
+    """Bring a tile's inputs into L2, which keeps the bus full without taking registers."""
+    LINE: gl.constexpr = 1024 // gate.dtype.element_ty.primitive_bitwidth
+    LINES: gl.constexpr = C.columns // LINE
+    line = gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    row, column = (origin[0] + line // LINES).to(gl.int64), origin[1] + line % LINES * LINE
+    inside = (line < C.rows * LINES) & (row < rows) & (column < columns)
+    at = row * (2 * columns if MERGED else columns) + column
+    prefetch(gate + at, inside)
+    if up is not None:
+        prefetch(up + at, inside)
+    if dh is not None:
+        prefetch(dh + row * columns + column, inside)
 
 
 @gluon.jit
@@ -197,7 +219,7 @@ def _amax_offsets(RESULT: gl.constexpr, rows, columns, MERGED: gl.constexpr, C: 
     return MATRIX * (rows if C.block_rows else 1), RESULT * columns if C.block_rows else MATRIX
 
 
-@gluon.jit(do_not_specialize=["rows"])
+@gluon.jit(do_not_specialize=["rows", "height"])
 def _gated_amax_kernel(
     gate,
     up,
@@ -209,19 +231,32 @@ def _gated_amax_kernel(
     COUNT: gl.constexpr,
     row_amax,
     column_amax,
+    height,
     C: gl.constexpr,
 ):
+    """A program walks down a strip of `height` rows, and merges its columns' amaxes only once."""
+    GRADIENTS: gl.constexpr = 1 + (dh is not None and up is not None)
     follow_previous_kernel(C.overlaps)
-    index = gl.program_id(0)
-    tiles, origin = _tiles(gate, up, dh, rows, columns, index, ACTIVATION, MERGED, COUNT, C)
-    for result in gl.static_range(COUNT):
-        down, across = _amax_offsets(result, rows, columns, MERGED, C)
-        raise_amaxes(
-            *(tiles[result].to(gl.float32), origin, rows, columns),
-            None if row_amax is None else row_amax + down,
-            None if column_amax is None else column_amax + across,
-            C,
-        )
+    across = gl.cdiv(columns, C.columns)
+    top, left = gl.program_id(0) // across * height, gl.program_id(0) % across * C.columns
+    end = gl.minimum(top + height, rows)
+    largest = (gl.zeros_like(tile_from((top, left), rows, columns, C)[3].to(gl.int32)),) * COUNT
+    for first in range(top, end, C.rows):
+        tiles = _tiles(gate, up, dh, rows, columns, (first, left), ACTIVATION, MERGED, COUNT, C)
+        raised = ()
+        for result in gl.static_range(COUNT):
+            magnitudes = magnitude_bits(tiles[result].to(gl.float32))
+            raised += (gl.maximum(largest[result], magnitudes),)
+            if row_amax is not None and C.block_rows > 0 and result < GRADIENTS:
+                in_row = gl.max(magnitudes, 1)
+                row = first + gl.arange(0, C.rows, in_row.type.layout)
+                down, _ = _amax_offsets(result, rows, columns, MERGED, C)
+                gl.atomic_max(row_amax + down + row, in_row, row < rows, sem="relaxed")
+        largest = raised
+    if column_amax is not None:
+        for result in gl.static_range(COUNT):
+            amax = column_amax + _amax_offsets(result, rows, columns, MERGED, C)[1]
+            raise_column_amax(amax, largest[result], left, columns, C)
 
 
 @gluon.jit(do_not_specialize=["rows", *SCALE_STRIDES])
@@ -261,7 +296,11 @@ def _gated_kernel(
     follow_previous_kernel(C.overlaps)
     # Start with what the kernel before this one touched last, which is still in L2.
     index = gl.num_programs(0) - 1 - gl.program_id(0)
-    tiles, origin = _tiles(gate, up, dh, rows, columns, index, ACTIVATION, MERGED, COUNT, C)
+    origin = tile_at(index, rows, columns, C)[0]
+    if COUNT > 1 and C.thread_rows > 1:
+        later = tile_at(gl.maximum(index - _TILES_AHEAD, 0), rows, columns, C)[0]
+        _read_ahead(gate, up, dh, rows, columns, later, MERGED, C)
+    tiles = _tiles(gate, up, dh, rows, columns, origin, ACTIVATION, MERGED, COUNT, C)
     for result in gl.static_range(COUNT):
         tile = tiles[result].to(gl.float32)
         down, across = _amax_offsets(result, rows, columns, MERGED, C)

@@ -29,6 +29,7 @@ class Options(NamedTuple):
     num_stages: int = 1
     launch_pdl: bool = False
     maxnreg: int | None = None
+    ir_override: str | None = None
 
 
 @dataclass(frozen=True, eq=False)

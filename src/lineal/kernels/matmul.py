@@ -31,7 +31,7 @@ def product_of(a: Operand, b: Operand, accumulate: str) -> Product:
 
 
 def can_add(addend: Tensor) -> bool:
-    """Whether an epilogue can. The Hopper kernel has no registers for a tile of fp32."""
+    """Whether an epilogue can. In the Hopper kernel, 64 columns of it must fit a stage."""
     is_aligned = addend.shape[1] % 8 == addend.data_ptr() % 16 == 0
     return addend.itemsize == 2 and is_aligned and addend.is_contiguous()
 
@@ -106,7 +106,7 @@ def _run_rebased(
         **walk,
     )
     a, b = (_widened(side, torch.bfloat16, gpu, uneven) for side in (a, b))
-    plan = plan._replace(promotes=False)
+    plan = plan._replace(promotes=False, programs=1)
     matmul_hopper.matmul_nt(a, b, bias, out, plan, gpu, gate=(uneven, 1), **walk)
 
 

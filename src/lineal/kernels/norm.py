@@ -13,7 +13,7 @@ from triton.experimental.gluon import language as gl
 
 from lineal.core.formats import SCALINGS
 from lineal.core.operand import Operand
-from lineal.kernels.elements import NO_LIMIT, follow_previous_kernel
+from lineal.kernels.elements import NO_LIMIT, follow_previous_kernel, prefetch
 from lineal.kernels.gpu import gpu_for
 from lineal.kernels.launch import Kernel, Options
 from lineal.kernels.plan import LONGEST_SUMMED_ROW, RESIDENT_WARPS, plan_norm_gradient, plan_rows
@@ -123,6 +123,15 @@ def _row_mean(values, columns):
     return gl.sum(values, 1)[:, None] / columns
 
 
+@gluon.jit
+def _warm(vector, columns, C: gl.constexpr):
+    """A decoding step would wait for it to come from memory, after the row's sum."""
+    if vector is not None:
+        LAYOUT: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
+        first = 32 * gl.arange(0, C.columns // 32, LAYOUT)
+        prefetch(vector + first, (first < columns) & (gl.program_id(0) == 0))
+
+
 @gluon.jit(do_not_specialize=["rows", "scale_stride", "scale_step"])
 def _norm_kernel(
     x,
@@ -144,8 +153,10 @@ def _norm_kernel(
     limit,
     C: gl.constexpr,
 ):
-    follow_previous_kernel(C.overlaps)
     origin, row, column, inside = tile_at(gl.program_id(0), rows, columns, C)
+    _warm(weight, columns, C)
+    _warm(bias, columns, C)
+    follow_previous_kernel(C.overlaps)
     offset = row * columns + column
     values = gl.load(x + offset, inside, 0.0).to(gl.float32)
     if addend is not None:

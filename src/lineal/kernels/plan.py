@@ -71,6 +71,10 @@ class QuantizePlan(NamedTuple):
     rebases: bool
 
 
+STRIP = QuantizePlan(2, 256, 2, 1, 1, 1, 128, True, False)
+"""For the gate's amax pass. A program is one warp, which finds a row's amax in one instruction."""
+
+
 class Product(NamedTuple):
     """What is multiplied. `dtype` is that of the operands without scales, if there are any."""
 
@@ -104,10 +108,12 @@ class HopperPlan(NamedTuple):
     promotes: bool
     rebases: bool
     group: int
+    programs: int = 1
+    """2 for pairs of tiles, side by side, which share the loading of a."""
 
     def __str__(self) -> str:
         element = "fp8 rebased, or bf16" if self.rebases else self.element
-        return f"hopper {self.tile_m}x{self.tile_n} {element}"
+        return f"hopper {self.tile_m}x{self.tile_n} {element}{' in pairs' * (self.programs - 1)}"
 
 
 class FewRowPlan(NamedTuple):
@@ -144,6 +150,12 @@ def plan_quantize(
     return QuantizePlan(128, 128, 8, 4, 4, 8, registers, spans_rows, rebases)
 
 
+def strip_height(rows: int, columns: int, gpu: Gpu) -> int:
+    """The rows that a program walks down in tiles of `STRIP`, so that all fill the GPU once."""
+    down = max(gpu.multiprocessors * RESIDENT_WARPS // -(-columns // STRIP.columns), 1)
+    return -(-rows // (down * STRIP.rows)) * STRIP.rows
+
+
 @functools.lru_cache(maxsize=1024)
 def plan_rows(columns: int, scaling: Scaling, gpu: Gpu) -> QuantizePlan:
     """The plan whose tiles are whole rows."""
@@ -177,7 +189,7 @@ def plan_survey(columns: int, scaling: Scaling, results: int) -> QuantizePlan | 
         return None
     width = max(1 << (columns - 1).bit_length(), 256)
     warps = max(width // 1024 * 2 ** (results - 1), 1)
-    return QuantizePlan(1, width, 1, 1, 1, warps, None, False, False)
+    return QuantizePlan(1, width, 1, 1, 1, warps, 128 if results == 1 else None, False, False)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -196,7 +208,11 @@ def plan_gated(
 ) -> QuantizePlan:
     """Unless it must be `tiled`, a program may take whole rows."""
     plan = plan_quantize(columns, scaling, tiled, few_rows, gpu, inputs)
-    return plan if results == 1 or plan.thread_rows == 1 else _for_several_results(plan)
+    if results == 1 or plan.thread_rows == 1:
+        return plan
+    if plan.registers and plan.needs_amax_pass and not plan.rebases:
+        return plan._replace(rows=128, columns=NARROWEST_TILE, thread_rows=4, warps_down=8, warps=8)
+    return _for_several_results(plan)
 
 
 def _for_several_results(plan: QuantizePlan) -> QuantizePlan:
@@ -447,7 +463,12 @@ def _plan_hopper(walk: str, m: int, n: int, product: Product, gpu: Gpu) -> Hoppe
     # Promotion needs parts of 128 columns. Without it, one wide instruction reads least.
     if tile_m == 256 and not promotes and _tiles(m, n, (128, 256)) <= _tiles(m, n, (256, 128)):
         tile_m, tile_n = 128, 256
-    return HopperPlan(walk, tile_m, tile_n, element, promotes, rebases, _TILE_GROUP * 256 // tile_m)
+    plan = HopperPlan(walk, tile_m, tile_n, element, promotes, rebases, _TILE_GROUP * 256 // tile_m)
+    # A pair takes 2 µs longer to start. With an odd number of tiles across, one is for nothing.
+    is_long = _tiles(m, n, (tile_m, tile_n)) > gpu.multiprocessors
+    is_even = -(-n // tile_n) % 2 == 0 or n > 64 * tile_n
+    is_suited = (walk, tile_m, element) == ("dense", 256, "fp8") and promotes
+    return plan._replace(programs=2) if is_suited and is_long and is_even else plan
 
 
 def _plan_portable(

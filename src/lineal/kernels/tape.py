@@ -20,8 +20,8 @@ Step = Callable[[list[Any], list[int], int], object]
 """It takes the slots' tensors, their addresses, and the stream."""
 
 _POOLED_BYTES = 96 << 20
-"""Temporaries up to this size share one allocation. A larger one keeps the GPU busy for longer
-than the host takes to allocate it."""
+"""Temporaries share one allocation, which lasts to the end. But one over this size keeps the GPU
+busy for longer than the host takes to allocate and free each."""
 _FREED_BYTES = 16 << 20
 """Smaller tensors stay to the end, since freeing one divides the launches around it."""
 _POOL_ALIGNMENT = 512
@@ -116,7 +116,7 @@ def tape_of(
         if not isinstance(event, Buffer):
             work.append(event())
         elif event.pool_offset is None:
-            work += [event, *[_zero(event.slot)] * bool(event.zeroed)]
+            work += [event, *_zeroing(event)]
         ending = [b for b in own if b.last_use == index and b.pool_offset is None]
         work += [_release(b.slot) for b in ending if b.layout.span > _FREED_BYTES]
     picked = []
@@ -168,7 +168,8 @@ def _pool(temporaries: list[Buffer], slot: int) -> list[Any]:
     """Give each small temporary the first room that is free for as long as it lives. Those that
     start as zeros come first, and are cleared together."""
     placed: list[Buffer] = []
-    small = [buffer for buffer in temporaries if buffer.layout.span <= _POOLED_BYTES]
+    is_slow = any(buffer.layout.span > _POOLED_BYTES for buffer in temporaries)
+    small = [b for b in temporaries if not is_slow or b.layout.span <= _FREED_BYTES]
     for buffer in sorted(small, key=lambda buffer: not buffer.zeroed):
         buffer.slot, buffer.pool_offset = slot, 0
         buffer.first_use = 0 if buffer.zeroed else buffer.first_use
@@ -187,12 +188,12 @@ def _pool(temporaries: list[Buffer], slot: int) -> list[Any]:
 
 
 def _steps(work: list[Any]) -> list[Step]:
-    """Between two steps of the host's, the allocations go first, and then all the launches."""
+    """Between two steps of the host's, allocations and zeros go first, and then the launches."""
     steps: list[Step] = []
     for is_step, run in itertools.groupby(work, callable):
         items = list(run)
         buffers = [item for item in items if isinstance(item, Buffer)]
-        launches = [item for item in items if isinstance(item, Launch | Clear)]
+        launches = [item for kind in (Clear, Launch) for item in items if isinstance(item, kind)]
         steps += items if is_step else []
         steps += [_allocate(buffers)] if buffers else []
         steps += [Launches(launches).send] if launches else []
@@ -231,8 +232,9 @@ def _borrow(slot: int) -> Step:
     return borrow
 
 
-def _zero(slot: int) -> Step:
-    return lambda tensors, *_: tensors[slot].zero_()
+def _zeroing(buffer: Buffer) -> list[Clear]:
+    """torch rounds an allocation up to many words."""
+    return [Clear(buffer.slot, -(-buffer.layout.span // 4))] if buffer.zeroed else []
 
 
 def _release(slot: int) -> Step:

@@ -125,25 +125,35 @@ def tile_from(origin, rows, columns, C: gl.constexpr):
 
 
 @gluon.jit
-def raise_amax(amax, magnitudes, first, length, AXIS: gl.constexpr):
-    """A maximum of integers gives the same bits in any order."""
+def raise_amax(amax, magnitudes, first, length, AXIS: gl.constexpr, LOOKS: gl.constexpr = False):
+    """A maximum of integers gives the same bits in any order. Where hundreds of programs raise
+    each entry, one that LOOKS first saves most of them from queueing for it."""
     LAYOUT: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
     largest = gl.convert_layout(gl.max(magnitudes, AXIS), LAYOUT)
     index = first + gl.arange(0, largest.shape[0], LAYOUT)
-    gl.atomic_max(amax + index, largest, index < length, sem="relaxed")
+    raises = index < length
+    if LOOKS:
+        raises &= largest > gl.load(amax + index, raises, 0, cache_modifier=".cg")
+    gl.atomic_max(amax + index, largest, raises, sem="relaxed")
+
+
+@gluon.jit
+def raise_column_amax(amax, magnitudes, first, columns, C: gl.constexpr):
+    """Or that of the whole tensor, if one scale spans it."""
+    if C.block_rows == 0:
+        gl.atomic_max(amax, gl.max(magnitudes.reshape((C.rows * C.columns,)), 0), sem="relaxed")
+    else:
+        raise_amax(amax, magnitudes, first, columns, 0)
 
 
 @gluon.jit
 def raise_amaxes(tile, origin, rows, columns, row_amax, column_amax, C: gl.constexpr):
     """Raise the zeroed amax of each row, each column or the whole tensor by one tile."""
     magnitudes = magnitude_bits(tile)
-    if C.block_rows == 0:
-        gl.atomic_max(row_amax, gl.max(magnitudes.reshape((C.rows * C.columns,)), 0), sem="relaxed")
-    else:
-        if row_amax is not None:
-            raise_amax(row_amax, magnitudes, origin[0], rows, 1)
-        if column_amax is not None:
-            raise_amax(column_amax, magnitudes, origin[1], columns, 0)
+    if row_amax is not None and C.block_rows > 0:
+        raise_amax(row_amax, magnitudes, origin[0], rows, 1)
+    if column_amax is not None:
+        raise_column_amax(column_amax, magnitudes, origin[1], columns, C)
 
 
 @gluon.jit

@@ -43,7 +43,6 @@ from lineal.kernels.tiles import (
 
 _SURVEYED_ROWS = 16
 """A program's rows, which share one atomic for each column. More leave a longer last wave."""
-_TILES_AHEAD = gl.constexpr(2)
 
 
 def quantize_rows(
@@ -167,12 +166,13 @@ def _survey(
     """
     _, _, column, inside = tile_at(first // C.rows, end, columns, C)
     largest = (gl.zeros_like(inside.to(gl.int32)),) * RESULTS
+    AHEAD: gl.constexpr = 1 if len(front.gating) == 0 else 2
     if len(amax) > 0:
-        for ahead in gl.static_range(1, _TILES_AHEAD):
+        for ahead in gl.static_range(1, AHEAD):
             read_ahead(front, first + ahead * C.rows, end, columns, C)
     for start in range(first, end, C.rows):
         if len(amax) > 0:
-            read_ahead(front, start + _TILES_AHEAD * C.rows, end, columns, C)
+            read_ahead(front, start + AHEAD * C.rows, end, columns, C)
         tiles, magnitudes, raised = (
             read(front, start, column, end, columns, ACTIVATION, RESULTS, C),
             (),
@@ -198,7 +198,8 @@ def _survey(
                     )
     if len(amax) > 0:
         for result in gl.static_range(len(largest)):
-            raise_amax(amax[0] + result * columns, largest[result], 0, columns, 0)
+            own = amax[0] + result * columns
+            raise_amax(own, largest[result], 0, columns, 0, len(front.gating) == 0)
 
 
 @gluon.jit

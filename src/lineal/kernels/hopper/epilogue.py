@@ -30,15 +30,6 @@ def split_columns(pieces, WIDTH: gl.constexpr):
 
 
 @gluon.jit
-def load_piece(addend, at, problem, WIDTH: gl.constexpr, LAYOUT: gl.constexpr):
-    """Each thread loads the elements that it has sums for. Rows start on 16-byte boundaries."""
-    n = problem.n // 8 * 8  # It is; now the compiler knows.
-    row = gl.minimum(at[0] + gl.arange(0, 64, gl.SliceLayout(1, LAYOUT)), problem.m - 1)[:, None]
-    column = at[1] + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]
-    return gl.load(addend + row.to(gl.int64) * n + column, column < n)
-
-
-@gluon.jit
 def _store_directly(out, piece, at, end, n):
     LAYOUT: gl.constexpr = piece.type.layout
     row = at[0] + gl.arange(0, piece.shape[0], gl.SliceLayout(1, LAYOUT))[:, None]

@@ -7,17 +7,21 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from lineal.kernels.elements import scale_value, wait_for_previous_kernel
 from lineal.kernels.gated import opened
 from lineal.kernels.groups import Tables, blocks_in_use
-from lineal.kernels.hopper.epilogue import is_pointer, load_piece, split_columns, store_piece
+from lineal.kernels.hopper.epilogue import is_pointer, split_columns, store_piece
 from lineal.kernels.hopper.loader import load, warm_cache
+from lineal.kernels.hopper.pairs import meet
 from lineal.kernels.hopper.shared import (
     Part,
     Problem,
     Ring,
     Vector,
+    addend_slots,
+    advance,
     corner,
     entry_pointers,
     flat_layout,
     lane_layout,
+    release,
     sum_layout,
 )
 from lineal.kernels.hopper.sums import sum_directly, sum_promoted
@@ -39,8 +43,9 @@ def _column_entries(vector, of_up, first, n, C: gl.constexpr):
 
 
 @gluon.jit
-def _consume(parts, addend, out_data, ring, problem, HALF: gl.constexpr, C: gl.constexpr):
+def _consume(work, HALF: gl.constexpr, C: gl.constexpr):
     """Compute the first or the second HALF of each tile."""
+    parts, addend, out_data, ring, problem = work
     out, vectors = parts[0].out, parts[0][3:6]
     AT: gl.constexpr = corner(HALF, C.tile_m, C.tile_n, C.width)
     DIRECT: gl.constexpr = is_pointer(out.type)
@@ -61,11 +66,13 @@ def _consume(parts, addend, out_data, ring, problem, HALF: gl.constexpr, C: gl.c
     if HAS_BIAS:
         biases = gl.allocate_shared_memory(gl.float32, [C.width], flat_layout())
 
+    if C.programs == 2:
+        meet()
     stage, phase = 0, 0
-    turn, distance = first_turn()
+    turn, distance = first_turn(C)
     while turn < problem.tiles:
         product, tile = part_of(tile_of(turn, problem, C), parts, C)
-        turn, distance = next_turn(turn, distance)
+        turn, distance = next_turn(turn, distance, C)
         a_scales, b_scales, bias = vectors_of(product, tile, problem, C)
         left = tile.column + AT[1]
         if SIGNALS:
@@ -91,11 +98,6 @@ def _consume(parts, addend, out_data, ring, problem, HALF: gl.constexpr, C: gl.c
         else:
             totals, stage, phase = sum_directly(ring, stage, phase, tile.steps, AT, C)
 
-        # All at once, into the registers that the partial sums have left.
-        terms = ()
-        for index in gl.static_range(len(addend) * C.parts * PIECES):
-            place = tile.row + AT[0] + 64 * (index % C.parts), left + index // C.parts * WIDTH
-            terms += (load_piece(addend[0], place, problem, WIDTH, PIECE),)
         if SCALES_B:
             column_scales.store(scale_value(b_scale))
         if HAS_BIAS:
@@ -107,6 +109,13 @@ def _consume(parts, addend, out_data, ring, problem, HALF: gl.constexpr, C: gl.c
                 column_factor = health
             if SCALES_B:
                 column_factor = column_scales.slice(index * WIDTH, WIDTH).load(PER_COLUMN)[None, :]
+            if len(addend) > 0:
+                mbarrier.wait(ring.full.index(stage), phase)
+                slot, terms = addend_slots(ring, addend[0], C).index(stage), ()
+                for part in gl.static_range(C.parts):
+                    terms += (slot.slice(AT[0] + 64 * part, 64).load(PIECE),)
+                release(ring, stage, True, C)
+                stage, phase = advance(stage, phase, C.stages)
             for part in gl.static_range(C.parts):
                 piece = gl.convert_layout(pieces[part * PIECES + index], PIECE, assert_trivial=True)
                 row_factor = gl.full((1, 1), 1.0, gl.float32, PIECE)
@@ -119,7 +128,7 @@ def _consume(parts, addend, out_data, ring, problem, HALF: gl.constexpr, C: gl.c
                 if HAS_BIAS:
                     piece += biases.slice(index * WIDTH, WIDTH).load(PER_COLUMN)[None, :]
                 if len(addend) > 0:
-                    piece = piece.to(out.dtype) + terms[index * C.parts + part]
+                    piece = piece.to(out.dtype) + terms[part]
                 if C.activation != "" and index == 0:
                     gates += (opened(piece.to(out.dtype), C.activation),)
                 else:
@@ -145,7 +154,10 @@ def _consume(parts, addend, out_data, ring, problem, HALF: gl.constexpr, C: gl.c
 
 @gluon.jit
 def _make_ring(a, b, LOADER_WARPS: gl.constexpr, C: gl.constexpr):
-    a_stages = gl.allocate_shared_memory(a.dtype, [C.stages] + a.block_type.shape, a.layout)  # noqa: RUF005
+    A_ROWS: gl.constexpr = a.block_type.shape[0] * C.programs
+    a_stages = gl.allocate_shared_memory(
+        a.dtype, [C.stages, A_ROWS, a.block_type.shape[1]], a.layout
+    )
     B_ROWS: gl.constexpr = b.block_type.shape[0] * (C.tile_n // C.out_n)
     b_stages = gl.allocate_shared_memory(
         b.dtype, [C.stages, B_ROWS, b.block_type.shape[1]], b.layout
@@ -156,7 +168,7 @@ def _make_ring(a, b, LOADER_WARPS: gl.constexpr, C: gl.constexpr):
     SCALES: gl.constexpr = 1 if C.combines_scales else 32 * LOADER_WARPS if C.blockwise else 0
     for stage in gl.static_range(C.stages):
         mbarrier.init(full.index(stage), count=1 + SCALES)
-        mbarrier.init(empty.index(stage), count=2)
+        mbarrier.init(empty.index(stage), count=2 * C.programs)
     fence_async_shared()
     a_scales, b_scales, health = (), (), ()
     if C.blockwise:
@@ -295,12 +307,23 @@ def matmul_kernel(
         parts = first, middle, _joined(first, third, third_out, *own, C)
     addends = () if addend is None else (addend,)
     edges = () if out_data is None else (out_data,)
-    gl.warp_specialize(
-        [
-            (_consume, (parts, addends, edges, ring, problem, 0, C)),
-            (_consume, (parts, addends, edges, ring, problem, 1, C)),
-            (load, (parts, addends, ring, problem, C)),
-        ],
-        [4, LOADER_WARPS],
-        [240, 24],
-    )
+    work = parts, addends, edges, ring, problem
+    if C.programs == 2 and LOADER_WARPS == 1:
+        # Triton pads the loader to four warps, and the cluster waits for the other three as well.
+        gl.warp_specialize(
+            [
+                (_consume, (work, 0, C)),
+                (_consume, (work, 1, C)),
+                (load, (work, C)),
+                (meet, ()),
+                (meet, ()),
+            ],
+            [4, 1, 1, 2],
+            [240, 24, 24, 24],
+        )
+    else:
+        gl.warp_specialize(
+            [(_consume, (work, 0, C)), (_consume, (work, 1, C)), (load, (work, C))],
+            [4, LOADER_WARPS],
+            [240, 24],
+        )

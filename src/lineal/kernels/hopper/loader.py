@@ -7,7 +7,14 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from lineal.kernels.compat import barrier, copy_to_shared, tma_load
 from lineal.kernels.elements import prefetch, start_next_kernel
-from lineal.kernels.hopper.shared import advance, entry_pointers, from_row, lane_layout
+from lineal.kernels.hopper.pairs import for_both, meet
+from lineal.kernels.hopper.shared import (
+    addend_slots,
+    advance,
+    entry_pointers,
+    from_row,
+    lane_layout,
+)
 from lineal.kernels.hopper.walk import (
     first_turn,
     next_turn,
@@ -31,19 +38,6 @@ def warm_cache(data, pitch, rows, k):
         for first in range(32 * gl.program_id(0), rows, 32 * programs):
             row = first + thread // 4
             prefetch(data + row.to(gl.int64) * pitch + column, (row < rows) & (column < k))
-
-
-@gluon.jit
-def _warm_tile(addend, tile, problem, C: gl.constexpr):
-    """Prefetch a tile of 16-bit elements, while the consumers empty the ring."""
-    THREADS: gl.constexpr = 32 * gl.num_warps()
-    LINES: gl.constexpr = C.tile_n // 64
-    thread = gl.arange(0, THREADS, lane_layout(gl.num_warps()))
-    column = tile.column + thread % LINES * 64
-    for first in range(tile.row, tile.row + C.tile_m, THREADS // LINES):
-        row = first + thread // LINES
-        inside = (row < problem.m) & (column < problem.n)
-        prefetch(addend + row.to(gl.int64) * problem.n + column, inside)
 
 
 @gluon.jit
@@ -72,7 +66,8 @@ def _wait_for_rows(tile, problem, deadline, C: gl.constexpr):
 
 
 @gluon.jit
-def load(parts, addend, ring, problem, C: gl.constexpr):
+def load(work, C: gl.constexpr):
+    parts, addend, _, ring, problem = work
     LANES: gl.constexpr = lane_layout(gl.num_warps())
     SIGNALS: gl.constexpr = C.walk == "signals"
     COPIES_SCALES: gl.constexpr = C.blockwise and not C.combines_scales
@@ -82,12 +77,17 @@ def load(parts, addend, ring, problem, C: gl.constexpr):
     b_slots = ring.b
     if SIDES == 2:
         b_slots = ring.b._reinterpret(ring.b.dtype, [2 * C.stages, C.out_n, C.depth], ring.b.layout)
+    if C.programs == 2:
+        HALF: gl.constexpr = C.tile_m // 2
+        a_halves = ring.a._reinterpret(ring.a.dtype, [2 * C.stages, HALF, C.depth], ring.a.layout)
+        rank = gl.program_id(0) & 1
+        meet()
     stage, phase = 0, 1
-    turn, distance = first_turn()
+    turn, distance = first_turn(C)
     while turn < problem.tiles:
         part, tile = part_of(tile_of(turn, problem, C), parts, C)
         a, b, a_scales, b_scales = part.a, part.b, part.a_scales, part.b_scales
-        turn, distance = next_turn(turn, distance)
+        turn, distance = next_turn(turn, distance, C)
         if SIGNALS:
             if COPIES_SCALES:
                 # A copy in flight could leave a stale line in L1 after the signal has cleared it.
@@ -100,7 +100,7 @@ def load(parts, addend, ring, problem, C: gl.constexpr):
             of_b = vectors_of(part, tile, problem, C)[1]
             a_pointers = entry_pointers(a_scales, tile.row, part.m, C.tile_m, LANES)
         if C.combines_scales:
-            b_pointer = from_row(of_b, tile.column).base
+            b_pointer = from_row(of_b, gl.minimum(tile.column, part.n - 1)).base
         if COPIES_SCALES:
             b_pointers = entry_pointers(of_b, tile.column, part.n, C.tile_n, LANES)
         for step in range(tile.steps):
@@ -116,8 +116,13 @@ def load(parts, addend, ring, problem, C: gl.constexpr):
                     second = b_pointer + gl.where(tile.column + C.width < part.n, of_b.stride, 0)
                     second_scale = gl.load(second + block * b_scales.step)
             mbarrier.wait(ring.empty.index(stage), phase)
-            mbarrier.expect(arrived, a.block_type.nbytes + SIDES * b.block_type.nbytes)
-            tma_load(a, a_at, arrived, ring.a.index(stage))
+            mbarrier.expect(arrived, C.programs * a.block_type.nbytes + SIDES * b.block_type.nbytes)
+            if C.programs == 2:
+                half = a_halves.index(2 * stage + rank)
+                for_both()
+                tma_load(a, (tile.row + rank * HALF, depth), arrived, half)
+            else:
+                tma_load(a, a_at, arrived, ring.a.index(stage))
             tma_load(b, b_at, arrived, b_slots.index(SIDES * stage))
             if SIDES == 2:
                 tma_load(parts[1].b, b_at, arrived, b_slots.index(2 * stage + 1))
@@ -133,11 +138,24 @@ def load(parts, addend, ring, problem, C: gl.constexpr):
                 copy_to_shared(ring.b_scales.index(stage), b_pointers + block * b_scales.step)
                 async_copy.mbarrier_arrive(arrived, increment_count=False)
             stage, phase = advance(stage, phase, C.stages)
-        if len(addend) > 0:
-            _warm_tile(addend[0], tile, problem, C)
+        for index in gl.static_range(len(addend) * C.tile_n // 64):
+            arrived, slot = ring.full.index(stage), addend_slots(ring, addend[0], C).index(stage)
+            mbarrier.wait(ring.empty.index(stage), phase)
+            mbarrier.expect(arrived, addend[0].block_type.nbytes)
+            tma_load(addend[0], (tile.row, tile.column + 64 * index), arrived, slot)
+            if C.combines_scales:
+                mbarrier.arrive(arrived)
+            if COPIES_SCALES:
+                async_copy.mbarrier_arrive(arrived, increment_count=False)
+            stage, phase = advance(stage, phase, C.stages)
     # An earlier start crowds the next kernel's programs together, which cost up to 16 %.
     # A kernel that waits for signals must leave the free multiprocessors to the copies.
     if not SIGNALS:
         start_next_kernel()
     if COPIES_SCALES:
         _finish_scale_copies()
+    if C.programs == 2:
+        # The other program's consumers must have made their last arrivals before this one ends.
+        for _stage in range(C.stages):
+            mbarrier.wait(ring.empty.index(stage), phase)
+            stage, phase = advance(stage, phase, C.stages)

@@ -13,6 +13,7 @@ from lineal.core.pattern import Pattern
 from lineal.kernels.gpu import Gpu
 from lineal.kernels.groups import group_arguments
 from lineal.kernels.hopper.kernel import matmul_kernel
+from lineal.kernels.hopper.pairs import PairedKernel
 from lineal.kernels.hopper.shared import Config
 from lineal.kernels.hopper.walk import order_of
 from lineal.kernels.launch import Kernel, Options, Tiled
@@ -20,7 +21,7 @@ from lineal.kernels.patterns import pattern_arguments
 from lineal.kernels.plan import HopperPlan
 from lineal.kernels.signals import NO_ARRIVALS, Arrivals
 
-_MATMUL = Kernel(matmul_kernel)
+_MATMULS = {1: Kernel(matmul_kernel), 2: PairedKernel(matmul_kernel)}
 _LINE = 128
 """Bytes in a row of a stage or of a staged piece of output: the widest swizzle."""
 _SHARED_BYTES = 227 * 1024
@@ -78,7 +79,7 @@ def matmul_nt(
     if joined:
         span, later[: 1 + 7 * len(joined)] = _later_parts(joined, out, config)
         m, n = span if config.joins == "rows" else m, span if config.joins == "columns" else n
-    down, across = -(-m // plan.tile_m), -(-n // config.out_n)
+    down, across = -(-m // plan.tile_m), -(-n // (config.out_n * config.programs))
     if groups and plan.walk == "grouped":
         down = len(groups.blocks)  # At most.
     tiles = pattern.kept if pattern and sampled else outputs * down * across
@@ -88,18 +89,22 @@ def matmul_nt(
         group = max(min(group, signals.chunk_rows // plan.tile_m), 1)
     # Only a single wave is short enough to feel its start.
     warms = plan.walk == "dense" and gate[0] is None and not transposed[1]
-    warm_rows = min(out.shape[1], _MOST_WARM_ROWS) if tiles <= multiprocessors else 0
+    warm_rows = (
+        min(out.shape[1], _MOST_WARM_ROWS) if tiles * config.programs <= multiprocessors else 0
+    )
     is_aligned = has_aligned_rows(out)
-    _MATMUL(
-        *(out.get_device(), min(tiles, multiprocessors), Options(4, 1, not waits)),
-        _tiled(a.data, plan.tile_m, config.depth, transposed[0]),
+    programs = min(tiles, multiprocessors // config.programs) * config.programs
+    _MATMULS[config.programs](
+        *(out.get_device(), programs, Options(4, 1, not waits)),
+        _tiled(a.data, plan.tile_m // config.programs, config.depth, transposed[0]),
         _tiled(b.data, config.out_n, config.depth, transposed[1]),
         Tiled(out, 64, _LINE // out.itemsize) if is_aligned else out,
         *(*_scales(a), *_scales(b), bias, 0 if bias is None else bias.stride(0), *gate),
         *(*pattern_arguments(pattern), *group_arguments(groups)),
         *(out if groups and is_aligned else None, *signals),
         *(m, n, a.data.shape[not transposed[0]], tiles, *order_of(down, across, group, outputs)),
-        *(b.data if warms else None, b.data.stride(0), warm_rows, addend, *later, config),
+        *(b.data if warms else None, b.data.stride(0), warm_rows),
+        *(None if addend is None else Tiled(addend, plan.tile_m, 64), *later, config),
     )
 
 
@@ -132,7 +137,7 @@ def _config(
     return Config(
         *(plan.walk, plan.tile_m, plan.tile_n, parts, width, depth, block_k, stages),
         *(plan.promotes, blockwise, shared_b_scale, combines_scales, *transposed, buffers, joins),
-        *(activation, plan.tile_n // 2 if activation else plan.tile_n),
+        *(activation, plan.tile_n // 2 if activation else plan.tile_n, plan.programs),
     )
 
 
@@ -143,7 +148,8 @@ def _later_parts(joined: Sequence[Matmul], first: Tensor, config: Config) -> tup
     start = -(-first.shape[side] // tile) * tile
     for a, b, bias, out in joined:
         scale, _, _, step = _scales(b if side else a)
-        tiled = Tiled((a, b)[side].data, tile, config.depth), Tiled(out, 64, _LINE // out.itemsize)
+        rows = tile if side else tile // config.programs
+        tiled = Tiled((a, b)[side].data, rows, config.depth), Tiled(out, 64, _LINE // out.itemsize)
         arguments += [*tiled, scale, step, bias, out.shape[side], start]  # type: ignore[list-item]
         start += -(-out.shape[side] // tile) * tile
     return start, arguments

@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from lineal.kernels.hopper.pairs import for_both
 from lineal.kernels.launch import Constants
 
 
@@ -44,6 +46,8 @@ class Config(Constants):
     """With one, the left half of a tile is the first product's and the right half the second's."""
     out_n: int
     """The output's columns in a tile."""
+    programs: int
+    """1, or 2 whose tiles lie side by side and share the loading of a."""
 
 
 class Ring(NamedTuple):
@@ -143,3 +147,17 @@ def entry_pointers(vector, first, length, COUNT: gl.constexpr, LAYOUT: gl.conste
 def advance(stage, phase, STAGES: gl.constexpr):
     wraps = stage == STAGES - 1
     return gl.where(wraps, 0, stage + 1), gl.where(wraps, phase ^ 1, phase)
+
+
+@gluon.jit
+def release(ring, stage, wanted, C: gl.constexpr):
+    """In a pair, both loaders write to a stage."""
+    if C.programs == 2:
+        for_both()
+    mbarrier.arrive(ring.empty.index(stage), pred=wanted)
+
+
+@gluon.jit
+def addend_slots(ring, addend, C: gl.constexpr):
+    """After a tile's last step, a's stages carry the addend's tile, 64 columns in each."""
+    return ring.a._reinterpret(addend.dtype, [C.stages, C.tile_m, 64], addend.layout)

@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from lineal.kernels.hopper.shared import advance, sum_layout
+from lineal.kernels.hopper.shared import advance, release, sum_layout
 
 
 @gluon.jit
@@ -32,6 +32,11 @@ def _columns(ring, stage, FIRST: gl.constexpr, C: gl.constexpr):
         return ring.b.index(stage)
     else:
         return ring.b.index(stage).slice(FIRST, C.width).permute((1, 0))
+
+
+@gluon.jit
+def _before(stage, C: gl.constexpr):
+    return (stage + C.stages - 1) % C.stages
 
 
 @gluon.jit
@@ -53,10 +58,10 @@ def sum_directly(ring, stage, phase, steps, AT: gl.constexpr, C: gl.constexpr):
         totals = ()
         for part in gl.static_range(C.parts):
             totals += (warpgroup_mma_init(waited[part]),)
-        mbarrier.arrive(ring.empty.index((stage + C.stages - 1) % C.stages), pred=step > 0)
+        release(ring, _before(stage, C), step > 0, C)
         stage, phase = advance(stage, phase, C.stages)
     results = _wait(0, totals)
-    mbarrier.arrive(ring.empty.index((stage + C.stages - 1) % C.stages), pred=steps > 0)
+    release(ring, _before(stage, C), steps > 0, C)
     return results, stage, phase
 
 
@@ -110,14 +115,23 @@ def _end_basic_block(never):
 
 @gluon.jit
 def sum_promoted(ring, stage, phase, steps, never, AT: gl.constexpr, C: gl.constexpr):
-    """Add each stage's products to fp32 sums, times that stage's scales if they vary along K."""
+    """Add each stage's products to fp32 sums, times that stage's scales if they vary along K.
+
+    A pair releases the last stage and waits for the next one while its multiplies run. That gains
+    only without the barrier that `pairs` takes out.
+    """
+    AHEAD: gl.constexpr = C.programs == 2
     SUMS: gl.constexpr = sum_layout(C.width, ring.b.dtype)
     totals = ()
     for _ in gl.static_range(C.parts):
         totals += (gl.zeros((64, C.width), gl.float32, SUMS),)
     partial = gl.zeros((64, C.width), gl.float32, SUMS)
-    for _step in range(steps):
-        mbarrier.wait(ring.full.index(stage), phase)
+    if AHEAD:
+        mbarrier.wait(ring.full.index(stage), phase, pred=steps > 0)
+    for step in range(steps):
+        if not AHEAD:
+            mbarrier.wait(ring.full.index(stage), phase)
+        next_stage, next_phase = advance(stage, phase, C.stages)
         if C.blockwise:
             a_scales, b_scale = _load_scales(ring, stage, AT, SUMS, C)
         updated = ()
@@ -128,13 +142,17 @@ def sum_promoted(ring, stage, phase, steps, never, AT: gl.constexpr, C: gl.const
             )
             # Naming the last result, which is not read, keeps this one in the same registers.
             pending = warpgroup_mma(rows, columns, partial, use_acc=False, is_async=True)
+            if AHEAD and part == 0:
+                release(ring, _before(stage, C), step > 0, C)
+            if AHEAD and part + 1 == C.parts:
+                mbarrier.wait(ring.full.index(next_stage), next_phase, pred=step + 1 < steps)
             partial = warpgroup_mma_wait(0, (pending,))
             if C.blockwise and C.parts == 2 and part == (0 if C.shared_b_scale else 1):
                 # Else other work lands between the multiplies and stalls them, by 3 to 9 %.
                 # Row scales and short tiles gain nothing from this.
                 _end_basic_block(never)
-            if part + 1 == C.parts:
-                mbarrier.arrive(ring.empty.index(stage))
+            if part + 1 == C.parts and not AHEAD:
+                release(ring, stage, True, C)
             if C.blockwise:
                 factor = a_scales[part]
                 if not C.combines_scales:
@@ -144,5 +162,7 @@ def sum_promoted(ring, stage, phase, steps, never, AT: gl.constexpr, C: gl.const
             else:
                 updated += (_in_order("add.rn.f32 $0, $1, $2;", "=f,f,f", (partial, totals[part])),)
         totals = updated
-        stage, phase = advance(stage, phase, C.stages)
+        stage, phase = next_stage, next_phase
+    if AHEAD:
+        release(ring, _before(stage, C), steps > 0, C)
     return totals, stage, phase

@@ -60,15 +60,16 @@ def _divide(x, reciprocal):
 
 
 @gluon.jit
-def first_turn():
+def first_turn(C: gl.constexpr):
     """The index of this program's first tile, and the distance to its next."""
-    return gl.program_id(0), 2 * (gl.num_programs(0) - gl.program_id(0)) - 1
+    index = gl.program_id(0) >> (C.programs - 1)
+    return index, 2 // C.programs * gl.num_programs(0) - 2 * index - 1
 
 
 @gluon.jit
-def next_turn(index, distance):
+def next_turn(index, distance, C: gl.constexpr):
     """Programs take turns in alternating directions, which evens out tiles sorted by length."""
-    return index + distance, 2 * gl.num_programs(0) - distance
+    return index + distance, 2 // C.programs * gl.num_programs(0) - distance
 
 
 @gluon.jit
@@ -128,7 +129,8 @@ def tile_of(index, problem, C: gl.constexpr):
         # The copy engine is slow to fill rows past the edge with zeros. So the last tile moves up,
         # and writes some rows a second time, with the same bits.
         row = gl.minimum(down * C.tile_m, gl.maximum(problem.m - C.tile_m, 0))
-        column = across * C.out_n
+        # The second tile of a pair may lie past the edge, where nothing is read or written.
+        column = (across * C.programs + (gl.program_id(0) & (C.programs - 1))) * C.out_n
         tile = Tile(row, column, row, column, entry, steps, 0, 0)
     return tile
 

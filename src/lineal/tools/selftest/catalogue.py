@@ -53,7 +53,7 @@ PROBES: tuple[Probe, ...] = (
     *(MatmulProbe("row", "row", shape, bias=True) for shape in (FEW, SOME, NARROW, SMALL, LARGE)),
     *(MatmulProbe("row", "row", (rows, 3601, 250)) for rows in (13, 300)),
     *(MatmulProbe("row", "row", shape, addend=True) for shape in (FEW, SOME, LARGE)),
-    *(JoinedProbe("row", "row", (rows, 400), (1800, 200, 328), bias=True) for rows in (13, 2600)),
+    *(JoinedProbe("row", "row", (rows, 400), (1800, 200, 440), bias=True) for rows in (13, 2600)),
     JoinedProbe("row", "row", (2448, 400), (1800, 200, 328), shares_a=False),
     GatedMatmulProbe(),
     MatmulProbe("row", "row", LARGE, "fast"),
