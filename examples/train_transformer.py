@@ -1,4 +1,4 @@
-"""Train one small byte-level transformer in bf16 and in each FP8 recipe, and record its losses.
+"""Train one small byte-level transformer in bf16 and in each recipe, and record its losses.
 
     python examples/train_transformer.py --json curves.json
     python examples/plot_training.py curves.json --output curves.png
@@ -29,7 +29,7 @@ from torch import Tensor, nn
 import lineal
 
 FORMAT_VERSION = 1
-RECIPES = ("fp8", "fp8-tensor", "fp8-block", "mxfp8", "mxfp8-ocp")
+RECIPES = ("fp8", "fp8-tensor", "fp8-block", "mxfp8", "mxfp8-ocp", "int8")
 RUNS: dict[str, tuple[str | None, int]] = {
     "bf16": (None, 0),
     "bf16-seed1": (None, 1),

@@ -226,8 +226,8 @@ def test_a_module_that_cannot_be_filled_is_named_with_the_cure(tmp_path):
         with pytest.raises(ValueError, match=message):
             lineal.load(tmp_path, into=into)
     with editing_json(tmp_path, "lineal.json") as manifest:
-        manifest["version"] = 3
-    with pytest.raises(ValueError, match=r"lineal\.json has format version 3"):
+        manifest["version"] = 4
+    with pytest.raises(ValueError, match=r"lineal\.json has format version 4"):
         lineal.load(tmp_path, into=mlp("cpu"))
 
 

@@ -38,6 +38,9 @@ _INPUTS: dict[str, dict[str, Any]] = {
     "mx-ocp": _MX,
 }
 _E4M3 = {"type": "float", "num_bits": 8, "symmetric": True}
+_ROTATED = {"type": "lineal-rotated-int", "num_bits": 8, "symmetric": True}
+"""No other reader knows this type. A `transform_config` would not do: transformers passes over it,
+and those who apply it round the rotated inputs to 16 bits, and divide their amax by 127.5."""
 _PLAIN_FORMATS = ("float-quantized", "naive-quantized", "mxfp8-quantized", "mixed-precision")
 
 
@@ -152,7 +155,9 @@ def _read_group(key: str, group: dict[str, Any], notes: dict[str, Any]) -> Schem
     weights, inputs = group.get("weights"), group.get("input_activations")
     if not weights:
         return Scheme(Recipe("none"))
-    format = _lookup(f"{key}.weights", weights, _WEIGHTS | {"1x128": _BY_ROWS})
+    is_rotated = weights.get("type") == _ROTATED["type"]
+    known = _WEIGHTS | {"1x128": _BY_ROWS}
+    format = "int8" if is_rotated else _lookup(f"{key}.weights", weights, known)
     by_rows = format == "1x128"
     recipe = Recipe(
         "fp8-block" if by_rows else format,
@@ -160,6 +165,8 @@ def _read_group(key: str, group: dict[str, Any], notes: dict[str, Any]) -> Schem
         weight_only=not inputs,
         quantize_weight_grad=notes.get("quantize_weight_grad", True),
     )
+    if is_rotated:
+        return Scheme(recipe)
     if _WEIGHTS.get(notes.get("format", "")) == _WEIGHTS[recipe.format]:
         recipe = replace(recipe, format=notes["format"])
     if not inputs:
@@ -206,6 +213,10 @@ def _write_group(scheme: Scheme) -> dict[str, Any]:
     recipe = scheme.recipe
     if recipe.format == "none":
         return {"weights": None, "input_activations": None, "format": "dense"}
+    if scheme.scaling.rotation:
+        inputs = None if recipe.weight_only else _ROTATED | _INPUTS["row"] | {"dynamic": True}
+        weights = _ROTATED | _WEIGHTS["fp8"] | {"dynamic": False}
+        return {"weights": weights, "input_activations": inputs, "format": PRIVATE_FORMAT}
     rule = scheme.inputs or InputRule(FORMATS[recipe.format].activation.name)
     inputs = _E4M3 | _INPUTS[rule.scaling] | {"dynamic": not rule.static}
     plain = "naive-quantized" if recipe.weight_only else "float-quantized"

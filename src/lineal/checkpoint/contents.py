@@ -10,11 +10,11 @@ from lineal import ops
 from lineal.checkpoint import compressed, experts, extras, is_pretrained, servers, stacks
 from lineal.checkpoint.matching import dtype_in, plain_name
 from lineal.checkpoint.scheme import Scheme, scheme_with
-from lineal.checkpoint.stored import is_finite, scale_to_store
+from lineal.checkpoint.stored import is_finite, to_store
 from lineal.core.blocks import mask_of
 from lineal.core.operand import Operand, plain
 from lineal.core.recipe import stack_scaling, weight_scaling
-from lineal.core.versions import FOLDER_VERSION, FORMAT_VERSION
+from lineal.core.versions import EXPERTS_VERSION, FOLDER_VERSION, FORMAT_VERSION
 from lineal.nn import selection, sparsity
 from lineal.nn.experts_layer import is_experts
 from lineal.nn.functional import is_sharded
@@ -138,7 +138,12 @@ def stored_state(
                 for module, _, stack in (key.rpartition(".") for key in keys):
                     operands.setdefault(module, {})[stack] = Operand(data, scale, value.scaling)
                 continue
-            parts[SCALE] = scale if pattern else scale_to_store(scale, value.scaling)
+            if pattern is None:
+                layer = layers[name]
+                columns = layer.nx if layer._stores_transposed else layer.in_features
+                parts = to_store(Operand(data, scale, value.scaling), columns)
+            else:
+                parts[SCALE] = scale
         if pattern is not None:
             parts[HEADER] = torch.tensor([FORMAT_VERSION, *pattern.shape], device="cpu")
             parts[MASK] = mask_of(pattern).cpu()
@@ -193,10 +198,17 @@ def settings_for(
         has_masters,
         {name: layer.recipe for name, layer in left.items() if layer in tied},
         extras.kept_cache(model).scheme,
-        FOLDER_VERSION if blocks & layers.keys() else FORMAT_VERSION,
+        _version_for(layers),
     )
     is_closed = not is_private and stacked_only(model, layers)
     return compressed.for_servers_only(settings) if is_closed else settings
+
+
+def _version_for(layers: Layers) -> int:
+    """The earliest that has all these layers."""
+    if any(weight_scaling(layer.recipe).rotation for layer in layers.values()):
+        return FOLDER_VERSION
+    return EXPERTS_VERSION if any(map(is_experts, layers.values())) else FORMAT_VERSION
 
 
 def stacked_only(model: nn.Module, layers: Layers) -> list[str]:
@@ -210,6 +222,10 @@ def private_reason(layers: Layers) -> str | None:
     for name, layer in layers.items():
         if is_sparse(layer):
             return f"compressed-tensors has no form for block-sparse layers, such as {name}"
+        if weight_scaling(layer.recipe).rotation:
+            return (
+                f"other readers would not rotate and scale the inputs of {name} as its format does"
+            )
         if is_experts(layer) and (layer.has_bias or not layer.is_concatenated):
             return (
                 f"no other reader takes FP8 experts with biases or an interleaved gate, such as "

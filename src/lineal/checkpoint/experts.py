@@ -1,4 +1,4 @@
-"""The FP8 stacks of experts: joined from a folder's tensors, and cut into matrices for one.
+"""The quantized stacks of experts: joined from a folder's tensors, and cut into matrices for one.
 
 Neither changes a code. Scales pass through one for each row, which every scaling can become.
 """
@@ -16,15 +16,16 @@ from lineal.checkpoint.scheme import Layout, Scheme, scheme_with
 from lineal.checkpoint.source import Weights
 from lineal.checkpoint.stacks import Names, Stack
 from lineal.checkpoint.stored import (
+    CODES,
     Stacked,
     StoredLayer,
     dense_layer,
     has_stacked_scales,
-    scale_to_store,
     stacked_layer,
+    to_store,
 )
 from lineal.core import pieces
-from lineal.core.formats import E4M3, Scaling
+from lineal.core.formats import Scaling
 from lineal.core.operand import Operand, scale_of
 from lineal.core.recipe import Recipe, stack_scaling, weight_scaling
 from lineal.nn import selection
@@ -37,7 +38,7 @@ _KEPT = "_lineal_stored_as"
 def stored_stacks(
     model: nn.Module, weights: Weights, targets: Mapping[str, Target], layout: Layout
 ) -> dict[str, StoredLayer]:
-    """By their keys in the model, those of the modules that are all FP8, in one scheme."""
+    """By their keys in the model, those of the modules that are all codes, in one scheme."""
     sources, obstacles = stacks.sources(targets), selection.obstacles(model)
     layers: dict[str, StoredLayer] = {}
     # transformers would give the values of these to modules that the folder does not hold.
@@ -45,7 +46,12 @@ def stored_stacks(
     for module, names in selection.experts(model).items():
         own = {f"{names[0]}.{stack}": stack for stack in stack_names(module)}
         dtypes = {weights.headers[key].dtype for each in own for key in sources.get(each, ())}
-        if dtypes != {"F8_E4M3"} or module in obstacles or shared & own.keys():
+        if (
+            len(dtypes) != 1
+            or dtypes - {*CODES.values()}
+            or module in obstacles
+            or shared & own.keys()
+        ):
             continue
         found = {}
         for key, stack in own.items():
@@ -63,12 +69,16 @@ def _stored_stack(weights: Weights, own: str, stack: Stack, layout: Layout) -> S
     scheme, *others = {layout.scheme_for({name, own}, nn.Linear) for name in names}
     if others or scheme is None or scheme.recipe.format == "none":
         return None
+    if weights.headers[keys[0]].dtype != CODES[scheme.scaling.dtype]:
+        return None
     whole = f"{stacks.block_of(keys[0])}.{own.rpartition('.')[2]}"
-    if len(weights.headers[keys[0]].shape) == 3:
+    may_be_stacked = not scheme.scaling.rotation  # Only other tools write that form.
+    if may_be_stacked and len(weights.headers[keys[0]].shape) == 3:
         form = stack.piece_shape, stack.is_turned, stack.has_halves and len(keys) == 1
         each = (Stacked(key, [key], *form) for key in keys)
         parts = [stacked_layer(weights, stacked, scheme, layout) for stacked in each]
-    elif has_stacked_scales(weights, whole, layout):  # transformers unstacks only the codes.
+    elif may_be_stacked and has_stacked_scales(weights, whole, layout):
+        # transformers unstacks only the codes.
         stacked = Stacked(whole, keys, stack.shape, False, stack.has_halves)
         parts = [stacked_layer(weights, stacked, scheme, layout)]
         stack = stack._replace(groups=[[whole]])
@@ -84,7 +94,7 @@ def _joined(own: str, stack: Stack, parts: list[StoredLayer]) -> StoredLayer:
 
     def read() -> Operand:
         scaling = pieces.refined(scheme.scaling, 0)
-        data = torch.empty(*grid, columns, dtype=E4M3, device="cpu")
+        data = torch.empty(*grid, scaling.width(columns), dtype=scaling.dtype, device="cpu")
         across = scaling.scale_shape(1, columns)[1]
         scale = torch.empty(*grid, across, dtype=scaling.scale_dtype, device="cpu")
         for index, part in enumerate(parts):
@@ -146,20 +156,20 @@ def stored_module(
     for stack, operand in operands.items():
         experts, parts = len(getattr(module, stack)), stacks.parts_of(module, stack, names)
         matrices = [f"{name}.{index}.{part}" for index in range(experts) for part in parts]
-        tensors |= cut(operand, matrices, scheme.scaling)
+        tensors |= cut(operand, matrices, scheme.scaling, _matrix_shape(module, stack)[1])
         if scheme.inputs is not None and scheme.inputs.static:
             each = inputs[stack].expand(experts, len(parts)).reshape(-1, 1)
             tensors |= {f"{m}.input_scale": x.clone() for m, x in zip(matrices, each, strict=True)}
     return scheme, tensors
 
 
-def cut(operand: Operand, names: list[str], scaling: Scaling) -> dict[str, Tensor]:
+def cut(operand: Operand, names: list[str], scaling: Scaling, columns: int) -> dict[str, Tensor]:
     """Equal shares of the rows, as linear layers of these names that have this scaling."""
     tensors, height = {}, len(operand.data) // len(names)
     shares = zip(names, operand.data.split(height), _row_scales(operand).split(height), strict=True)
     for name, data, scale in shares:
-        tensors[f"{name}.weight"] = data
-        tensors[f"{name}.weight_scale"] = scale_to_store(scale[:: scaling.rows or height], scaling)
+        parts = to_store(Operand(data, scale[:: scaling.rows or height], scaling), columns)
+        tensors |= {f"{name}.{part}": tensor for part, tensor in parts.items()}
     return tensors
 
 

@@ -106,8 +106,12 @@ def match(
         )
     reads: dict[str, Callable[[], Tensor]] = {key: partial(weights.read, key) for key in plain}
     for layer in widened:
-        reads[layer.weight] = partial(lambda read: ops.dequantize(read(), dtype), layer.read)
+        reads[layer.weight] = partial(_values, layer, dtype, weights.headers[layer.weight].shape[1])
     return Match(layers, reads)
+
+
+def _values(layer: StoredLayer, dtype: torch.dtype, columns: int) -> Tensor:
+    return ops.dequantize(layer.read(), dtype, columns)
 
 
 def require_plain(model: nn.Module, weights: Weights, targets: dict[str, Target]) -> None:

@@ -1,5 +1,6 @@
 """Saving from several ranks: whole tensors from their shards, and one outcome for all."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from lineal.core.blocks import mask_of, pattern_on, sparse_operand, to_blocks, to_matrix
-from lineal.core.formats import E4M3
+from lineal.core.blocks import mask_of, of_codes, pattern_on, sparse_operand, to_blocks, to_matrix
+from lineal.core.formats import Scaling
 from lineal.core.operand import Operand, plain, scale_of
 from lineal.core.pattern import Pattern
 from lineal.core.recipe import weight_scaling
@@ -53,20 +54,40 @@ def whole_weight(weight: Any, layer: Any) -> Operand:
     shard = shard._unpacked() if isinstance(shard, PackedWeight) else shard
     is_turned = layer._stores_transposed and shard.dim() == 2
 
+    scaling = weight_scaling(layer.recipe)
+    if isinstance(shard, StoredWeight) and shard.dim() == 2:
+        shard = (
+            shard
+            if _has_one_rotation(weight, int(not is_turned), scaling)
+            else shard.dequantize(torch.float32)
+        )
+    has_codes = isinstance(shard, StoredWeight)
+
     def matrix(part: Tensor) -> Tensor:
         if pattern is not None and shard.dim() == 3:
-            return to_matrix(whole(weight, part.reshape(shard.shape)), pattern)
-        return whole(weight, part.T).T if is_turned else whole(weight, part)
+            blocks = whole(weight, part.reshape(shard.shape))
+            return to_matrix(blocks, of_codes(pattern, scaling) if has_codes else pattern)
+        rows, columns = weight.shape[:: -1 if is_turned else 1]
+        shape = rows, scaling.width(columns) if has_codes else columns
+        return whole(weight, part.T, shape[::-1]).T if is_turned else whole(weight, part, shape)
 
     if not isinstance(shard, StoredWeight):
         values = matrix(shard.T if is_turned else shard)
         return plain(values if pattern is None else to_blocks(values, pattern), pattern)
-    ours, scaling = shard.operand, weight_scaling(layer.recipe)
-    codes = matrix(ours.data.view(torch.uint8)).view(E4M3)
+    ours = shard.operand
+    codes = matrix(ours.data.view(torch.uint8)).view(scaling.dtype)
     scales = matrix(scale_per_element(ours).expand(ours.shape))
     if not scaling.power_of_two:
         scales.clamp_min_(SMALLEST_SCALE)  # Absent blocks bring none.
     return sparse_operand(recode(codes, scales, scaling), pattern)
+
+
+def _has_one_rotation(weight: Any, dim: int, scaling: Scaling) -> bool:
+    """Whether the shards' codes, side by side along the columns `dim`, are the whole weight's.
+    If not, each was rotated from its own first column."""
+    sides = zip(weight.device_mesh.shape, weight.placements, strict=True)
+    ranks = math.prod(size for size, at in sides if getattr(at, "dim", None) == dim)
+    return not scaling.rotation or ranks == 1 or weight.shape[dim] % (ranks * scaling.rotation) == 0
 
 
 def whole_stack(weight: Any, layer: Any) -> Operand:

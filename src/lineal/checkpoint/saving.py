@@ -14,7 +14,14 @@ from torch import Tensor, nn
 from lineal.checkpoint import contents, is_pretrained, require_package
 from lineal.checkpoint.contents import Contents, Layers
 from lineal.checkpoint.matching import dtype_in
-from lineal.checkpoint.source import MANIFEST, SINGLE_FILE, rooted, write_json, write_shards
+from lineal.checkpoint.source import (
+    MANIFEST,
+    SINGLE_FILE,
+    is_folded,
+    rooted,
+    write_json,
+    write_shards,
+)
 from lineal.checkpoint.staging import require_writable, staged
 from lineal.core.formats import E4M3, require_float_dtype
 from lineal.nn import selection
@@ -177,7 +184,7 @@ def _shards(state: dict[str, Tensor], limit: int) -> Iterator[tuple[str, dict[st
         tensors, seen = {}, set()
         for key in keys:
             tensor = state[key].cpu().contiguous()
-            tensor = tensor[None] if key.endswith(".weight") and tensor.dtype == E4M3 else tensor
+            tensor = tensor[None] if is_folded(key, tensor.dtype == E4M3, state) else tensor
             # safetensors holds no two views of one memory.
             memory = tensor.untyped_storage().data_ptr()
             tensors[key] = tensor.clone() if memory in seen else tensor

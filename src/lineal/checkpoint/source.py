@@ -4,7 +4,7 @@ import glob
 import json
 import shutil
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from lineal.checkpoint import require_package
 from lineal.core.versions import FOLDER_VERSION, CheckpointError, require_known_version
 from lineal.nn import selection
+from lineal.nn.file_codes import ROTATED_SCALE
 from lineal.nn.sparse_state import holds_sparse
 
 CONFIG = "config.json"
@@ -216,9 +217,10 @@ class Weights:
                         "the shards come from different saves"
                     )
                 part = file.get_slice(key)
-                dtype, shape = part.get_dtype(), tuple(part.get_shape())
-                is_folded = source.is_module and key.endswith(".weight") and dtype == "F8_E4M3"
-                self.headers[key] = Header(path, dtype, shape[1:] if is_folded else shape)
+                self.headers[key] = Header(path, part.get_dtype(), tuple(part.get_shape()))
+        for key, header in self.headers.items() if source.is_module else ():
+            if is_folded(key, header.dtype == "F8_E4M3", self.headers):
+                self.headers[key] = header._replace(shape=header.shape[1:])
         self._ties = source.settings.get("ties", {}) if source.is_module else {}
         self.headers |= {k: self.headers[to] for k, to in self._ties.items() if to in self.headers}
 
@@ -251,6 +253,12 @@ class Weights:
     def where(self, key: str) -> str:
         """The tensor and its file, for a message."""
         return f"{key} in {self.headers[key].file}"
+
+
+def is_folded(key: str, is_fp8: bool, keys: Container[str]) -> bool:
+    """In a module's folder, codes have one more dimension, so that no plain layer takes them."""
+    is_rotated = key.removesuffix("weight") + ROTATED_SCALE in keys
+    return key.endswith(".weight") and (is_fp8 or is_rotated)
 
 
 def _json_in(path: Path) -> tuple[Any, str]:

@@ -10,13 +10,15 @@ from torch import Tensor
 from lineal.checkpoint.scheme import Layout, Scheme
 from lineal.checkpoint.source import FLOATS, Weights
 from lineal.core import pieces
-from lineal.core.formats import E8M0, WHOLE, Scaling
-from lineal.core.operand import Operand
+from lineal.core.formats import E4M3, E8M0, WHOLE, Scaling
+from lineal.core.operand import Operand, scale_of
 from lineal.core.recipe import Recipe
 from lineal.core.versions import CheckpointError
-from lineal.nn import sparse_state, sparsity
+from lineal.nn import file_codes, sparse_state, sparsity
 from lineal.nn.state import checked_input_scale
 
+CODES = {E4M3: "F8_E4M3", torch.int8: "I8"}
+"""As the files' headers name them."""
 _FLOAT_SCALES = (*FLOATS, "F8_E8M0")
 _EXPONENT_SCALES = ("U8", "F8_E8M0")
 _NAN_EXPONENT = 0xFF
@@ -41,20 +43,26 @@ def is_quantized(weights: Weights, name: str, layout: Layout) -> bool:
         return True
     # Other modules than linear ones have a plain "scale" of their own.
     scales = (scale for scale in layout.weight_scales if scale.startswith("weight_"))
-    return any(f"{name}.{scale}" in weights.headers for scale in scales)
+    return any(f"{name}.{x}" in weights.headers for x in (*scales, file_codes.ROTATED_SCALE))
 
 
 def dense_layer(weights: Weights, name: str, scheme: Scheme, layout: Layout) -> StoredLayer:
     """Check a layer from the files' headers, before any large read."""
     key = f"{name}.weight"
-    header = weights.headers[key]
-    if header.dtype != "F8_E4M3" or len(header.shape) != 2:
+    header, codes = weights.headers[key], CODES[scheme.scaling.dtype]
+    if header.dtype != codes or len(header.shape) != 2:
         raise CheckpointError(
             f"{weights.where(key)} is {header.dtype} of shape {header.shape}, but "
-            f"{weights.config} makes it an F8_E4M3 matrix; save the model compressed, or list the "
+            f"{weights.config} makes it an {codes} matrix; save the model compressed, or list the "
             "layer as ignored"
         )
-    scale = _required(weights, key, [f"{name}.{scale}" for scale in layout.weight_scales])
+    names = [file_codes.ROTATED_SCALE] if scheme.scaling.rotation else layout.weight_scales
+    scale = _required(weights, key, [f"{name}.{scale}" for scale in names])
+    is_ragged, tail = (
+        scheme.scaling.width(header.shape[1]) > header.shape[1],
+        f"{name}.{file_codes.TAIL}",
+    )
+    keys = (key, scale, _required(weights, key, [tail])) if is_ragged else (key, scale)
     if layout.by_tensor is not None and weights.headers[scale].shape in ((), (1,)):
         scheme = layout.by_tensor
     needed = scheme.scaling.scale_shape(*header.shape)
@@ -71,9 +79,11 @@ def dense_layer(weights: Weights, name: str, scheme: Scheme, layout: Layout) -> 
     def read() -> Operand:
         scaling, data = scheme.scaling, weights.read(key)
         scales = _read_scale(weights, scale, scaling).reshape(scaling.scale_shape(*data.shape))
+        if is_ragged:
+            data = file_codes.joined(data, weights.read(tail), weights.where(tail), scaling)
         return _finite(weights, scale, Operand(data, scales, scaling))
 
-    return _with_input_scale(weights, StoredLayer(scheme, key, (key, scale, *spare), read), layout)
+    return _with_input_scale(weights, StoredLayer(scheme, key, (*keys, *spare), read), layout)
 
 
 class Stacked(NamedTuple):
@@ -156,7 +166,13 @@ def sparse_layer(
     return _with_input_scale(weights, StoredLayer(scheme, f"{name}.weight", keys, read), layout)
 
 
-def scale_to_store(scale: Tensor, scaling: Scaling) -> Tensor:
+def to_store(operand: Operand, columns: int) -> dict[str, Tensor]:
+    """The tensors of a dense layer of so many columns, by the last part of their keys."""
+    scale = _scale_to_store(scale_of(operand), operand.scaling)
+    return file_codes.split(operand.data, columns) | {file_codes.scale_name(operand.scaling): scale}
+
+
+def _scale_to_store(scale: Tensor, scaling: Scaling) -> Tensor:
     """A scale in the shape and dtype of compressed-tensors."""
     if scaling.power_of_two:
         return scale.view(torch.uint8).contiguous()

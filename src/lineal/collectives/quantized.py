@@ -29,7 +29,7 @@ def from_parts(
     def rebuilt(copy: Operand | None, shape: Sequence[int], height: int) -> Operand | None:
         if copy is None:
             return None
-        data = remaining.pop(0).reshape(shape)
+        data = remaining.pop(0).reshape(*shape[:-1], copy.scaling.width(shape[-1]))
         if copy.scale is None:
             return Operand(data, None, copy.scaling)
         down, across = copy.scaling.scale_shape(height, shape[-1])
@@ -84,11 +84,12 @@ def gathered_parts(q: QuantizedTensor, axis: Axis, size: int) -> list[tuple[Tens
         if source.rowwise is None:
             continue
         data, scale, scaling, _ = rowwise_operand(source, "x")
+        block = scaling.columns if side else scaling.rows
+        if scale is not None:
+            _require_whole_blocks(q, name, dim, block, runs[:-1] if outer == 1 else runs)
         parts.append((data.unflatten(side, (outer, own)), Axis(side + 1, sizes and tuple(runs))))
         if scale is None:
             continue
-        block = scaling.columns if side else scaling.rows
-        _require_whole_blocks(q, name, dim, block, runs[:-1] if outer == 1 else runs)
         counts = tuple((run + block - 1) // block for run in runs)
         scale = scale.unflatten(side, (outer, (own + block - 1) // block))
         parts.append((scale, Axis(side + 1, sizes and counts)))

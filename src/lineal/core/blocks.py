@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lineal.core.formats import E4M3, E8M0
+from lineal.core.formats import E8M0, Scaling
 from lineal.core.operand import Operand
 from lineal.core.pattern import BLOCK_SIZES, Pattern, pattern_of
 from lineal.core.recipe import Recipe, weight_scaling
@@ -25,13 +25,16 @@ def checked_block(block: object, name: str = "block") -> tuple[int, int]:
 
 
 def require_block_fits(block: tuple[int, int], recipe: Recipe) -> None:
-    """MXFP8 keeps its scales by block, along the rows in forward and the columns in backward."""
+    """MXFP8's scales and a rotation must stay inside a block, along the rows in forward and the
+    columns in backward."""
     scaling = weight_scaling(recipe)
-    if scaling.power_of_two and min(block) < scaling.columns:
-        sizes = tuple(size for size in BLOCK_SIZES if size >= scaling.columns)
+    group = scaling.columns if scaling.power_of_two else scaling.rotation
+    if min(block) < group:
+        sizes = tuple(size for size in BLOCK_SIZES if size >= group)
+        bond = "are rotated together" if scaling.rotation else "share a scale"
         raise ValueError(
-            f"blocks of {block[0]}x{block[1]} would cut the groups of {scaling.columns} that "
-            f"share a scale in {recipe.format!r}; use block sides from {sizes}, or an fp8 format"
+            f"blocks of {block[0]}x{block[1]} would cut the groups of {group} that "
+            f"{bond} in {recipe.format!r}; use block sides from {sizes}, or an fp8 format"
         )
 
 
@@ -89,6 +92,11 @@ def to_blocks(matrix: Tensor, pattern: Pattern) -> Tensor:
     return block_grid(matrix, pattern.block)[arrays.rows, arrays.columns].contiguous()
 
 
+def of_codes(pattern: Pattern, scaling: Scaling) -> Pattern:
+    """The same blocks in the matrix of codes, which a rotation may have padded."""
+    return pattern._replace(shape=(pattern.shape[0], scaling.width(pattern.shape[1])))
+
+
 def dense_operand(operand: Operand) -> Operand:
     """The same values and scales without a pattern."""
     if operand.pattern is None:
@@ -119,4 +127,4 @@ def _rearranged(
         (rows, columns), (height, width), span = pattern.shape, pattern.block, scaling.columns
         narrow = pattern._replace(shape=(rows, -(-columns // span)), block=(height, width // span))
         scale = move(scale.view(torch.uint8), narrow).view(E8M0)
-    return move(data.view(torch.uint8), pattern).view(E4M3), scale
+    return move(data.view(torch.uint8), of_codes(pattern, scaling)).view(data.dtype), scale

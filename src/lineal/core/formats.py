@@ -1,4 +1,4 @@
-"""Formats as data: which elements share a scale, and how that scale is rounded."""
+"""Formats as data: the type of an element, which elements share a scale, and how it is rounded."""
 
 from typing import Literal, NamedTuple
 
@@ -7,6 +7,8 @@ import torch
 E4M3 = torch.float8_e4m3fn
 E8M0 = torch.float8_e8m0fnu
 E4M3_MAX = 448.0
+_ELEMENTS = {"e4m3": (E4M3, E4M3_MAX), "int8": (torch.int8, 127.0)}
+CODE_DTYPES = tuple(dtype for dtype, _ in _ELEMENTS.values())
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 WHOLE = 0
@@ -24,6 +26,26 @@ class Scaling(NamedTuple):
     rule: Literal["none", "fp32", "round-up", "round-down"]
     rebased: bool = False
     """Blocks were already shifted to their row's scale, as far as the device's matmul wants."""
+    element: Literal["e4m3", "int8"] = "e4m3"
+    rotation: int = 0
+    """Each run of so many columns is rotated before it is quantized; see `hadamard`."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return _ELEMENTS[self.element][0]
+
+    @property
+    def largest(self) -> float:
+        """The element to which an fp32 scale takes its block's amax."""
+        return _ELEMENTS[self.element][1]
+
+    def width(self, columns: int) -> int:
+        """The codes in a row of so many values. A rotation fills its last block."""
+        return _block_count(columns, self.rotation) * self.rotation if self.rotation else columns
+
+    def cuts_rotation(self, start: int, stop: int, columns: int) -> bool:
+        """Whether the codes of this range of columns also hold values from outside it."""
+        return any(edge % (self.rotation or 1) and edge != columns for edge in (start, stop))
 
     @property
     def power_of_two(self) -> bool:
@@ -57,6 +79,8 @@ SCALINGS = {
         Scaling("mx-rebased", 1, 32, "round-up", rebased=True),
         Scaling("mx-ocp", 1, 32, "round-down"),
         Scaling("mx-ocp-rebased", 1, 32, "round-down", rebased=True),
+        # With 64, SmolLM2-360M's gradients kept more than half of FP8's error.
+        Scaling("int8", 1, WHOLE, "fp32", element="int8", rotation=128),
     )
 }
 UNSCALED = SCALINGS["none"]
@@ -75,6 +99,7 @@ FORMATS = {
     "fp8-block": Format(SCALINGS["1x128"], SCALINGS["128x128"]),
     "mxfp8": Format(SCALINGS["mx"], SCALINGS["mx"]),
     "mxfp8-ocp": Format(SCALINGS["mx-ocp"], SCALINGS["mx-ocp"]),
+    "int8": Format(SCALINGS["int8"], SCALINGS["int8"]),
     "none": Format(UNSCALED, UNSCALED),
 }
 ACCUMULATIONS = ("precise", "fast", "exact")

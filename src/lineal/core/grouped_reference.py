@@ -81,7 +81,8 @@ def quantize_stack(
 
 
 def transpose_stack(operand: Operand, number: int, out: Operand) -> None:
-    values = torch.empty(operand.shape, dtype=torch.bfloat16, device=operand.data.device)
+    shape = operand.shape[0], out.shape[0] // number
+    values = operand.data.new_empty(shape, dtype=torch.bfloat16)
     reference.dequantize(operand, values)
     quantize_stack(values.unflatten(0, (number, -1)), None, out, None)
 

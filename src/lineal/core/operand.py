@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lineal.core.formats import E4M3, UNSCALED, Scaling
+from lineal.core.formats import UNSCALED, Scaling
 from lineal.core.pattern import Pattern
 
 ROW_ALIGNMENT = 16
@@ -16,7 +16,8 @@ class Operand(NamedTuple):
     """A matrix whose values are `data` times the `scale` of their block.
 
     Blocks run along the last dimension, which is the one that a matmul sums over.
-    `scale` is None where the data is not quantized.
+    `scale` is None where the data is not quantized. With a rotation those are the rotated values,
+    and the matrix is padded with zeros to `scaling.width`: its holder knows how wide it was.
     """
 
     data: Tensor
@@ -67,9 +68,9 @@ def empty_operand(
     """An uninitialised quantized operand, in the layout that the kernels read fastest."""
     shape: tuple[int, ...] = scaling.scale_shape(rows, columns)
     if pattern is None:
-        data = empty_matrix(rows, columns, E4M3, device)
+        data = empty_matrix(rows, scaling.width(columns), scaling.dtype, device)
     else:
-        data = torch.empty((pattern.kept, *pattern.block), dtype=E4M3, device=device)
+        data = torch.empty((pattern.kept, *pattern.block), dtype=scaling.dtype, device=device)
         if scaling.power_of_two:
             shape = (pattern.kept, pattern.block[0], pattern.block[1] // scaling.columns)
     if scaling.name == "1x128" and pattern is None:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 
 from lineal.core import reference
-from lineal.core.blocks import dense_operand, sparse_operand, to_blocks, to_matrix
-from lineal.core.formats import E4M3, SCALINGS, WHOLE, Scaling
+from lineal.core.blocks import dense_operand, of_codes, sparse_operand, to_blocks, to_matrix
+from lineal.core.formats import SCALINGS, WHOLE, Scaling
 from lineal.core.operand import Operand, scale_of
 from lineal.core.pattern import Pattern
 
@@ -18,7 +18,7 @@ def extent(scaling: Scaling, axis: int) -> int:
 def refined(scaling: Scaling, axis: int) -> Scaling:
     """With a scale of its own for each index along `axis`. Kernels read only the named ones."""
     rows, columns = (scaling.rows, 1) if axis else (1, scaling.columns)
-    finer = Scaling(f"{rows}x{columns}", rows, columns, scaling.rule)
+    finer = scaling._replace(name=f"{rows}x{columns}", rows=rows, columns=columns, rebased=False)
     return next((known for known in SCALINGS.values() if known[1:] == finer[1:]), finer)
 
 
@@ -46,7 +46,7 @@ def cut(operand: Operand, axis: int, start: int, stop: int) -> Operand:
 def join(pieces: Sequence[Operand], axis: int, scaling: Scaling) -> Operand:
     """One dense operand. Where a block of `scaling` gets several scales, it is rounded again."""
     pieces = [dense_operand(piece) for piece in pieces]
-    data = torch.cat([piece.data.view(torch.uint8) for piece in pieces], axis).view(E4M3)
+    data = torch.cat([piece.data.view(torch.uint8) for piece in pieces], axis).view(scaling.dtype)
     scales = [reference.scale_per_element(piece).expand(piece.shape) for piece in pieces]
     return reference.recode(data, torch.cat(scales, axis), scaling)
 
@@ -56,7 +56,8 @@ def stacked(operand: Operand) -> Operand:
     data, scale, scaling, pattern = operand
     if pattern is not None and not scaling.power_of_two:
         scales = reference.scale_per_element(dense_operand(operand)).expand(pattern.shape)
-        scale, scaling = to_blocks(scales, pattern)[..., :1].contiguous(), SCALINGS["row"]
+        scale = to_blocks(scales, pattern)[..., :1].contiguous()
+        scaling = refined(scaling._replace(columns=WHOLE), 0)
     return Operand(
         data.flatten(0, -2), scale_of(operand._replace(scale=scale)).flatten(0, -2), scaling
     )
@@ -68,6 +69,7 @@ def unstacked(operand: Operand, pattern: Pattern, scaling: Scaling) -> Operand:
     data, scale = operand.data.view(shape), scale_of(operand)
     if scaling.power_of_two:
         return Operand(data, scale.unflatten(0, shape[:2]), scaling, pattern)
-    codes = to_matrix(data.view(torch.uint8), pattern).view(E4M3)
-    scales = to_matrix(scale.view(*shape[:2], 1).expand(shape), pattern)
+    padded = of_codes(pattern, scaling)
+    codes = to_matrix(data.view(torch.uint8), padded).view(data.dtype)
+    scales = to_matrix(scale.view(*shape[:2], 1).expand(shape), padded)
     return sparse_operand(reference.recode(codes, scales, scaling), pattern)

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lineal.core import hadamard
 from lineal.core.blocks import dense_operand, sparse_operand, to_blocks, to_matrix
 from lineal.core.formats import E4M3, E4M3_MAX, E8M0, WHOLE, Scaling
 from lineal.core.gate import Gate
@@ -21,7 +22,10 @@ ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
 _NAN_BYTE = 0x7F
 _NAN_EXPONENT = 0xFF
 _MANTISSA_BITS = 23
+_FP32_MAX = torch.finfo(torch.float32).max
 SMALLEST_SCALE = 2.0**-126
+INTEGER_DEPTH = 1 << 17
+"""So many products of codes fit an int32. A longer sum is cut into such runs, added in fp32."""
 
 
 @torch.no_grad()
@@ -44,8 +48,12 @@ def quantize_static(x: Tensor, scale: Tensor, data: Tensor) -> None:
 
 @torch.no_grad()
 def dequantize(operand: Operand, out: Tensor) -> None:
-    values = fp32_values(dense_operand(operand))
-    out.copy_(values if operand.pattern is None else to_blocks(values, operand.pattern))
+    """An `out` that is narrower than the codes leaves out their padding."""
+    values, pattern = fp32_values(dense_operand(operand)), operand.pattern
+    if pattern is None:
+        out.copy_(values[:, : out.shape[1]])
+    else:
+        out.copy_(to_blocks(values[:, : pattern.shape[1]], pattern))
 
 
 @torch.no_grad()
@@ -101,7 +109,7 @@ def sum_in_order(terms: Sequence[Tensor], out: Tensor) -> None:
 
 def transpose(operand: Operand, out: Operand) -> None:
     """Fill the columnwise copy `out` from the rowwise one's values in bf16."""
-    values = torch.empty(operand.data.shape, dtype=torch.bfloat16, device=operand.data.device)
+    values = operand.data.new_empty((operand.shape[0], out.shape[0]), dtype=torch.bfloat16)
     dequantize(operand, values)
     quantize(values, None, out, None)
 
@@ -115,11 +123,16 @@ def matmul_nt(
     accumulate: str,
     addend: Tensor | None = None,
 ) -> None:
-    """`out = a @ b.T + bias`, summed in fp32 whatever `accumulate` says. The `addend`, which is
-    like `out`, is added to the rounded result."""
-    (left, left_scale), (right, right_scale) = _factor(a), _factor(dense_operand(b))
-    with torch.autocast(out.device.type, enabled=False):
-        product = left @ right.T
+    """`out = a @ b.T + bias`, summed in fp32 or in integers whatever `accumulate` says. The
+    `addend`, which is like `out`, is added to the rounded result."""
+    b = dense_operand(b)
+    if a.scaling.element == b.scaling.element == "int8":
+        product, left_scale, right_scale = _integer_sums(a.data, b.data), scale_of(a), scale_of(b)
+    else:
+        depth = min(a.shape[1], b.shape[1])  # Only one side can have a rotation's padding.
+        (left, left_scale), (right, right_scale) = _factor(a), _factor(b)
+        with torch.autocast(out.device.type, enabled=False):
+            product = left[:, :depth] @ right[:, :depth].T
     if a.data.shape[1] > 0:
         product *= left_scale * right_scale.T
     out.copy_(product if bias is None else product.add_(bias))
@@ -150,7 +163,7 @@ def recode(data: Tensor, scales: Tensor, scaling: Scaling) -> Operand:
     scale = in_blocks(scales, scaling).amax((1, 3))
     out = Operand(data, scale.to(scaling.scale_dtype), scaling)
     shares = torch.where(scales == 0, 0, scales / scale_per_element(out))
-    return out._replace(data=_to_e4m3(data.float() * shares))
+    return out._replace(data=_to_codes(data.float() * shares, scaling))
 
 
 def rebase(operand: Operand) -> Operand:
@@ -171,22 +184,23 @@ def rebase(operand: Operand) -> Operand:
 
 
 def _quantized(x: Tensor, scaling: Scaling, amax_limit: float | None) -> Operand:
-    blocks = in_blocks(x.float(), scaling)
+    x, norm = hadamard.sums(x, scaling.rotation), hadamard.norm(scaling.rotation)
+    blocks = in_blocks(x, scaling)
     amax = blocks.abs().amax((1, 3), keepdim=True)
     finite = amax.isfinite()
     if amax_limit is not None:
-        amax = torch.minimum(amax, amax.new_full((), amax_limit))
+        amax = torch.minimum(amax, amax.new_full((), min(amax_limit / norm, _FP32_MAX)))
     if scaling.power_of_two:
         exponent = _scale_exponent(amax, scaling)
         inverse = _power_of_two(254 - exponent)
         scale = torch.where(finite, exponent, _NAN_EXPONENT).to(torch.uint8).view(E8M0)
     else:
         # Dividing by a Python number may multiply by its rounded reciprocal instead.
-        scale = (amax / amax.new_full((), E4M3_MAX)).clamp_min(SMALLEST_SCALE)
-        inverse = torch.ones_like(scale) / scale
+        scale = (amax / amax.new_full((), scaling.largest / norm)).clamp_min(SMALLEST_SCALE)
+        inverse = torch.full_like(scale, norm) / scale
         scale = torch.where(finite, scale, torch.nan)
-    data = _to_e4m3(_matrix(blocks * torch.where(finite, inverse, torch.nan), x.shape))
-    return Operand(data, scale[:, 0, :, 0], scaling)
+    scaled = _matrix(blocks * torch.where(finite, inverse, torch.nan), x.shape)
+    return Operand(_to_codes(scaled, scaling), scale[:, 0, :, 0], scaling)
 
 
 def _scale_exponent(amax: Tensor, scaling: Scaling) -> Tensor:
@@ -201,6 +215,13 @@ def _scale_exponent(amax: Tensor, scaling: Scaling) -> Tensor:
 
 def _power_of_two(biased_exponent: Tensor) -> Tensor:
     return (biased_exponent << _MANTISSA_BITS).view(torch.float32)
+
+
+def _to_codes(x: Tensor, scaling: Scaling) -> Tensor:
+    """Saturate, and round to nearest even. An integer has no NaN, so its scale must carry that."""
+    if scaling.dtype.is_floating_point:
+        return _to_e4m3(x)
+    return x.nan_to_num(0).clamp_(-scaling.largest, scaling.largest).round_().to(scaling.dtype)
 
 
 def _to_e4m3(x: Tensor) -> Tensor:
@@ -224,7 +245,8 @@ def _matrix(blocks: Tensor, shape: torch.Size) -> Tensor:
 
 
 def fp32_values(operand: Operand) -> Tensor:
-    return operand.data.float() * scale_per_element(operand)
+    """Codes are rotated back before they are scaled, while their sums are exact."""
+    return hadamard.rotated(operand.data, operand.scaling.rotation) * scale_per_element(operand)
 
 
 def scale_per_element(operand: Operand) -> Tensor:
@@ -236,9 +258,17 @@ def scale_per_element(operand: Operand) -> Tensor:
     return scale
 
 
+def _integer_sums(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b.T` in fp32. float64 holds each run's sum exactly, as a kernel's int32 does."""
+    total = a.new_zeros((len(a), len(b)), dtype=torch.float32)
+    for left, right in zip(a.split(INTEGER_DEPTH, 1), b.split(INTEGER_DEPTH, 1), strict=True):
+        total += (left.double() @ right.double().T).float()
+    return total
+
+
 def _factor(operand: Operand) -> tuple[Tensor, Tensor]:
     """Split into an fp32 matrix and the part of the scale that can wait until after the sum."""
-    data = operand.data.float()
+    data = hadamard.rotated(operand.data, operand.scaling.rotation)
     if operand.scale is None:
         return data, data.new_ones(1, 1)
     if operand.scaling.columns == WHOLE:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lineal.core import reference
+from lineal.core import hadamard, reference
 from lineal.core.formats import E4M3, E4M3_MAX
 from lineal.core.operand import Operand, scale_of
 
@@ -16,6 +16,8 @@ _NEAR = 1 / 64
 values are."""
 _REACH = 1 / 14
 """A little more than the largest relative error of rounding to E4M3."""
+_ON_GRID = 0.15
+"""The root mean square distance from integers, in steps. Other values than codes' have 0.29."""
 _ROUNDS = 8
 """Each finds a new value for about half of the elements, or more."""
 
@@ -25,12 +27,13 @@ def updated(old: Operand, values: Tensor, nearest: Operand) -> Operand:
 
     The seed comes from the old codes, so replicas agree, and the next update draws anew.
     """
-    update = values - reference.fp32_values(old)
+    columns = values.shape[1]
+    update = values - reference.fp32_values(old)[:, :columns]
     if not update.any():
         return old
 
     def miss(new: Operand) -> float:
-        error = reference.fp32_values(new) - values
+        error = reference.fp32_values(new)[:, :columns] - values
         return abs(float((update * error).sum() / update.square().sum()))
 
     best, least = nearest, miss(nearest)
@@ -38,7 +41,10 @@ def updated(old: Operand, values: Tensor, nearest: Operand) -> Operand:
     for _ in range(_DRAWS):
         if not least > _TOLERANCE:  # A NaN stays visible.
             break
-        drawn = _drawn(old, values, generator)
+        if old.scaling.rotation:
+            drawn = _drawn_integers(old, update, generator)
+        else:
+            drawn = _drawn(old, values, generator)
         if (error := miss(drawn)) < least:
             best, least = drawn, error
     return best
@@ -48,6 +54,8 @@ def scattered(matrix: Tensor, codes: Operand) -> Tensor:
     """Move dequantized values anywhere among those that give the same `codes`, as trained weights
     lie. Rounding to nearest then keeps a later update, on average. Other blocks stay as they are.
     """
+    if codes.scaling.rotation:
+        return _scattered_integers(matrix, codes)
 
     def in_block(most: Tensor) -> Tensor:
         most = reference.in_blocks(most, codes.scaling).amax((1, 3))
@@ -70,6 +78,28 @@ def scattered(matrix: Tensor, codes: Operand) -> Tensor:
         fits = is_free & (low <= drawn.abs()) & (drawn.abs() <= high)
         matrix = torch.where(fits & ((drawn * inverse).to(E4M3).float() == wanted), drawn, matrix)
     return matrix
+
+
+def _scattered_integers(matrix: Tensor, codes: Operand) -> Tensor:
+    """By up to half a step in the rotated row, but for the element that sets its scale."""
+    block, scale = codes.scaling.rotation, scale_of(codes)
+    wanted = codes.data.float().unflatten(1, (-1, block))
+    off = (hadamard.rotated(matrix, block) / scale).view_as(wanted) - wanted
+    is_free = (off.square().mean(2, keepdim=True) < _ON_GRID**2) & wanted.any(2, keepdim=True)
+    noise = torch.empty_like(wanted).uniform_(-0.5, 0.5, generator=_generator(codes)) - off
+    noise = noise.where(is_free & (wanted.abs() < codes.scaling.largest), 0).flatten(1)
+    moves = hadamard.rotated(noise, block)[:, : matrix.shape[1]]
+    return torch.where(moves == 0, matrix, matrix + moves * scale).to(matrix.dtype)
+
+
+def _drawn_integers(old: Operand, update: Tensor, generator: torch.Generator) -> Operand:
+    """As `_drawn`. A scale grows only as far as it must, since doubling it would cost a bit."""
+    largest, scale = old.scaling.largest, scale_of(old).clamp_min(reference.SMALLEST_SCALE)
+    steps = old.data + hadamard.rotated(update, old.scaling.rotation) / scale
+    growth = (steps.abs().amax(1, keepdim=True) / largest).clamp_min(1)
+    chance = torch.rand(steps.shape, generator=generator, device=steps.device, dtype=steps.dtype)
+    data = (steps / growth + chance).floor().nan_to_num(0).clamp(-largest, largest)
+    return old._replace(data=data.to(old.data.dtype), scale=scale * growth)
 
 
 def _generator(codes: Operand) -> torch.Generator:

@@ -4,9 +4,11 @@ from torch import Tensor
 
 FORMAT_VERSION = 1
 """Of codes and scales as plain tensors, of a sparse layer's keys, and of most folders."""
-FOLDER_VERSION = 2
+EXPERTS_VERSION = 2
 """Of a folder with quantized experts."""
-PICKLE_VERSION = 2
+FOLDER_VERSION = 3
+"""Of a folder with rotated codes, and so the newest."""
+PICKLE_VERSION = 3
 
 
 class CheckpointError(ValueError):

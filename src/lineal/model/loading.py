@@ -38,7 +38,7 @@ def load(
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> Any:
-    """Open an FP8 checkpoint as a frozen model, in eval mode.
+    """Open a quantized checkpoint as a frozen model, in eval mode.
 
     It reads what `save` writes and the layouts "compressed-tensors", "fp8", "mxfp8", "fbgemm_fp8"
     and "modelopt", and keeps their bytes.
@@ -185,10 +185,13 @@ def _read_layers(
             if weight.scale is None:
                 tensor = weight.data.to(place, kind)
             elif old.dim() == 3:
-                tensor = stored(owned(weight, place), kind, module.is_transposed, len(old))
+                transposed = module.is_transposed
+                columns = old.shape[1 if transposed else 2]
+                tensor = stored(owned(weight, place), kind, transposed, len(old), columns)
             else:
                 transposed = weight.pattern is None and conv1d_base(type(module)) is not None
-                tensor = stored(owned(weight, place), kind, transposed)
+                columns = old.shape[0 if transposed else 1]
+                tensor = stored(owned(weight, place), kind, transposed, columns=columns)
             made[tie] = nn.Parameter(tensor, weight.scale is None), weight.pattern
             del weight  # Or it would stay while the next is read.
         held[key] = made[tie]

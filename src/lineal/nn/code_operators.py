@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lineal.core.blocks import same_pattern
-from lineal.core.formats import E4M3, FLOAT_DTYPES, require_float_dtype
+from lineal.core.formats import CODE_DTYPES, FLOAT_DTYPES, require_float_dtype
 from lineal.nn.callers import is_called_by, merging_layer
 from lineal.nn.codes import AWAITED, Codes, owned
 
@@ -58,7 +58,7 @@ def _slice(weight: Codes, dim: int = 0, start: Any = None, stop: Any = None, ste
     start, stop, _ = slice(start, stop).indices(weight.shape[dim])
     if step != 1 or (dim > 0 and weight.dim() == 3) or stop - start == weight.shape[dim]:
         return NotImplemented
-    return weight.cut(dim, start, max(start, stop))
+    return weight.range(dim, start, max(start, stop))
 
 
 def _select(weight: Codes, dim: int, index: int) -> Any:
@@ -107,10 +107,10 @@ def _pin_memory(weight: Codes, *_: Any) -> Codes:
 def _copy(weight: Codes, source: Any, non_blocking: bool = False) -> Any:
     if weight.is_meta or (isinstance(source, Codes) and weight.take_codes(source)):
         return weight
-    if getattr(source, "dtype", None) == E4M3:
+    if getattr(source, "dtype", None) in CODE_DTYPES:
         raise TypeError(
-            f"a frozen weight takes values, but got {E4M3} codes without their scale; pass both "
-            "to load_state_dict. For a distributed checkpoint, call dcp_to_torch_save first"
+            f"a frozen weight takes values, but got {source.dtype} codes without their scale; "
+            "pass both to load_state_dict. For a distributed checkpoint, call dcp_to_torch_save first"
         )
     if isinstance(source, Codes):
         ours, theirs = weight.operand.pattern, source.operand.pattern

@@ -1,6 +1,7 @@
-"""FP8 codes and their scales in the shape of one tensor: reading, cutting and writing them."""
+"""Codes and their scales in the shape of one tensor: reading, cutting and writing them."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -9,17 +10,20 @@ from torch import Tensor, nn
 from lineal import ops
 from lineal.core import pieces, reference, updates
 from lineal.core.blocks import same_pattern, sparse_operand
-from lineal.core.formats import E4M3, SCALINGS, Scaling
+from lineal.core.formats import SCALINGS, Scaling
 from lineal.core.operand import Operand, empty_matrix, empty_operand, scale_of
 from lineal.core.pattern import Pattern
 from lineal.nn.callers import is_called_by, merging_layer
-from lineal.nn.computed import Computed
+from lineal.nn.computed import Computed, View
 
 Kind = TypeVar("Kind", bound="Codes")
+_Ranges = tuple[tuple[int, int, int], ...]
+_Place = tuple["Codes", _Ranges]
+"""For a range, the tensor that it was cut from and the arguments of each `narrow`."""
 
 ROUNDED_AWAY = (
-    "{} would change a frozen weight by amounts that FP8 rounds away; call lineal.unfreeze(model) "
-    "first, or give it whole new values with copy_"
+    "{} would change a frozen weight by amounts that its format rounds away; call "
+    "lineal.unfreeze(model) first, or give it whole new values with copy_"
 )
 NO_SPARSE_MERGE = (
     "an adapter's update is dense, so it cannot be merged into a block-sparse layer; keep the "
@@ -48,8 +52,7 @@ class Codes(Computed):
     """Each matrix is [K, N], as in transformers' Conv1D."""
     _gathered_scaling: Scaling | None = None
     """For a shard of FSDP2, that of the weight that it came from. A stack's never changes."""
-    _place: "tuple[Codes, tuple[tuple[int, int, int], ...]] | None" = None
-    """For a range, the tensor that it was cut from and the arguments of each `narrow`."""
+    _place: _Place | None = None
     _borrows_scales = False
     _remembered: tuple[Tensor, Tensor] | None = None
 
@@ -81,6 +84,11 @@ class Codes(Computed):
     def is_stack(self) -> bool:
         return self.dim() == 3 and self._index is None and self._gathered_scaling is None
 
+    @property
+    def columns(self) -> int:
+        """Those of each upright matrix or block. Its codes may be padded beyond them."""
+        return self.upright(self.shape)[-1]
+
     def axis_of(self, dim: int) -> int:
         """The operand's axis for a dimension. Of three dimensions, only the first has one."""
         return 0 if self.dim() == 3 else dim ^ self._transposed
@@ -90,7 +98,8 @@ class Codes(Computed):
         return (*shape[:-2], shape[-1], shape[-2]) if self._transposed else tuple(shape)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        values = _values_of(self.operand, dtype or self.dtype).view(self.upright(self.shape))
+        values = _values_of(self.operand, dtype or self.dtype, self.columns)
+        values = values.view(self.upright(self.shape))
         return values.mT.contiguous() if self._transposed else values
 
     _read = dequantize
@@ -105,9 +114,11 @@ class Codes(Computed):
         values = self.clone() if is_called_by("torch.distributed.tensor") else self
         return Tensor.contiguous(values, *args, **kwargs)
 
-    def like(self: Kind, operand: Operand, dtype: torch.dtype | None = None) -> Kind:
-        """Other codes in this tensor's form."""
-        shape = tuple(operand.data.shape)
+    def like(
+        self: Kind, operand: Operand, dtype: torch.dtype | None = None, columns: int | None = None
+    ) -> Kind:
+        """Other codes in this tensor's form, and with its columns unless others are given."""
+        shape = (*operand.data.shape[:-1], self.columns if columns is None else columns)
         if len(shape) < self.dim():
             height = self.upright(self.shape)[1]
             shape = (shape[0] // height, height, shape[1])
@@ -119,17 +130,23 @@ class Codes(Computed):
         return self.like(owned(self.operand, device), dtype)
 
     def cut(self: Kind, dim: int, start: int, stop: int) -> Kind:
-        """A range of the tensor, with the same values."""
+        """A range of the tensor, with the same values. It must not cut a rotation."""
         operand, axis, height = self.operand, self.axis_of(dim), 1
         if self.dim() == 3:
             operand, height = pieces.stacked(operand), self.upright(self.shape)[1]
-        span = axis, start * height, stop * height
-        piece = self.like(pieces.cut(operand, *span))
+        first, last = (operand.scaling.width(x) if axis else x * height for x in (start, stop))
+        span = axis, first, last
+        piece = self.like(pieces.cut(operand, *span), columns=stop - start if axis else None)
         owns = self._index is None and pieces.owns_scales(operand, *span)
-        whole, ranges = self._place or (self, ())
-        piece._place = whole, (*ranges, (dim - self.dim(), start, stop - start))
+        piece._place = _narrowed(self._place or (self, ()), dim - self.dim(), start, stop)
         piece._borrows_scales = self._borrows_scales or not owns
         return piece
+
+    def range(self, dim: int, start: int, stop: int) -> Tensor:
+        """Any range of the tensor, which `copy_` writes through."""
+        if self.axis_of(dim) and self._scaling.cuts_rotation(start, stop, self.columns):
+            return _Strip(_narrowed(self._place or (self, ()), dim - self.dim(), start, stop))
+        return self.cut(dim, start, stop)
 
     def matrix(self: Kind, index: int) -> Kind:
         """One matrix of a stack, on the same memory."""
@@ -141,7 +158,7 @@ class Codes(Computed):
     def take_codes(self, source: "Codes") -> bool:
         """Copy codes as they are, as far as the scales allow. False if only the values can pass."""
         ours, theirs = self.operand, source.operand
-        forms = [(x.shape, x._transposed, x._scaling.rule) for x in (self, source)]
+        forms = [(x.shape, x._transposed, x._scaling.rule, x._data.dtype) for x in (self, source)]
         if forms[0] != forms[1] or self._borrows_scales or self.numel() == 0:
             return False
         if ours.pattern is None:
@@ -160,16 +177,20 @@ class Codes(Computed):
         values, operand = values.detach().to(self.device), self.operand
         if self._borrows_scales:
             return self.write_range(values, func)
-        matrix = (values.mT if self._transposed else values).reshape(operand.data.shape)
+        matrix = (values.mT if self._transposed else values).reshape(
+            *operand.data.shape[:-1], self.columns
+        )
         new = _quantized_like(operand, matrix)
         if (adapter := merging_layer()) is not None:
             # Scales that no longer differ by powers of two would round again in each gather.
             new = updates.updated(operand, matrix.float(), operand if self.spans_ranks else new)
             adapter.unmerge = refuse_unmerge
             return self._set_codes(new.data, scale_of(new))
-        is_same = (_values_of(operand, matrix.dtype) == matrix).all()
+        is_same = (_values_of(operand, matrix.dtype, self.columns) == matrix).all()
         is_new = func.overloadpacket in _OVERWRITES or func.namespace == "c10d"
-        if not (is_new or is_same or torch.equal(_values_of(new, matrix.dtype), matrix)):
+        if not (
+            is_new or is_same or torch.equal(_values_of(new, matrix.dtype, self.columns), matrix)
+        ):
             raise RuntimeError(ROUNDED_AWAY.format(func))
         data, scale = (
             torch.where(is_same, as_bytes(old), as_bytes(fresh)).view(old.dtype)
@@ -178,18 +199,7 @@ class Codes(Computed):
         return self._set_codes(data, scale)
 
     def write_range(self, values: Tensor, func: Any = aten.copy_.default) -> None:
-        """A checkpoint arrives in ranges that share scales. The tensor of the `state_dict`
-        remembers them unrounded, so that each value is rounded once."""
-        whole, ranges = self._place or (self, ())
-        part = exact = whole.unrounded()
-        for where in ranges:
-            part = part.narrow(*where)
-        part.copy_(values)
-        whole._write(exact, func)
-        rounded = whole.dequantize()
-        is_needed = whole.spans_ranks or not torch.equal(exact, rounded)
-        if not isinstance(whole, nn.Parameter):
-            whole._remembered = (exact, rounded) if is_needed else None
+        _write_range(self._place or (self, ()), values, func)
 
     def unrounded(self) -> Tensor:
         values = self.dequantize()
@@ -206,6 +216,57 @@ class Codes(Computed):
         ops.mark_written(self._data, self._scale)
 
 
+class _Strip(View):
+    """A range that ends inside a rotation, and so has no codes of its own."""
+
+    _place: _Place
+
+    @staticmethod
+    def __new__(cls, place: _Place) -> Any:
+        whole, take = place[0], partial(_part, place[1])
+        strip = super().__new__(
+            cls, whole, take(torch.empty(whole.shape, dtype=whole.dtype, device="meta")), take
+        )
+        strip._place = place
+        return strip
+
+    def _alias(self) -> Tensor:
+        return _Strip(self._place)
+
+    def _write(self, values: Tensor, func: Any) -> None:
+        _write_range(self._place, values, func)
+
+    @staticmethod
+    def _shortcut(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func is not aten.slice.Tensor or len(args) != 4:  # A fifth is a step.
+            return NotImplemented
+        strip, dim = args[0], args[1] % args[0].dim()
+        start, stop, _ = slice(*args[2:]).indices(strip.shape[dim])
+        return _Strip(_narrowed(strip._place, dim - strip.dim(), start, max(start, stop)))
+
+
+def _narrowed(place: _Place, dim: int, start: int, stop: int) -> _Place:
+    return place[0], (*place[1], (dim, start, stop - start))
+
+
+def _part(ranges: _Ranges, values: Tensor) -> Tensor:
+    for where in ranges:
+        values = values.narrow(*where)
+    return values
+
+
+def _write_range(place: _Place, values: Tensor, func: Any) -> None:
+    """A checkpoint arrives in ranges that share scales. The tensor of the `state_dict` remembers
+    them unrounded, so that each value is rounded once."""
+    whole, exact = place[0], place[0].unrounded()
+    _part(place[1], exact).copy_(values)
+    whole._write(exact, func)
+    rounded = whole.dequantize()
+    is_needed = whole.spans_ranks or not torch.equal(exact, rounded)
+    if not isinstance(whole, nn.Parameter):
+        whole._remembered = (exact, rounded) if is_needed else None
+
+
 def refuse_unmerge() -> None:
     """It replaces peft's method, which forgets an adapter before it writes. Pickles name it."""
     raise RuntimeError(
@@ -213,10 +274,10 @@ def refuse_unmerge() -> None:
     )
 
 
-def _values_of(operand: Operand, dtype: torch.dtype) -> Tensor:
+def _values_of(operand: Operand, dtype: torch.dtype, columns: int) -> Tensor:
     """A range can have a scale for each column, which no format has and no kernel reads."""
     if operand.scaling.name in SCALINGS:
-        return ops.dequantize(operand, dtype)
+        return ops.dequantize(operand, dtype, columns)
     values = operand.data.new_empty(operand.shape, dtype=dtype)
     reference.dequantize(operand, values)
     return values
@@ -236,9 +297,9 @@ def owned(operand: Operand, device: Any = None) -> Operand:
     device = data.device if device is None else torch.device(device)
     with torch.inference_mode(False):
         if pattern is None:
-            room = empty_matrix(data.shape[0], data.shape[1], E4M3, device)
+            room = empty_matrix(data.shape[0], data.shape[1], data.dtype, device)
         else:
-            room = torch.empty(data.shape, dtype=E4M3, device=device)
+            room = torch.empty(data.shape, dtype=data.dtype, device=device)
             pattern = own_pattern(device, pattern)
         scale = scale_of(operand).to(device, copy=True, memory_format=torch.contiguous_format)
         return Operand(room.copy_(data), scale, scaling, pattern)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lineal.core import pieces
-from lineal.core.formats import E4M3, WHOLE
+from lineal.core.formats import WHOLE
 from lineal.core.operand import Operand, scale_of
 from lineal.nn.callers import FSDP, is_called_by
 from lineal.nn.codes import Codes
@@ -40,12 +40,19 @@ class Shardable(Codes):
             )
         scaling, axis = pieces.stacked(self.operand).scaling, self.axis_of(0)
         matrix, side = self._matrix_shape(size), pieces.extent(scaling, axis)
+        if axis and scaling.cuts_rotation(0, matrix[1], self.columns):
+            raise ValueError(
+                f"each rank would get {matrix[1]} of a frozen weight's {self.columns} input "
+                f"features, but each {scaling.rotation} are rotated together; use a mesh of "
+                "another size, or pass this weight in ignored_params"
+            )
         # No scale spans two ranks, so that each can write its own.
         if (axis == 0) if side == WHOLE else matrix[axis] % side:
             scaling = pieces.refined(scaling, axis)
-        data = torch.zeros(matrix, dtype=torch.uint8, device=self.device).view(E4M3)
+        codes = self._codes_shape(size)
+        data = torch.zeros(codes, dtype=torch.uint8, device=self.device).view(scaling.dtype)
         scale = torch.ones(scaling.scale_shape(*matrix), device=self.device)
-        shard = self.like(Operand(data, scale.to(scaling.scale_dtype), scaling))
+        shard = self.like(Operand(data, scale.to(scaling.scale_dtype), scaling), columns=matrix[1])
         if not self.is_stack:
             shard._gathered_scaling = self._gathered_scaling or self._scaling
         return shard
@@ -68,8 +75,9 @@ class Shardable(Codes):
             return (data, scale.flatten()), whole
         # With uneven shards it takes only tensors of the padded shape.
         (down, across), size = self._scale_bytes(whole), math.prod(whole.share)
+        data = F.pad(data, (0, math.prod(self._codes_shape(whole.share)) - len(data)))
         scale = F.pad(scale, (0, across - scale.shape[1], 0, down - len(scale))).flatten()
-        parts = (F.pad(x, (0, size - len(x))) for x in (data, *scale.split(size)))
+        parts = (F.pad(x, (0, size - len(x))) for x in (*data.split(size), *scale.split(size)))
         return tuple(part.view(whole.share) for part in parts), whole
 
     def fsdp_post_all_gather(
@@ -86,17 +94,21 @@ class Shardable(Codes):
             old.data.copy_(new)  # Backward has saved these, and must see no new version.
         return None
 
-    def _joined(self, whole: _Whole, data: Tensor, *scales: Tensor) -> Operand:
+    def _joined(self, whole: _Whole, *parts: Tensor) -> Operand:
         """It has the scaling that it had before it was sharded, and so computes as it did."""
         scaling, target = self._scaling, self._gathered_scaling or self._scaling
         down, across = self._scale_bytes(whole)
-        scales = scales or (self._scale.contiguous().view(torch.uint8),)
-        scale = torch.cat([part.view(whole.ranks, -1) for part in scales], 1)[:, : down * across]
+        size = math.prod(self._codes_shape(whole.share))
+        # Padded codes of uneven shards take several parts.
+        count = -(-size * whole.ranks // max(parts[0].numel(), 1))
+        data = _side_by_side(parts[:count], whole.ranks, size)
+        scales = parts[count:] or (self._scale.contiguous().view(torch.uint8),)
+        scale = _side_by_side(scales, whole.ranks, down * across)
         scale = scale.reshape(-1).view(scaling.scale_dtype).view(whole.ranks, down, -1)
-        rows, columns = self._matrix_shape(whole.shape)
-        data = data.view(E4M3).view(whole.ranks, -1, rows if self.axis_of(0) else columns)
+        rows, columns = self._codes_shape(whole.shape)
+        data = data.view(scaling.dtype).view(whole.ranks, -1, rows if self.axis_of(0) else columns)
         if self.axis_of(0):
-            lengths = map(len, torch.empty(whole.shape[0], device="meta").split(whole.share[0]))
+            lengths = map(len, torch.empty(columns, device="meta").split(data.shape[1]))
             shards = [Operand(x.T, s, scaling) for x, s in zip(data, scale, strict=True)]
             shards = [pieces.cut(x, 1, 0, n) for x, n in zip(shards, lengths, strict=False)]
             return pieces.join(shards, 1, target)
@@ -110,6 +122,16 @@ class Shardable(Codes):
         *rows, columns = self.upright(shape)
         return math.prod(rows), columns
 
+    def _codes_shape(self, shape: Any) -> tuple[int, int]:
+        rows, columns = self._matrix_shape(shape)
+        return rows, self._scaling.width(columns)
+
     def _scale_bytes(self, whole: _Whole) -> tuple[int, int]:
         down, across = self._scaling.scale_shape(*self._matrix_shape(whole.share))
         return down, across * self._scale.itemsize
+
+
+def _side_by_side(parts: tuple[Tensor, ...], ranks: int, size: int) -> Tensor:
+    """The first `size` bytes that each rank sent in these parts. A single part is not copied."""
+    rows = [part.view(ranks, -1) for part in parts]
+    return (rows[0] if len(rows) == 1 else torch.cat(rows, 1))[:, :size]

@@ -2,8 +2,8 @@
 
 weight_header   int64: the format version, N and K
 weight_mask     bool [blocks down, blocks across]; unlike indices, it cannot point astray
-weight_blocks   [kept, rows, columns] in row-major order; E4M3 in the folder of a quantized model
-weight_scale    only beside E4M3 blocks
+weight_blocks   [kept, rows, columns] in row-major order; codes in the folder of a quantized model
+weight_scale    only beside codes
 """
 
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lineal.core.blocks import pattern_on, require_block_fits
-from lineal.core.formats import E4M3, FLOAT_DTYPES, FORMATS, UNSCALED, Scaling
+from lineal.core.formats import CODE_DTYPES, FLOAT_DTYPES, FORMATS, UNSCALED, Scaling
 from lineal.core.operand import Operand, empty_operand, plain
 from lineal.core.pattern import BLOCK_SIZES, Pattern
 from lineal.core.recipe import Recipe, weight_scaling
@@ -58,7 +58,7 @@ def read_operand(
         )
     if (
         not isinstance(blocks, Tensor)
-        or blocks.dtype not in (*FLOAT_DTYPES, E4M3)
+        or blocks.dtype not in (*FLOAT_DTYPES, *CODE_DTYPES)
         or blocks.dim() != 3
         or any(side not in BLOCK_SIZES for side in blocks.shape[1:])
     ):
@@ -79,10 +79,10 @@ def read_operand(
     except ValueError as error:
         raise CheckpointError(f"{prefix + BLOCKS}: {error}") from error
     scaling = weight_scaling(recipe)
-    if blocks.dtype != E4M3:
-        if scale is not None:
-            raise _fault(prefix + BLOCKS, blocks, f"{E4M3} beside a scale")
+    if blocks.dtype in FLOAT_DTYPES and scale is None:
         return plain(blocks, pattern)
+    if blocks.dtype != scaling.dtype:
+        raise _fault(prefix + BLOCKS, blocks, f"{scaling.dtype} beside a scale")
     require_scale(prefix + SCALE, scale, pattern.shape, scaling, pattern)
     return Operand(blocks, scale, scaling, pattern)
 
@@ -97,7 +97,8 @@ def require_scale(
         return "no scale" if by == UNSCALED else described(like)
 
     if described(scale) != needed(scaling):
-        others = [repr(name) for name, f in FORMATS.items() if described(scale) == needed(f.weight)]
+        alike = {name: f.weight for name, f in FORMATS.items() if f.weight.dtype == scaling.dtype}
+        others = [repr(name) for name, by in alike.items() if described(scale) == needed(by)]
         cure = f"convert the model with {' or '.join(others)}" if others else "it fits no format"
         raise CheckpointError(
             f"{key} is {described(scale)}, but the layer's recipe needs {needed(scaling)}; {cure}"

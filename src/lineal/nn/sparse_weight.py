@@ -78,7 +78,8 @@ class PackedWeight(Computed):
     def _unpacked(self) -> Tensor:
         """A dense copy without a gradient, which is frozen if the blocks are."""
         if isinstance(self._blocks, StoredWeight):
-            return stored(dense_operand(self._blocks.operand), self.dtype, self._transposed)
+            operand, columns = dense_operand(self._blocks.operand), self._pattern().shape[1]
+            return stored(operand, self.dtype, self._transposed, columns=columns)
         return self._read()
 
     @property

@@ -1,7 +1,7 @@
 """Loading a layer: bring its weight, in whichever form a `state_dict` has it, to the layer's own.
 
-Besides tensors with values, frozen ones among them, it reads codes as files hold them: an E4M3
-`weight` [N, K] with its `weight_scale`. torch then copies what is left under the Parameter's key.
+Besides tensors with values, frozen ones among them, it reads codes as files hold them; see
+`file_codes`. torch then copies what is left under the Parameter's key.
 """
 
 import math
@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from lineal import ops
 from lineal.core.blocks import covers, same_pattern, to_blocks, to_matrix
-from lineal.core.formats import E4M3, E8M0, FLOAT_DTYPES, FORMATS, Scaling
+from lineal.core.formats import CODE_DTYPES, E8M0, FLOAT_DTYPES, FORMATS, Scaling
 from lineal.core.operand import Operand, plain
 from lineal.core.pattern import Pattern
 from lineal.core.recipe import as_recipe, stack_scaling, weight_scaling
 from lineal.core.versions import CheckpointError, described, require_known_version
-from lineal.nn import sparse_state, sparsity
+from lineal.nn import file_codes, sparse_state, sparsity
 from lineal.nn.callers import FSDP
 from lineal.nn.code_operators import keeping_codes
 from lineal.nn.functional import is_sharded
@@ -41,7 +41,7 @@ def prepare(layer: Any, state_dict: dict[str, Any], prefix: str, metadata: Any, 
     elif brings_codes:
         shape = ours.shape[:: -1 if layer._stores_transposed else 1]
         operand = _take_codes(state_dict, prefix, metadata, shape, weight_scaling(layer.recipe))
-        state_dict[key] = stored(operand, ours.dtype, layer._stores_transposed)
+        state_dict[key] = stored(operand, ours.dtype, layer._stores_transposed, columns=shape[1])
     if "input_scale" in layer._buffers:
         _prepare_input_scale(layer, state_dict, prefix + "input_scale", brings_codes)
     theirs, codes = state_dict.get(key), codes_in(ours)
@@ -102,7 +102,8 @@ def take_values(
     if is_plain and _holds_codes(state_dict, prefix):
         shape, scaling = ours.shape[:: -1 if transposed else 1], FORMATS[layer._codes_format].weight
         operand = _take_codes(state_dict, prefix, metadata, shape, scaling)
-        state_dict[prefix + "weight"] = stored(operand, ours.dtype, transposed).dequantize()
+        codes = stored(operand, ours.dtype, transposed, columns=shape[1])
+        state_dict[prefix + "weight"] = codes.dequantize()
 
 
 def expect_codes(layer: nn.Module, format: str) -> None:
@@ -144,7 +145,7 @@ def as_codes(layer: Any, master: Tensor) -> StoredWeight:
     elif master.dim() == 3:
         scaling, experts = stack_scaling(layer.recipe, master.shape), len(master)
     operand = ops.quantize_one(master, scaling, pattern=pattern)
-    return stored(operand, master.dtype, transposed, experts)
+    return stored(operand, master.dtype, transposed, experts, master.shape[-1])
 
 
 def checked_input_scale(key: str, scale: object) -> Tensor:
@@ -204,7 +205,7 @@ def _expand_blocks(layer: Any, state_dict: dict[str, Any], prefix: str, ours: Te
     if is_sharded(blocks):
         blocks = entries[prefix + BLOCKS] = blocks.full_tensor()
     # Values fit any recipe, whatever their blocks.
-    recipe = layer.recipe if getattr(blocks, "dtype", None) == E4M3 else as_recipe("none")
+    recipe = layer.recipe if getattr(blocks, "dtype", None) in CODE_DTYPES else as_recipe("none")
     operand = sparse_state.read_operand(
         entries, prefix, ours.shape[:: -1 if transposed else 1], recipe
     )
@@ -261,21 +262,23 @@ def _take_codes(
     state_dict: dict[str, Any], prefix: str, metadata: Any, shape: torch.Size, scaling: Scaling
 ) -> Operand:
     """Remove a quantized weight from `state_dict`, checked against the layer that takes it."""
-    data_key, scale_key = prefix + "weight", prefix + "weight_scale"
+    data_key, scale_key = prefix + "weight", prefix + file_codes.scale_name(scaling)
     data, scale = state_dict.pop(data_key, None), state_dict.pop(scale_key, None)
     require_known_version(metadata.get("lineal_version", 1), data_key)
-    if not isinstance(data, Tensor) or data.dtype != E4M3 or data.shape != shape:
+    if not isinstance(data, Tensor) or data.dtype != scaling.dtype or data.shape != shape:
         raise CheckpointError(
             f"{data_key} is {described(data)}, but a quantized weight of this layer is "
-            f"{E4M3} of shape {tuple(shape)}"
+            f"{scaling.dtype} of shape {tuple(shape)}"
         )
     if not isinstance(scale, Tensor):
         raise CheckpointError(
-            f"{scale_key} is missing, and the FP8 values of {data_key} mean nothing without it; "
+            f"{scale_key} is missing, and the codes in {data_key} mean nothing without it; "
             "load the whole checkpoint"
         )
     # A model's folder has exponents as bytes, and a single scale as a vector.
     scale = scale.view(E8M0) if scale.dtype == torch.uint8 else scale
     scale = scale[None] if scale.shape == (1,) else scale
     sparse_state.require_scale(scale_key, scale, shape, scaling)
+    tail_key = prefix + file_codes.TAIL
+    data = file_codes.joined(data, state_dict.pop(tail_key, None), tail_key, scaling)
     return Operand(data, scale, scaling)

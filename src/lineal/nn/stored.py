@@ -1,4 +1,4 @@
-"""`StoredWeight`: FP8 codes and their scales, which the rest of PyTorch sees as a Parameter."""
+"""`StoredWeight`: codes and their scales, which the rest of PyTorch sees as a Parameter."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lineal.core.blocks import mask_of, pattern_on
-from lineal.core.formats import E4M3, Scaling
+from lineal.core.formats import Scaling
 from lineal.core.operand import Operand
 from lineal.core.pattern import Pattern
 from lineal.core.versions import PICKLE_VERSION, require_known_version
@@ -108,22 +108,26 @@ class StoredWeight(Shardable):
 
 
 def stored(
-    operand: Operand, dtype: torch.dtype, transposed: bool = False, experts: int | None = None
+    operand: Operand,
+    dtype: torch.dtype,
+    transposed: bool = False,
+    experts: int | None = None,
+    columns: int | None = None,
 ) -> StoredWeight:
-    """`operand` as a tensor on the same memory; with `experts`, as a stack of so many matrices."""
-    *stack, rows, columns = operand.data.shape
+    """`operand` as a tensor on the same memory; with `experts`, as a stack of so many matrices.
+    `columns` are those of a dense matrix, whose codes may be padded."""
+    *stack, rows, width = operand.data.shape
+    columns = width if columns is None or operand.pattern is not None else columns
     if experts is not None:
         stack, rows = [experts], rows // max(experts, 1)
     shape = (*stack, columns, rows) if transposed else (*stack, rows, columns)
     return StoredWeight.wrap(operand, shape, dtype, transposed)
 
 
-def frozen(
-    operand: Operand, dtype: torch.dtype, transposed: bool = False, experts: int | None = None
-) -> nn.Parameter:
+def frozen(operand: Operand, dtype: torch.dtype, transposed: bool = False) -> nn.Parameter:
     """The Parameter of a frozen layer, with memory of its own."""
     with torch.inference_mode(False):
-        return nn.Parameter(stored(owned(operand), dtype, transposed, experts), requires_grad=False)
+        return nn.Parameter(stored(owned(operand), dtype, transposed), requires_grad=False)
 
 
 def codes_in(tensor: Tensor | None) -> StoredWeight | None:
@@ -158,7 +162,7 @@ def _rebuild(
     require_known_version(version, "this pickled weight", PICKLE_VERSION)
     scaling = Scaling(*fields)
     pattern = blocks and own_pattern(data.device, unpickled_pattern(*blocks))
-    operand = Operand(data.view(E4M3), scale.view(scaling.scale_dtype), scaling, pattern)
+    operand = Operand(data.view(scaling.dtype), scale.view(scaling.scale_dtype), scaling, pattern)
     operand = owned(operand) if data.is_inference() else operand
     return as_leaf(StoredWeight.wrap(operand, shape, dtype, transposed), *flags)
 

@@ -100,8 +100,8 @@ class Weight(NamedTuple):
         if self.master is not None:
             return self._quantized(dtype, True)
         if len(self.form.shape) == 3:
-            return ops.transpose_stack(self.rowwise(dtype), self.form.shape[0])
-        return ops.transpose(self.rowwise(dtype))
+            return ops.transpose_stack(self.rowwise(dtype), *self.form.shape[::2])
+        return ops.transpose(self.rowwise(dtype), self.form.shape[1])
 
     def with_copies(self, rowwise: Operand, columnwise: Operand | None) -> "Weight":
         turned = (None, None) if columnwise is None else (columnwise.data, columnwise.scale)
@@ -157,9 +157,9 @@ def weight_of(
                 "lineal.unfreeze on only the modules to train (for peft's modules_to_save, before "
                 "get_peft_model), or requires_grad_(False) on it"
             )
-        shape, block = tensor._geometry or (tensor._data.shape, None)
-        if block is None and len(tensor.shape) == 3:
-            shape = tensor.shape[0], tensor.shape[1 + transposed], shape[1]  # type: ignore[assignment]
+        shape, block = tensor._geometry or (tensor.shape, None)
+        if block is None and tensor._transposed:
+            shape = *shape[:-2], shape[-1], shape[-2]  # type: ignore[assignment]
         form = Form(recipe, tensor._scaling, shape, block, rule)
         data, scale, index = tensor._data, tensor._scale, tensor._index
         return Weight(form, None, bias, None, None, data, scale, None, None, index, input_scale)

@@ -86,7 +86,9 @@ def quantize_stack(
 def should_survey(weight: Tensor, scaling: Scaling) -> bool:
     """For a stack, or for one matrix."""
     is_large = weight.dim() == 3 or weight.numel() >= plan.SURVEYED_WEIGHTS
-    return is_large and weight.stride(-1) == 1 and plan.can_survey(weight.shape[-1], scaling)
+    # A columnwise copy that is rotated has other amaxes than the weight's columns.
+    is_suited = weight.stride(-1) == 1 and not scaling.rotation
+    return is_large and is_suited and plan.can_survey(weight.shape[-1], scaling)
 
 
 def quantize_and_survey(stack: Tensor) -> tuple[Operand, Tensor]:
@@ -95,9 +97,9 @@ def quantize_and_survey(stack: Tensor) -> tuple[Operand, Tensor]:
     return Operand(data, scale, _BY_ROW), column_amax
 
 
-def transpose_stack(operand: Operand, number: int) -> Operand:
-    """The columnwise copy of a stack of which only the rowwise copy is left."""
-    data, scale = _transpose_stack(operand, number)
+def transpose_stack(operand: Operand, number: int, columns: int) -> Operand:
+    """The columnwise copy of a stack [number, N, columns], from its rowwise copy."""
+    data, scale = _transpose_stack(operand, number, columns)
     return Operand(data, scale, operand.scaling)
 
 
@@ -196,8 +198,8 @@ def _quantize_and_survey(stack: Tensor) -> list[Tensor]:
 
 
 @operator()
-def _transpose_stack(operand: Operand, number: int) -> list[Tensor]:
-    rows, columns = operand.shape
+def _transpose_stack(operand: Operand, number: int, columns: int) -> list[Tensor]:
+    rows = operand.shape[0]
     out = empty_operand(number * columns, rows // number, operand.scaling, operand.data.device)
     backend_for(operand.data).transpose_stack(operand, number, out)
     return _tensors(out)

@@ -94,18 +94,20 @@ def write_gated(gate: Gate) -> list[Tensor]:
     return outs
 
 
-def dequantize(operand: Operand, dtype: torch.dtype) -> Tensor:
-    """The values of the matrix, or of its kept blocks."""
-    return operand.data.to(dtype) if operand.scale is None else _dequantize(operand, dtype)
+def dequantize(operand: Operand, dtype: torch.dtype, columns: int | None = None) -> Tensor:
+    """The values of the kept blocks, or of the matrix, whose padding begins at `columns`."""
+    values = operand.data.to(dtype) if operand.scale is None else _dequantize(operand, dtype)
+    is_padded = columns is not None and operand.pattern is None and operand.scaling.rotation > 0
+    return values[:, :columns].contiguous() if is_padded else values
 
 
-def transpose(operand: Operand) -> Operand:
-    """The columnwise copy of a matrix of which only the rowwise copy is left."""
+def transpose(operand: Operand, columns: int) -> Operand:
+    """The columnwise copy of a matrix of so many columns, of which the rowwise copy is left."""
     data, scale, scaling, pattern = operand
     if scale is None or pattern is not None or not is_direct(data, scale):
-        values = data if scale is None else dequantize(operand, torch.bfloat16)
+        values = data if scale is None else dequantize(operand, torch.bfloat16, columns)
         return quantize_one(values, scaling, columnwise=True, pattern=pattern)
-    out = empty_operand(data.shape[1], data.shape[0], scaling, data.device)
+    out = empty_operand(columns, data.shape[0], scaling, data.device)
     backend_for(data).transpose(operand, out)
     return out
 

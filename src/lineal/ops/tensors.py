@@ -10,7 +10,6 @@ from torch import Tensor
 from lineal import ops
 from lineal.core.formats import (
     ACCUMULATIONS,
-    E4M3,
     UNSCALED,
     Role,
     Scaling,
@@ -28,7 +27,8 @@ class QuantizedTensor:
     """What `quantize` returns: a tensor's rowwise copy, its columnwise copy, or both.
 
     Each copy is None or has `.data` and `.scale`. The rowwise data has the tensor's shape. The
-    columnwise data is the transpose of the matrix whose rows are the leading dimensions.
+    columnwise data is the transpose of the matrix whose rows are the leading dimensions. In
+    "int8" each row of data is rotated, and padded to a multiple of 128.
     """
 
     shape: torch.Size
@@ -57,8 +57,11 @@ class QuantizedTensor:
             require_float_dtype("dtype", dtype)
         _any_copy(self)
         transposed = self.rowwise is None
-        operand = rowwise_operand(self.T if transposed else self, "the tensor")
-        values = ops.dequantize(operand, torch.float32 if dtype == torch.float64 else dtype)
+        source = self.T if transposed else self
+        operand, columns = rowwise_operand(source, "the tensor"), source.shape[-1]
+        values = ops.dequantize(
+            operand, torch.float32 if dtype == torch.float64 else dtype, columns
+        )
         values = (values.T if transposed else values).reshape(self.shape)
         # Unscaled values are the copy itself, which a later `out=` overwrites.
         return values.to(dtype, copy=operand.scale is None)
@@ -131,7 +134,9 @@ def matmul_nt(
     """
     require_choice("accumulate", accumulate, ACCUMULATIONS)
     left, right = rowwise_operand(a, "a"), rowwise_operand(b, "b")
-    check_product(left.data, right.data, bias, names=("a", "b"), right_shape=b.shape)
+    check_product(
+        left.data, right.data, bias, names=("a", "b"), right_shape=b.shape, width=a.shape[-1]
+    )
     shape = (*a.shape[:-1], b.shape[0])
     if out_dtype is not None:
         require_float_dtype("out_dtype", out_dtype)
@@ -166,14 +171,16 @@ def check_product(
     *,
     names: tuple[str, str],
     right_shape: torch.Size,
+    width: int | None = None,
 ) -> None:
-    """Raise unless `left @ right.T + bias` is defined."""
+    """Raise unless `left @ right.T + bias` is defined. `width` is left's without any padding."""
+    width = left.shape[-1] if width is None else width
     if len(right_shape) != 2:
         raise ValueError(f"{names[1]} has shape {tuple(right_shape)}; it must be a matrix [N, K]")
-    if left.shape[-1] != right_shape[1]:
+    if width != right_shape[1]:
         raise ValueError(
-            f"{names[1]} has {right_shape[1]} columns but {names[0]} has {left.shape[-1]}; "
-            f"{names[1]} must be [N, {left.shape[-1]}], so transpose it or check the sizes"
+            f"{names[1]} has {right_shape[1]} columns but {names[0]} has {width}; "
+            f"{names[1]} must be [N, {width}], so transpose it or check the sizes"
         )
     device = left.device
     _require_device(names[1], right.device, names[0], device)
@@ -225,14 +232,16 @@ def _shaped(copy: Operand | None, shape: torch.Size) -> Operand | None:
     if copy is None or len(shape) == 2:
         return copy
     scale = None if copy.scale is None else copy.scale.view(_scale_shape(copy.scaling, shape))
-    return Operand(copy.data.view(shape), scale, copy.scaling)
+    return Operand(copy.data.view(*shape[:-1], copy.shape[1]), scale, copy.scaling)
 
 
 def _as_matrix(copy: Operand, shape: torch.Size, name: str) -> Operand:
     """Undo `_shaped`. Users can replace a copy's tensors, and kernels trust them, so check."""
     data, scale, scaling, _ = copy
     if scaling != UNSCALED:
-        _require_part(f"{name}'s data", data, tuple(shape), E4M3)
+        _require_part(
+            f"{name}'s data", data, (*shape[:-1], scaling.width(shape[-1])), scaling.dtype
+        )
         _require_part(f"{name}'s scale", scale, _scale_shape(scaling, shape), scaling.scale_dtype)
     if scale is not None:
         _require_device(f"{name}'s scale", scale.device, "its data", data.device)
@@ -240,7 +249,7 @@ def _as_matrix(copy: Operand, shape: torch.Size, name: str) -> Operand:
         return copy
     rows, columns = _matrix_shape(shape)
     scale = None if scale is None else scale.reshape(scaling.scale_shape(rows, columns))
-    return Operand(data.reshape(rows, columns), scale, scaling)
+    return Operand(data.reshape(rows, data.shape[-1]), scale, scaling)
 
 
 def _require_part(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lineal import ops
-from lineal.core.formats import E4M3, SCALINGS, UNSCALED, WHOLE, Scaling
+from lineal.core.formats import SCALINGS, UNSCALED, WHOLE, Scaling
 from lineal.core.operand import ROW_ALIGNMENT, Operand, copy_operand, padded_length, plain
 
 CACHE_LINE = 128
@@ -42,7 +42,8 @@ class Layout(NamedTuple):
             return plain(message.view(self.dtype)[:, : self.columns])
         span, size = self._scale_bytes(), self.scaling.scale_dtype.itemsize
         scale = message.view(self.scaling.scale_dtype)[:, span.start // size : span.stop // size]
-        return Operand(message.view(E4M3)[:, : self.columns], scale, as_received(self.scaling))
+        data = message.view(self.scaling.dtype)[:, : self.scaling.width(self.columns)]
+        return Operand(data, scale, as_received(self.scaling))
 
     def write(self, message: Tensor, matrix: Tensor) -> None:
         copy_operand(self.operand(message), ops.quantize_one(matrix, self.scaling))
@@ -54,5 +55,6 @@ class Layout(NamedTuple):
         if self.scaling == UNSCALED:
             end = self.columns * self.dtype.itemsize
             return range(end, end)
-        start, count = padded_length(self.columns), self.scaling.scale_shape(1, self.columns)[1]
+        start = padded_length(self.scaling.width(self.columns))
+        count = self.scaling.scale_shape(1, self.columns)[1]
         return range(start, start + count * self.scaling.scale_dtype.itemsize)

@@ -87,11 +87,12 @@ class _GatherInBackward(Route):
 
     def _columns(self, stage: Stage, x: Source, kept: Operand | None) -> Operand:
         """`kept` is the message, unless a weight has its own rule for its input."""
+        width = stage.weights[0].form.shape[1]
         if kept is None:
-            return ops.transpose(plain(self.schedule.whole(x.values()[0].to(stage.dtype))))
+            return ops.transpose(plain(self.schedule.whole(x.values()[0].to(stage.dtype))), width)
         if any(weight.form.rule is not None for weight in stage.weights):
             return kept
-        return ops.transpose(kept._replace(scaling=as_received(kept.scaling)))
+        return ops.transpose(kept._replace(scaling=as_received(kept.scaling)), width)
 
     def scatter(self) -> Tensor | None:
         products, self._products, self._x_columns = self._products, [], {}
@@ -152,7 +153,7 @@ class Scatter(Route):
         if not stage.quantizes_dw and stage.scaling != UNSCALED:
             # The weight's gradient wants unquantized values, which the message does not have.
             layout, received = layout._replace(scaling=UNSCALED), None
-        dy_columns = ops.transpose(received or schedule.gather(local, layout))
+        dy_columns = ops.transpose(received or schedule.gather(local, layout), layout.columns)
         return dx, Factors([dy_columns], kept, sum(schedule.rows))
 
     def carry(self, low: Tensor) -> Tensor:

@@ -74,14 +74,19 @@ class Sharding(NamedTuple):
         )
 
     def scale_obstacle(self, scaling: Scaling) -> str | None:
-        """Why codes with such scales cannot be cut. Kernels count blocks from a part's start."""
+        """Why codes with such scales cannot be cut. Kernels count blocks from a part's start,
+        and a rotation runs along the columns."""
         length, side = self.shape[self.axis], pieces.extent(scaling, self.axis)
         spans = [span_of(length, self.mesh.size(), rank) for rank in range(self.mesh.size())]
-        if side == WHOLE or not any(0 < start % side > side - n for start, n in spans):
+        if self.axis and any(scaling.cuts_rotation(start, start + n, length) for start, n in spans):
+            bond = f"each {scaling.rotation} rotated together"
+        elif side != WHOLE and any(0 < start % side > side - n for start, n in spans):
+            bond = f"a scale for each {side}"
+        else:
             return None
         return (
             f"each rank would get {spans[0][1]} of its {length} features, but it is frozen with "
-            f"a scale for each {side}; use a mesh of another size, or call lineal.unfreeze, "
+            f"{bond}; use a mesh of another size, or call lineal.unfreeze, "
             "lineal.parallelize and then lineal.freeze"
         )
 

@@ -6,9 +6,11 @@ import time
 import torch
 from torch import Tensor
 
-from lineal import kernels, ops
+from lineal import ops
+from lineal.core import reference
 from lineal.core.formats import ACCUMULATIONS, require_choice
 from lineal.core.operand import Operand
+from lineal.ops.dispatch import backend_for
 from lineal.ops.tensors import QuantizedTensor, check_product, check_product_out, rowwise_operand
 from lineal.parallel.eager import eager
 
@@ -42,7 +44,9 @@ def async_matmul_nt(
     left, right = rowwise_operand(a, "a"), rowwise_operand(b, "b")
     if len(a.shape) != 2:
         raise ValueError(f"a has shape {tuple(a.shape)}; view it as a matrix [M, K]")
-    check_product(left.data, right.data, None, names=("a", "b"), right_shape=b.shape)
+    check_product(
+        left.data, right.data, None, names=("a", "b"), right_shape=b.shape, width=a.shape[1]
+    )
     if left.scale is None and right.scale is None and left.data.dtype != right.data.dtype:
         raise TypeError(f"a is {left.data.dtype} but b is {right.data.dtype}; cast b")
     device, shape = left.data.device, (a.shape[0], b.shape[0])
@@ -93,8 +97,8 @@ def multiply(
         out.zero_()
         return
     flag = _flag(out.device)
-    backend = kernels.backend(out.device) if out.is_cuda else None
-    if backend is not None:
+    backend = backend_for(out) if out.is_cuda else reference
+    if backend is not reference:
         backend.async_matmul_nt(a, b, out, signals, pivot, float(timeout), flag, accumulate)
         return
     height = -(-len(out) // len(signals))

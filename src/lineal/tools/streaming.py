@@ -17,8 +17,8 @@ from lineal.checkpoint.export import write_settings
 from lineal.checkpoint.matching import Target
 from lineal.checkpoint.source import Source, Weights, write_shards
 from lineal.checkpoint.staging import require_writable, staged
-from lineal.checkpoint.stored import is_finite, scale_to_store
-from lineal.core.formats import E4M3, FLOAT_DTYPES, WHOLE, Scaling
+from lineal.checkpoint.stored import is_finite, to_store
+from lineal.core.formats import FLOAT_DTYPES, WHOLE, Scaling
 from lineal.core.operand import Operand, scale_of
 from lineal.core.recipe import Recipe, stack_scaling, weight_scaling
 from lineal.core.versions import CheckpointError
@@ -110,8 +110,8 @@ def _shard(weights: Weights, path: Path, work: _Work, bar: "tqdm[Any]") -> dict[
 
 def _linear(weights: Weights, layer: Any, key: str) -> dict[str, Tensor]:
     matrix, scaling = _read(weights, key, layer._stores_transposed), weight_scaling(layer.recipe)
-    operand = _quantized(weights, key, matrix, scaling)
-    return {key: operand.data, f"{key}_scale": scale_to_store(scale_of(operand), scaling)}
+    parts = to_store(_quantized(weights, key, matrix, scaling), matrix.shape[1])
+    return {key.removesuffix("weight") + part: tensor for part, tensor in parts.items()}
 
 
 def _experts(
@@ -123,7 +123,7 @@ def _experts(
     tensors, each = dict[str, Tensor](), len(names) // len(pieces[0])
     for index, parts in enumerate(zip(*pieces, strict=True)):
         operand = _quantized(weights, group[0], torch.cat(parts), scaling)
-        tensors |= experts.cut(operand, names[index * each :][:each], stored)
+        tensors |= experts.cut(operand, names[index * each :][:each], stored, stack.shape[2])
     return tensors
 
 
@@ -147,7 +147,7 @@ def _in_strips(matrix: Tensor, scaling: Scaling) -> Operand:
     """The bytes and scales that quantizing the whole matrix at once gives."""
     block = scaling.rows or 1
     height = max(_STRIP_ELEMENTS // (matrix.shape[1] * block), 1) * block
-    data = torch.empty(matrix.shape, dtype=E4M3)
+    data = torch.empty(len(matrix), scaling.width(matrix.shape[1]), dtype=scaling.dtype)
     strips = zip(matrix.split(height), data.split(height), strict=True)
     if scaling.rows == WHOLE:
         extremes = torch.stack([matrix.amin(), matrix.amax()])

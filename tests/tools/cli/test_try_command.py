@@ -91,9 +91,10 @@ def test_the_report_names_the_layer_that_quantization_ruins_and_skip_spares_it(f
     assert worst.splitlines()[3].split()[0] == name
 
     report = json.loads(output_of(folder, *QUICK, "--device=cpu", "--json", "--skip", name))
-    (trial,) = report["recipes"]
-    assert report["skip"] == [name] and "skip" in trial["left_alone"][name]
-    assert trial["kl_divergence"] < 0.05
+    assert report["skip"] == [name]
+    assert [trial["recipe"] for trial in report["recipes"]] == ["fp8", "int8"]
+    for trial in report["recipes"]:
+        assert "skip" in trial["left_alone"][name] and trial["kl_divergence"] < 0.05
 
 
 def test_the_cpu_report_claims_no_speed(folder, output_of):
@@ -106,7 +107,7 @@ def test_the_cpu_report_claims_no_speed(folder, output_of):
 
 @pytest.mark.gpu
 def test_a_gpu_is_the_default_and_is_timed_on_its_kernels(folder, output_of):
-    report = json.loads(output_of(folder, *QUICK, "--json"))
+    report = json.loads(output_of(folder, *QUICK, "--json", "--recipe", "fp8"))
     (trial,) = report["recipes"]
     assert (report["device"], report["dtype"]) == (torch.cuda.get_device_name(), "bfloat16")
     assert 0 < trial["kl_divergence"] < 0.05
@@ -120,7 +121,7 @@ def test_a_short_text_is_used_whole(folder, tmp_path, output_of):
     assert report["tokens"] == 31
 
 
-def test_the_default_model_keeps_its_accuracy_in_fp8(output_of):
+def test_the_default_model_keeps_its_accuracy_in_fp8_and_more_of_it_in_int8(output_of):
     url = huggingface_hub.hf_hub_url(DEFAULT_MODEL, "config.json")
     try:
         huggingface_hub.get_session().head(url, timeout=5)
@@ -128,7 +129,8 @@ def test_the_default_model_keeps_its_accuracy_in_fp8(output_of):
         pytest.skip(f"the Hugging Face hub cannot be reached: {error}")
     report = json.loads(output_of("--json", "--tokens", 256))
     assert report["original"]["perplexity"] < 30
-    assert 0.001 < report["recipes"][0]["kl_divergence"] <= 0.03
+    fp8, int8 = (trial["kl_divergence"] for trial in report["recipes"])
+    assert 0.001 < fp8 <= 0.03 and 0 < int8 < fp8 / 4
 
 
 @pytest.mark.parametrize(

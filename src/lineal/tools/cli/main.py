@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser(commands: Iterable[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="lineal", description="FP8 and MXFP8 linear layers for PyTorch."
+        prog="lineal", description="FP8, MXFP8 and INT8 linear layers for PyTorch."
     )
     parser.add_argument("--version", action="version", version=f"lineal {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True, title="commands")

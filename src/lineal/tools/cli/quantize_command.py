@@ -1,4 +1,4 @@
-"""Write a model as an FP8 checkpoint in the compressed-tensors layout, one shard at a time.
+"""Write a model as a quantized checkpoint in the compressed-tensors layout, one shard at a time.
 
 It reads safetensors weights only, and needs no GPU.
 """

@@ -16,6 +16,7 @@ import torch
 from lineal.core.formats import FORMATS, require_choice
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_DEFAULT_RECIPES = ("fp8", "int8")
 _EXTRA_PACKAGES = ("transformers", "safetensors", "tqdm")
 _NOISY_LOGGERS = ("torchao", "torch.utils._pytree")
 """transformers imports torchao if it is installed, which warns of things that lineal never uses."""
@@ -34,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="extend",
         nargs="+",
         metavar="R",
-        help=f"one or more of {', '.join(FORMATS)} (default: fp8)",
+        help=f"one or more of {', '.join(FORMATS)} (default: {' '.join(_DEFAULT_RECIPES)})",
     )
     parser.add_argument(
         "--skip",
@@ -75,7 +76,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    recipes = list(dict.fromkeys(arguments.recipe or ["fp8"]))
+    recipes = list(dict.fromkeys(arguments.recipe or _DEFAULT_RECIPES))
     for recipe in recipes:
         require_choice("recipe", recipe, tuple(FORMATS))
     device = _device(arguments.device)
