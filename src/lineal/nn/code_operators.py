@@ -110,7 +110,8 @@ def _copy(weight: Codes, source: Any, non_blocking: bool = False) -> Any:
     if getattr(source, "dtype", None) in CODE_DTYPES:
         raise TypeError(
             f"a frozen weight takes values, but got {source.dtype} codes without their scale; "
-            "pass both to load_state_dict. For a distributed checkpoint, call dcp_to_torch_save first"
+            "pass both to load_state_dict. For a distributed checkpoint, call "
+            "dcp_to_torch_save first"
         )
     if isinstance(source, Codes):
         ours, theirs = weight.operand.pattern, source.operand.pattern

@@ -103,7 +103,7 @@ class Shardable(Codes):
         count = -(-size * whole.ranks // max(parts[0].numel(), 1))
         data = _side_by_side(parts[:count], whole.ranks, size)
         scales = parts[count:] or (self._scale.contiguous().view(torch.uint8),)
-        scale = _side_by_side(scales, whole.ranks, down * across)
+        scale = _side_by_side(scales, whole.ranks, down * across).clone()  # FSDP2 frees it.
         scale = scale.reshape(-1).view(scaling.scale_dtype).view(whole.ranks, down, -1)
         rows, columns = self._codes_shape(whole.shape)
         data = data.view(scaling.dtype).view(whole.ranks, -1, rows if self.axis_of(0) else columns)
