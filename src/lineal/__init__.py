@@ -1,4 +1,4 @@
-"""Fast FP8 linear layers for PyTorch that are never silently wrong.
+"""Fast 8-bit linear layers for PyTorch that are never silently wrong.
 
 The names in `__all__` are the public interface. Other submodules are internal.
 """

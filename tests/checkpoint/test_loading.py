@@ -117,7 +117,7 @@ def test_a_missing_or_misshapen_tensor_is_named_with_its_folder(folder, key, val
     [
         ("quant_method", "gptq", "unknown quant_method 'gptq'"),
         ("format", "pack-quantized", "unknown format 'pack-quantized'"),
-        ("lineal.version", 3, "format version 3"),
+        ("lineal.version", 4, "format version 4"),
         ("config_groups", None, "malformed"),
         ("ignore", ["re:("], "no regular expression"),
         ("ignore", ["lm_head", "re:.*up_proj"], "ignores it"),

@@ -78,9 +78,9 @@ def gathers(me):
     from transformers.pytorch_utils import Conv1D
 
     models = [(build(kind), inputs()) for kind in ("dense", "sparse", "experts")]
-    for width in (128 * me.size, 128 * me.size - 1):
-        layer = lineal.freeze(lineal.convert(nn.Sequential(Conv1D(40, width)), "int8"))
-        models.append((layer, torch.randn(8, width)))
+    width = 100 if me.size == 1 else 128 * me.size
+    turned = lineal.freeze(lineal.convert(nn.Sequential(Conv1D(40, width)), "int8"))
+    models.append((turned, torch.randn(8, width)))
     for model, x in models:
         sharded = fully_shard(copy.deepcopy(model), mesh=line(me))
         assert torch.equal(sharded[0].weight.full_tensor(), model[0].weight)

@@ -40,7 +40,8 @@ class Shardable(Codes):
             )
         scaling, axis = pieces.stacked(self.operand).scaling, self.axis_of(0)
         matrix, side = self._matrix_shape(size), pieces.extent(scaling, axis)
-        if axis and scaling.cuts_rotation(0, matrix[1], self.columns):
+        is_ragged = any(scaling.width(x) != x for x in (matrix[1], self.columns))
+        if matrix[1] != self.columns and is_ragged:
             raise ValueError(
                 f"each rank would get {matrix[1]} of a frozen weight's {self.columns} input "
                 f"features, but each {scaling.rotation} are rotated together; use a mesh of "
