@@ -165,7 +165,7 @@ def stored_module(
 
 def cut(operand: Operand, names: list[str], scaling: Scaling, columns: int) -> dict[str, Tensor]:
     """Equal shares of the rows, as linear layers of these names that have this scaling."""
-    tensors, height = {}, len(operand.data) // len(names)
+    tensors, height = dict[str, Tensor](), len(operand.data) // len(names)
     shares = zip(names, operand.data.split(height), _row_scales(operand).split(height), strict=True)
     for name, data, scale in shares:
         parts = to_store(Operand(data, scale[:: scaling.rows or height], scaling), columns)

@@ -18,12 +18,12 @@ class _Guarded:
         if isinstance(member, ModuleType):
             return without_int8(member)
 
-        def call(*arguments: Any) -> Any:
-            if _is_rotated(arguments):
+        def call(*arguments: Any, **options: Any) -> Any:
+            if _is_rotated([arguments, *options.values()]):
                 raise NotImplementedError(
                     'the format "int8" has no GPU kernels yet; run it on the CPU, or use "fp8"'
                 )
-            return member(*arguments)
+            return member(*arguments, **options)
 
         return call
 
