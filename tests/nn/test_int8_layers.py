@@ -173,6 +173,18 @@ def test_states_pickles_and_copies_keep_every_bit(kind, device):
         assert_same_results(step(other, x), step(model, x))
 
 
+@pytest.mark.parametrize(("columns", "bound"), [(256, 0.002), (200, 0.008)])
+def test_values_that_are_quantized_again_stay_near_and_unchanged_ones_keep_codes(columns, bound):
+    source, other = (
+        lineal.freeze(varied_layer("int8", "cpu", features=(columns, 64))) for _ in "ab"
+    )
+    values, codes = source.weight.clone(), source.weight.operand.data.clone()
+    for layer in (source, other):
+        layer.weight.copy_(values)
+    assert_same_bits(source.weight.operand.data, codes)
+    assert error(other.weight, values) < bound
+
+
 @every_kind
 def test_fp8_and_int8_exchange_values_and_never_codes(kind):
     ours, theirs = build(kind), build(kind, seed=1, frozen=False)
