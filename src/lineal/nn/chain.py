@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from lineal.core.formats import SCALINGS, require_float_tensor
+from lineal.core.formats import WHOLE, require_float_tensor
 from lineal.core.gate import Activation, Gate
 from lineal.core.normed import Normed
 from lineal.core.operand import Operand
@@ -114,7 +114,8 @@ def _origin(x: Tensor, readers: Sequence[Weight], shared: SharedInput | None) ->
     # Hooks may recompute this call alone, or would store the same tensor twice.
     if replay.is_watched() or saving_hooks() is not None:
         return None
-    if input_scaling(readers) is not SCALINGS["row"] or any(w.form.adapter for w in readers):
+    scaling = input_scaling(readers)
+    if (scaling.rows, scaling.columns) != (1, WHOLE) or any(w.form.adapter for w in readers):
         return None
     if shared is not None:
         return shared.origin_of(x, len(readers))
