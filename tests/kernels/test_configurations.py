@@ -128,6 +128,21 @@ def epilogue_probes():
     yield JoinedProbe("1x128", "1x128", (2448, 400), (1800, 200, 328), shares_a=False)
 
 
+def integer_probes():
+    """The ones that `lineal check` leaves out."""
+    yield from (QuantizeProbe("int8", (5, columns)) for columns in (100, 14336, 32768))
+    yield from (QuantizeProbe("int8", (33, 250), True, dtype=dtype) for dtype in DTYPES[1:])
+    yield from (TransposeProbe("int8"), QuantizeBlocksProbe("int8", (128, 128)))
+    yield GatedProbe("int8", "silu", False, False, (5, 14336))
+    yield from (RowsProbe("int8", "gathered"), StackProbe("int8", "frozen"))
+    yield MatmulProbe("int8", "int8", LARGE, addend=True)
+    yield GatedMatmulProbe(scaling="int8")
+    yield MatmulProbe("int8", "int8", SPARSE, walk="sparse")
+    yield MatmulProbe("int8", "int8", (912, 400, 300), walk="sampled")
+    yield MatmulProbe("int8", "int8", SMALL, walk="signals")
+    yield from (MatmulProbe("int8", "int8", (m, 136, 140_000)) for m in (3, 130))
+
+
 def grouped_probes():
     """The ones that `lineal check` leaves out."""
     yield from (RouteProbe(3000, 256, 10), RouteProbe(1, 3, 1))
@@ -200,7 +215,8 @@ def probes_for(family):
         if (chosen := plan_of(probe, gpu)) is not None:
             distinct.setdefault((chosen, scalings), probe)
     if family != "hopper":
-        return [*(p for p in PROBES if not isinstance(p, MatmulProbe)), *distinct.values()]
+        own = [p for p in PROBES if not isinstance(p, MatmulProbe) or p.a == "int8"]
+        return [*own, *distinct.values()]
     mixed = [("row", "mx"), ("mx", "128x128"), ("tensor", "1x128"), ("1x128", "none")]
     extra = [MatmulProbe(a, b, shape) for a, b in mixed for shape in (FEW, SMALL)]
     extra += [MatmulProbe("row", "row", LARGE, dtype=dtype, bias=True) for dtype in DTYPES[1:]]
@@ -219,6 +235,7 @@ def probes_for(family):
                 *quantize_probes(),
                 *fused_probes(),
                 *grouped_probes(),
+                *integer_probes(),
                 *distinct.values(),
                 *extra,
             ]
@@ -241,7 +258,9 @@ def launch(probe, device, monkeypatch):
 
 
 def test_the_probes_cover_every_format():
-    probed = {probe.scaling for probe in quantize_probes()}
+    probed = {
+        probe.scaling for probe in (*quantize_probes(), *PROBES) if type(probe) is QuantizeProbe
+    }
     assert probed >= {side.name for format in FORMATS.values() for side in format} - {"none"}
 
 
@@ -255,7 +274,7 @@ def test_it_compiles_without_spills_and_fits_shared_memory(capability, probe, mo
         assert offline.spilled_bytes(binary) == 0, binary.name
         assert binary.metadata.shared <= offline.SHARED_BYTES[capability], binary.name
         # Going through fp16 would round twice, and so miss the reference's bits.
-        if binary.name == "_quantize_kernel" and capability >= 89:
+        if binary.name == "_quantize_kernel" and capability >= 89 and "int8" not in str(probe):
             assert "cvt.rn.satfinite.e4m3x2.f32" in binary.asm["ptx"]
             assert "cvt.rz.f16" not in binary.asm["ptx"]
 

@@ -1,7 +1,6 @@
 """The format "int8" on tensors."""
 
 import math
-from types import ModuleType
 
 import pytest
 import torch
@@ -9,8 +8,6 @@ from int8_support import assert_codes, assert_product, error, rotated, rounded
 from support import BF16, LAYOUTS, assert_same_bits, assert_within, laid_out, values_of, varied
 
 import lineal
-from lineal.core.operand import Matmul
-from lineal.ops.no_int8_kernels import without_int8
 
 
 def int8(x, **options):
@@ -113,14 +110,3 @@ def test_padding_hides_no_mismatch_of_widths(device):
     a, b = (int8(varied(4, width, device=device)) for width in (100, 128))
     with pytest.raises(ValueError, match="128 columns but a has 100"):
         lineal.matmul_nt(a, b)
-
-
-def test_no_fp8_kernel_gets_integer_codes():
-    kernels, x = ModuleType("kernels"), torch.ones(2, 128)
-    kernels.grouped = ModuleType("grouped")
-    kernels.joined = kernels.grouped.joined = len
-    for backend in (without_int8(kernels), without_int8(kernels).grouped):
-        fp8, ours = lineal.quantize(x).rowwise, int8(x).rowwise
-        assert backend.joined([Matmul(fp8, fp8, None, x)]) == 1
-        with pytest.raises(NotImplementedError, match="no GPU kernels"):
-            backend.joined([Matmul(fp8, ours, None, x)])

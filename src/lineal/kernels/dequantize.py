@@ -1,12 +1,13 @@
-"""FP8 bytes to a wider type, with their scales or without."""
+"""Codes to a wider type, with their scales or without."""
 
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from lineal.core.operand import Operand
-from lineal.kernels.elements import decode, follow_previous_kernel, scale_value
+from lineal.kernels.elements import ROTATION_GAIN, decode, follow_previous_kernel, scale_value
 from lineal.kernels.gpu import Gpu
+from lineal.kernels.hadamard import rotated, staged
 from lineal.kernels.launch import Kernel, Options
 
 _TILE_ROWS, _TILE_COLUMNS = 8, 512
@@ -25,7 +26,7 @@ def dequantize(operand: Operand, out: Tensor, gpu: Gpu, gate: Tensor | None = No
         min(tiles, gpu.multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR),
         Options(4, launch_pdl=overlaps),
         *(data, *data.stride(), scale, *((0, 0) if scale is None else scale.stride())),
-        *(out, rows, columns, gate, scaling.rows, scaling.columns),
+        *(out, rows, columns, gate, scaling.rows, scaling.columns, scaling.rotation),
         *(_TILE_ROWS, _TILE_COLUMNS, gpu.has_fp8, overlaps),
     )
 
@@ -44,6 +45,7 @@ def _dequantize_kernel(
     gate,
     BLOCK_ROWS: gl.constexpr,
     BLOCK_COLUMNS: gl.constexpr,
+    ROTATION: gl.constexpr,
     ROWS: gl.constexpr,
     COLUMNS: gl.constexpr,
     HAS_FP8: gl.constexpr,
@@ -66,13 +68,19 @@ def _dequantize_kernel(
         row, run = row.to(gl.int64)[:, None], run.to(gl.int64)[None, :]
         column = run[:, :, None] + within
         inside = (row < rows)[:, :, None] & (column < columns)
-        codes = gl.load(data + (row * row_stride)[:, :, None] + column * column_stride, inside)
-        values = decode(codes, HAS_FP8).to(gl.float32)
+        pointers = data + (row * row_stride)[:, :, None] + column * column_stride
+        if ROTATION:
+            is_stored = (row < rows)[:, :, None] & (column < gl.cdiv(columns, ROTATION) * ROTATION)
+            codes = gl.load(pointers, is_stored, 0).to(gl.float32).to(gl.bfloat16)
+            sums = rotated(staged(codes.reshape((ROWS, COLUMNS)))).reshape(codes.shape)
+            values = gl.convert_layout(sums, LAYOUT) * (1.0 / ROTATION_GAIN)
+        else:
+            values = decode(gl.load(pointers, inside), HAS_FP8).to(gl.float32)
         if scales is not None:
             down = row // BLOCK_ROWS if BLOCK_ROWS else row * 0
             across = run // BLOCK_COLUMNS if BLOCK_COLUMNS else run * 0
-            pointers = scales + down * scale_row_stride + across * scale_column_stride
-            values *= scale_value(gl.load(pointers, (row < rows) & (run < columns)))[:, :, None]
+            own = scales + down * scale_row_stride + across * scale_column_stride
+            values *= scale_value(gl.load(own, (row < rows) & (run < columns)))[:, :, None]
         gl.store(
             out + (row * columns)[:, :, None] + column, values.to(out.dtype.element_ty), inside
         )

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from lineal.core.blocks import of_codes
 from lineal.core.formats import SCALINGS, Scaling
 from lineal.core.gate import Gate
 from lineal.core.normed import Normed
@@ -12,6 +13,7 @@ from lineal.core.operand import (
     Copies,
     Matmul,
     Operand,
+    empty_operand,
     has_aligned_rows,
     plain,
     present,
@@ -25,6 +27,7 @@ from lineal.kernels.gpu import gpu_for
 from lineal.kernels.norm import quantize_normed as quantize_normed
 from lineal.kernels.norm import write_norm_gradients as write_norm_gradients
 from lineal.kernels.plan import (
+    IN_RUNS,
     Product,
     dense_is_faster,
     plan_few_rows,
@@ -53,6 +56,12 @@ def quantize(
             continue
         if copy.scaling.power_of_two:
             quantize(values.flatten(0, 1), _stacked(copy), None, None)
+        elif copy.scaling.rotation:
+            dense = empty_operand(*copy.shape, copy.scaling, x.device)
+            quantize(
+                blocks.to_dense(values, copy.pattern), dense._replace(scale=copy.scale), None, None
+            )
+            blocks.from_dense(dense.data, of_codes(copy.pattern, copy.scaling), copy.data)
         else:
             blocks.quantize_blocks(
                 values, copy.data, scale_of(copy), copy.scaling, copy.pattern, gpu_for(x)
@@ -70,8 +79,8 @@ def quantize_normed_columns(normed: Normed, columnwise: Operand) -> None:
 
 def transpose(operand: Operand, out: Operand) -> None:
     data, _, scaling, _ = operand
-    if scaling.power_of_two:
-        values = torch.empty(data.shape, dtype=torch.bfloat16, device=data.device)
+    if scaling.power_of_two or scaling.rotation:
+        values = data.new_empty((len(data), len(out.data)), dtype=torch.bfloat16)
         dequantize(operand, values)
         quantize(values, None, out, None)
     else:
@@ -88,16 +97,17 @@ def quantize_gated(
     gate: Gate, outs: Sequence[Copies], product: Operand | None, sums: Sequence[Tensor]
 ) -> None:
     gpu = gpu_for(gate.first)
-    if gate.dh is None or not gate.merged or gate.columns % gated.WHOLE_TILES == 0:
+    if gated.can_fuse(gate, present(outs[0][0] or outs[0][1]).scaling, gpu):
         gated.quantize_gated(gate, outs, product, sums, gpu)
         return
-    values = torch.empty_like(gate.first)
-    gated.write_gated(gate, [values], gpu)
-    quantize(values, *outs[0], None)
+    results = [gate.first.new_empty(shape) for shape in gate.shapes]
+    gated.write_gated(gate, results, gpu)
+    for values, copies in zip(results, outs, strict=True):
+        quantize(values, *copies, None)
     if product is not None:
         gated.quantize_gated(gate._replace(dh=None), [(None, product)], None, [], gpu)
-    if sums:
-        torch.sum(values, 0, dtype=sums[0].dtype, out=sums[0])
+    for values, total in zip(results, sums, strict=False):
+        torch.sum(values, 0, dtype=total.dtype, out=total)
 
 
 def dequantize(operand: Operand, out: Tensor) -> None:
@@ -106,12 +116,29 @@ def dequantize(operand: Operand, out: Tensor) -> None:
         launch_dequantize(operand, out, gpu_for(out))
     elif scaling.power_of_two:
         dequantize(_stacked(operand), out.flatten(0, 1))
+    elif scaling.rotation:
+        values = out.new_empty(pattern.shape)
+        dequantize(_expanded(operand, pattern), values)
+        blocks.from_dense(values, pattern, out)
     else:
         blocks.dequantize_blocks(data, out, scale_of(operand), scaling, pattern, gpu_for(out))
 
 
 def sum_in_order(terms: Sequence[Tensor], out: Tensor) -> None:
     summation.sum_in_order(terms, out)
+
+
+def alike(a: Operand, b: Operand) -> tuple[Operand, Operand]:
+    """If only one side is rotated, its values stand in for it."""
+    if a.scaling.rotation == b.scaling.rotation:
+        return a, b
+    turned, other = (a, b) if a.scaling.rotation else (b, a)
+    shape = turned.data.shape if turned.pattern else (turned.shape[0], other.shape[1])
+    values = a.data.new_empty(
+        shape, dtype=other.data.dtype if other.scale is None else torch.bfloat16
+    )
+    dequantize(turned, values)
+    return (plain(values), b) if turned is a else (a, plain(values, b.pattern))
 
 
 def matmul_nt(
@@ -122,6 +149,7 @@ def matmul_nt(
     accumulate: str,
     addend: Tensor | None = None,
 ) -> None:
+    a, b = alike(a, b)
     if b.pattern is not None:
         _sparse_matmul_nt(a, b, b.pattern, bias, out, accumulate)
     else:
@@ -218,11 +246,11 @@ def _sparse_matmul_nt(
     a: Operand, b: Operand, pattern: Pattern, bias: Tensor | None, out: Tensor, accumulate: str
 ) -> None:
     gpu = gpu_for(out)
-    plan = plan_sparse(out.shape[0], pattern.block, matmul.product_of(a, b, accumulate), gpu)
-    expands = dense_is_faster(plan, out.shape[0], pattern.density)
+    product = matmul.product_of(a, b, accumulate)
+    plan = plan_sparse(out.shape[0], pattern.block, product, gpu)
+    expands = dense_is_faster(plan, out.shape[0], pattern.density) or product.accumulate == IN_RUNS
     if expands and not b.scaling.power_of_two:
-        dense = Operand(blocks.to_dense(b.data, pattern), b.scale, b.scaling)
-        _dense_matmul_nt(a, dense, bias, out, accumulate)
+        _dense_matmul_nt(a, _expanded(b, pattern), bias, out, accumulate)
         return
     transposed = b.scale is None and b.data.mT.is_contiguous()
     stacked = plain(b.data.mT.flatten(0, 1)) if transposed else _stacked(b)
@@ -260,6 +288,11 @@ def _dense_matmul_nt(
         torch.mm(left, right, out=out)
     else:
         torch.addmm(bias.detach(), left, right, out=out)
+
+
+def _expanded(operand: Operand, pattern: Pattern) -> Operand:
+    data = blocks.to_dense(operand.data, of_codes(pattern, operand.scaling))
+    return Operand(data, operand.scale, operand.scaling)
 
 
 def _stacked(operand: Operand) -> Operand:

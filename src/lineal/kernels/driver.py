@@ -18,12 +18,15 @@ from typing import Any, NamedTuple
 
 import torch
 
+from lineal.core.formats import CODE_DTYPES
+
 MOST_ADDRESSES = 8192
 """Sets of addresses that are remembered, with or without a graph. A decoder layer has fifteen."""
 _BUILDING_US, _SAVED_US, _LAUNCH_US = 50, 2, 7
 """What a graph costs an H100's host, and saves it on each run. Each launch adds to both."""
 _SCALARS = {"i1": "?", "u1": "?", "i32": "i", "i64": "q", "u32": "I", "u64": "Q", "fp32": "f"}
-_MAP_TYPES = {torch.float8_e4m3fn: 0, torch.float16: 6, torch.float32: 7, torch.bfloat16: 9}
+_MAP_TYPES = {torch.float16: 6, torch.float32: 7, torch.bfloat16: 9}
+_MAP_TYPES |= dict.fromkeys(CODE_DTYPES, 0)
 _MAP_BYTES, _MAP_PROMOTION = 128, 2
 _SMALL_MAP_BYTES, _LARGE_MAP_BIT = 128 << 10, 1 << 21
 """Drivers up to CUDA 13.1 may set this bit of a map's second word for a smaller matrix, which can

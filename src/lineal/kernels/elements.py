@@ -1,14 +1,21 @@
 """Pieces that all kernels share, in Triton and in Gluon: FP8 bytes, scales and tile order."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
+
+from lineal.core.reference import INTEGER_DEPTH
 
 INFINITY_BITS = tl.constexpr(0x7F800000)
 NAN_BITS = tl.constexpr(0x7FC00000)
 NAN_EXPONENT = tl.constexpr(0xFF)
 NO_LIMIT = torch.finfo(torch.float32).max
 NO_LIMIT_BITS = tl.constexpr(0x7F7FFFFF)
+INTEGER_RUN = tl.constexpr(INTEGER_DEPTH)
+ROTATION_GAIN = tl.constexpr(math.sqrt(128))
+"""By which the sums of `hadamard.rotated` are too large."""
 
 
 @triton.jit
@@ -106,6 +113,19 @@ def encode(x, HAS_FP8: tl.constexpr):
 
 
 @triton.jit
+def encode_integer(x, largest, HAS_FP8: tl.constexpr):
+    """fp32 to int8, rounded to nearest even. Where `largest` is 0, so is the code of a NaN."""
+    if HAS_FP8:
+        clamped = tl.inline_asm_elementwise(
+            "min.xorsign.abs.f32 $0, $1, $2;", "=f,f,f", [x, largest], tl.float32, True, pack=1
+        )
+    else:
+        clamped = tl.clamp(x, -largest, largest)
+    # The last place of 1.5 * 2^23 is 1, so this sum does the rounding.
+    return (clamped + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+
+
+@triton.jit
 def decode(code, HAS_FP8: tl.constexpr):
     """E4M3 bytes to fp16, which holds them all."""
     if HAS_FP8:
@@ -122,17 +142,20 @@ def decode(code, HAS_FP8: tl.constexpr):
 def scale_rule(amax_bits, limit, RULE: tl.constexpr):
     """The scale to store (fp32, or an exponent) and its inverse; see `reference._quantized`.
 
-    Under the rule "given", `amax_bits` holds the scale itself.
+    Under the rule "given", `amax_bits` holds the scale itself. Under "rotated" it is the amax of
+    `hadamard.rotated`, and the inverse is for those sums.
     """
+    GAIN: tl.constexpr = ROTATION_GAIN if RULE == "rotated" else 1.0
     finite = amax_bits < INFINITY_BITS
-    bits = tl.minimum(amax_bits, magnitude_bits(limit))
+    bits = tl.minimum(amax_bits, magnitude_bits(limit * GAIN))
     if RULE == "given":
         scale = as_float(amax_bits)
         inverse = tl.div_rn(1.0, scale)
-    elif RULE == "fp32":
-        scale = tl.maximum(magnitude_bits(tl.div_rn(as_float(bits), 448.0)), 1 << 23)  # 2^-126
+    elif RULE == "fp32" or RULE == "rotated":
+        LARGEST: tl.constexpr = 448.0 if RULE == "fp32" else 127 * GAIN
+        scale = tl.maximum(magnitude_bits(tl.div_rn(as_float(bits), LARGEST)), 1 << 23)  # 2^-126
         scale = as_float(tl.where(finite, scale, NAN_BITS))
-        inverse = tl.div_rn(1.0, scale)
+        inverse = tl.div_rn(1.0 / GAIN, scale)
     else:
         if RULE == "round-down":
             exponent = tl.maximum((bits >> 23) - 8, 0)
@@ -154,6 +177,15 @@ def scale_value(stored):
     else:
         value = stored
     return value
+
+
+@triton.jit
+def finished(total, factor, bias):
+    """A sum times its scales, plus any bias. One function gives every kernel the same bits."""
+    if bias is None:
+        return total.to(tl.float32) * factor
+    else:
+        return tl.fma(total.to(tl.float32), factor, bias.to(tl.float32))
 
 
 @triton.jit

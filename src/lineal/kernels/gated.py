@@ -10,17 +10,20 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from lineal.core.formats import Scaling
 from lineal.core.gate import Gate
 from lineal.core.operand import Copies, Operand, present, scale_of
 from lineal.kernels.elements import NO_LIMIT, follow_previous_kernel, magnitude_bits, prefetch
 from lineal.kernels.gpu import Gpu
 from lineal.kernels.launch import Kernel, Options
-from lineal.kernels.plan import FEW_ROWS, STRIP, plan_gated, strip_height
+from lineal.kernels.plan import FEW_ROWS, plan_gated, plan_strips
 from lineal.kernels.tiles import (
     SCALE_STRIDES,
     copy_arguments,
     copy_of,
+    raise_amaxes,
     raise_column_amax,
+    source_of,
     tile_at,
     tile_config,
     tile_from,
@@ -28,12 +31,18 @@ from lineal.kernels.tiles import (
     zeroed_amax,
 )
 
-WHOLE_TILES = 128
+_WHOLE_TILES = 128
 """A merged gradient's halves must be multiples of this, so that no tile or block spans both."""
 _TILES_AHEAD = gl.constexpr(32)
 """From 16 to 64 this gains 5 %. At 132 it loses 11 %."""
 _WRITTEN_ELEMENTS = 1024
 """One vector of 16 bytes for each thread of 4 warps."""
+
+
+def can_fuse(gate: Gate, scaling: Scaling, gpu: Gpu) -> bool:
+    """Only Hopper has the shared memory to rotate three tiles, and only of 16 bits."""
+    has_room = not scaling.rotation or (gpu.family == "hopper" and gate.first.itemsize == 2)
+    return gate.dh is None or (has_room and not (gate.merged and gate.columns % _WHOLE_TILES))
 
 
 def quantize_gated(
@@ -60,10 +69,10 @@ def quantize_gated(
     if plan.needs_amax_pass:
         wanted = (rowwise is not None, columnwise is not None)
         amaxes = zeroed_amax(gate.first[:, :columns], scaling, *wanted, count)
-        height = strip_height(rows, columns, gpu)
-        strips = -(-rows // height) * -(-columns // STRIP.columns)
-        walks = Options(STRIP.warps, 1, config.overlaps, STRIP.registers)
-        _AMAX(launch[0], strips, walks, *source, *amaxes, height, tile_config(STRIP, scaling, gpu))
+        strip, height = plan_strips(rows, columns, plan, scaling, gpu)
+        strips = -(-rows // height) * -(-columns // strip.columns)
+        walks = Options(strip.warps, 1, config.overlaps, strip.registers)
+        _AMAX(launch[0], strips, walks, *source, *amaxes, height, tile_config(strip, scaling, gpu))
     width = sum(map(len, sums))
     terms = gate.first.new_empty((down, width), dtype=torch.float32) if sums else None
     seconds = results[1] if count - (product is not None) == 2 else (None, None)
@@ -197,6 +206,15 @@ def _tiles(
 
 
 @gluon.jit
+def _sources(tiles, C: gl.constexpr):
+    """All at once, since the assembler would put the later ones off and spill their inputs."""
+    sources = ()
+    for result in gl.static_range(len(tiles)):
+        sources += (source_of(tiles[result], C),)
+    return sources
+
+
+@gluon.jit
 def _read_ahead(gate, up, dh, rows, columns, origin, MERGED: gl.constexpr, C: gl.constexpr):
     """Bring a tile's inputs into L2, which keeps the bus full without taking registers."""
     LINE: gl.constexpr = 1024 // gate.dtype.element_ty.primitive_bitwidth
@@ -234,26 +252,29 @@ def _gated_amax_kernel(
     height,
     C: gl.constexpr,
 ):
-    """A program walks down a strip of `height` rows, and merges its columns' amaxes only once."""
+    """A program walks down a strip of `height` rows. Unless it rotates them, it merges its columns'
+    amaxes only once."""
     GRADIENTS: gl.constexpr = 1 + (dh is not None and up is not None)
     follow_previous_kernel(C.overlaps)
-    across = gl.cdiv(columns, C.columns)
-    top, left = gl.program_id(0) // across * height, gl.program_id(0) % across * C.columns
-    end = gl.minimum(top + height, rows)
+    strips = gl.cdiv(columns, C.columns)
+    top, left = gl.program_id(0) // strips * height, gl.program_id(0) % strips * C.columns
+    length = C.rows if C.rule == "rotated" else gl.minimum(height, rows - top)
     largest = (gl.zeros_like(tile_from((top, left), rows, columns, C)[3].to(gl.int32)),) * COUNT
-    for first in range(top, end, C.rows):
+    for step in range(0, length, C.rows):
+        first = top + step
         tiles = _tiles(gate, up, dh, rows, columns, (first, left), ACTIVATION, MERGED, COUNT, C)
-        raised = ()
+        sources, raised = _sources(tiles, C), ()
         for result in gl.static_range(COUNT):
-            magnitudes = magnitude_bits(tiles[result].to(gl.float32))
-            raised += (gl.maximum(largest[result], magnitudes),)
-            if row_amax is not None and C.block_rows > 0 and result < GRADIENTS:
-                in_row = gl.max(magnitudes, 1)
-                row = first + gl.arange(0, C.rows, in_row.type.layout)
-                down, _ = _amax_offsets(result, rows, columns, MERGED, C)
-                gl.atomic_max(row_amax + down + row, in_row, row < rows, sem="relaxed")
+            down, across = _amax_offsets(result, rows, columns, MERGED, C)
+            raise_amaxes(
+                *(sources[result], (first, left), rows, columns),
+                None if row_amax is None or result == GRADIENTS else row_amax + down,
+                None if column_amax is None or C.rule != "rotated" else column_amax + across,
+                C,
+            )
+            raised += (gl.maximum(largest[result], magnitude_bits(tiles[result].to(gl.float32))),)
         largest = raised
-    if column_amax is not None:
+    if column_amax is not None and C.rule != "rotated":
         for result in gl.static_range(COUNT):
             amax = column_amax + _amax_offsets(result, rows, columns, MERGED, C)[1]
             raise_column_amax(amax, largest[result], left, columns, C)
@@ -301,8 +322,13 @@ def _gated_kernel(
         later = tile_at(gl.maximum(index - _TILES_AHEAD, 0), rows, columns, C)[0]
         _read_ahead(gate, up, dh, rows, columns, later, MERGED, C)
     tiles = _tiles(gate, up, dh, rows, columns, origin, ACTIVATION, MERGED, COUNT, C)
+    sources = _sources(tiles, C)
     for result in gl.static_range(COUNT):
-        tile = tiles[result].to(gl.float32)
+        if terms is not None and result < GRADIENTS:
+            total = gl.sum(tiles[result].to(gl.float32), 0)
+            column = origin[1] + gl.arange(0, C.columns, total.type.layout)
+            first = (origin[0] // C.rows * GRADIENTS + result).to(gl.int64) * columns
+            gl.store(terms + first + column, total, column < columns)
         down, across = _amax_offsets(result, rows, columns, MERGED, C)
         along = copy_of(
             None if result == GRADIENTS else second_rowwise if result else rowwise,
@@ -322,11 +348,7 @@ def _gated_kernel(
             *(columnwise_scale_stride, columnwise_scale_step),
             None if column_amax is None else column_amax + across,
         )
-        write_copies(tile, origin, rows, columns, along, turned, limit, C)
-        if terms is not None and result < GRADIENTS:
-            column = origin[1] + gl.arange(0, C.columns, gl.SliceLayout(0, tile.type.layout))
-            first = (origin[0] // C.rows * GRADIENTS + result).to(gl.int64) * columns
-            gl.store(terms + first + column, gl.sum(tile, 0), column < columns)
+        write_copies(sources[result], origin, rows, columns, along, turned, limit, C)
 
 
 @gluon.jit

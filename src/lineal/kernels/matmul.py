@@ -15,18 +15,21 @@ from lineal.core.operand import (
     plain,
     with_aligned_rows,
 )
+from lineal.core.reference import INTEGER_DEPTH
 from lineal.kernels import matmul_portable
 from lineal.kernels.dequantize import dequantize
 from lineal.kernels.few_rows import matmul as matmul_few_rows
 from lineal.kernels.gpu import Gpu
 from lineal.kernels.hopper import matmul as matmul_hopper
-from lineal.kernels.plan import FewRowPlan, HopperPlan, MatmulPlan, Product
+from lineal.kernels.plan import BYTES, IN_RUNS, FewRowPlan, HopperPlan, MatmulPlan, Product
 from lineal.kernels.rebase import rebase
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def product_of(a: Operand, b: Operand, accumulate: str) -> Product:
+    if a.scaling.element == b.scaling.element == "int8" and a.data.shape[1] > INTEGER_DEPTH:
+        accumulate = IN_RUNS
     return Product(a.scaling, b.scaling, (a if a.scale is None else b).data.dtype, accumulate)
 
 
@@ -74,7 +77,7 @@ def run(
     elif plan.rebases:
         _run_rebased(a, b, bias, out, plan, gpu, **walk)
     else:
-        if plan.element != "fp8":
+        if plan.element not in BYTES:
             a, b = (_widened(side, _DTYPES[plan.element], gpu) for side in (a, b))
         if a.scaling.columns != WHOLE or b.scaling.columns != WHOLE:
             a, b = _with_scale(a), _with_scale(b)

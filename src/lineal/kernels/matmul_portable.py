@@ -16,7 +16,14 @@ from lineal.core.formats import Scaling
 from lineal.core.groups import Groups
 from lineal.core.operand import Operand
 from lineal.core.pattern import Pattern
-from lineal.kernels.elements import decode, follow_previous_kernel, scale_value, tile_position
+from lineal.kernels.elements import (
+    INTEGER_RUN,
+    decode,
+    finished,
+    follow_previous_kernel,
+    scale_value,
+    tile_position,
+)
 from lineal.kernels.gpu import Gpu
 from lineal.kernels.groups import Tables, block_at, group_arguments, segment_of
 from lineal.kernels.launch import Constants, Kernel, Options
@@ -225,7 +232,9 @@ def _multiply(total, a, b, a_start, b_start, factor, a_inside, b_inside, C: tl.c
     right = _load(a.rows[None, :] + (a_start + depth)[:, None] * a.step, a_inside, C)
     left, right = left.to(ELEMENT), right.to(ELEMENT)
     PRECISION: tl.constexpr = "tf32x3" if C.element == "fp32" else None
-    if C.promotes:
+    if C.element == "int8":
+        total = tl.dot(left, right, total, out_dtype=tl.int32)
+    elif C.promotes:
         # Triton would fold a plain sum back into the instruction's short accumulator.
         total = tl.fma(tl.dot(left, right, input_precision=PRECISION), factor, total)
     else:
@@ -234,8 +243,26 @@ def _multiply(total, a, b, a_start, b_start, factor, a_inside, b_inside, C: tl.c
 
 
 @triton.jit
+def _zero_sums(C: tl.constexpr):
+    return tl.zeros((C.tile_n, C.tile_m), tl.int32 if C.element == "int8" else tl.float32)
+
+
+@triton.jit
 def _sum_dense(a, b, k, a_inside, b_inside, C: tl.constexpr):
-    total = tl.zeros((C.tile_n, C.tile_m), tl.float32)
+    if C.element == "int8" and C.promotes:
+        total = _zero_sums(C).to(tl.float32)
+        for first in tl.range(0, k, INTEGER_RUN, num_stages=1):
+            sides = _segment(a, 0, first, False, 0), _segment(b, 0, first, False, 0)
+            length = tl.minimum(k - first, INTEGER_RUN)
+            total += _sum_run(*sides, length, a_inside, b_inside, C).to(tl.float32)
+        return total
+    else:
+        return _sum_run(a, b, k, a_inside, b_inside, C)
+
+
+@triton.jit
+def _sum_run(a, b, k, a_inside, b_inside, C: tl.constexpr):
+    total = _zero_sums(C)
     # Only a loop that names its stages has its scales fetched ahead too.
     for tile in tl.range(k // C.tile_k, num_stages=C.stages):
         start = tile * C.tile_k
@@ -259,7 +286,7 @@ def _sum_sparse(a, b, pattern, block_row, k, exists, C: tl.constexpr):
     """b points into the first stored block, and each entry moves it on to its own."""
     STEPS: tl.constexpr = C.block_columns // C.step
     BLOCK: tl.constexpr = C.block_rows * C.block_columns
-    total = tl.zeros((C.tile_n, C.tile_m), tl.float32)
+    total = _zero_sums(C)
     for index in range(
         tl.load(pattern.starts + block_row) * STEPS, tl.load(pattern.starts + block_row + 1) * STEPS
     ):
@@ -359,9 +386,8 @@ def _matmul_kernel(
 
     if C.tile_m > 16:
         factor = _final_factor(left, right, a_scales is not None, b_scales is not None, C)
-    total *= factor
-    if bias is not None:
-        total += tl.load(bias + b_row.to(tl.int64) * bias_stride).to(tl.float32)[:, None]
+    entries = None if bias is None else tl.load(bias + b_row.to(tl.int64) * bias_stride)[:, None]
+    total = finished(total, factor, entries)
     at = row.to(tl.int64)[None, :] * n + column[:, None]
     y, inside = total.to(out.dtype.element_ty), (row < m)[None, :] & (column < n)[:, None]
     if addend is not None:
@@ -513,9 +539,8 @@ def _groups_kernel(
             right = _segment(right, group, depth, b_scales is not None, C.b_scale_columns)
         exists = (row < end)[None, :]
         total = _sum_dense(left, right, k, exists, None, C)
-        total *= _final_factor(left, right, a_scales is not None, b_scales is not None, C)
-        if bias is not None:
-            total += tl.load(bias + b_row).to(tl.float32)[:, None]
+        factor = _final_factor(left, right, a_scales is not None, b_scales is not None, C)
+        total = finished(total, factor, None if bias is None else tl.load(bias + b_row)[:, None])
         pointers = out + row.to(tl.int64)[None, :] * n + column[:, None]
         tl.store(pointers, total.to(out.dtype.element_ty), exists & (column < n)[:, None])
 

@@ -17,7 +17,14 @@ from lineal.kernels.elements import NO_LIMIT, follow_previous_kernel, prefetch
 from lineal.kernels.gpu import gpu_for
 from lineal.kernels.launch import Kernel, Options
 from lineal.kernels.plan import LONGEST_SUMMED_ROW, RESIDENT_WARPS, plan_norm_gradient, plan_rows
-from lineal.kernels.tiles import copy_arguments, copy_of, tile_at, tile_config, write_copies
+from lineal.kernels.tiles import (
+    copy_arguments,
+    copy_of,
+    source_of,
+    tile_at,
+    tile_config,
+    write_copies,
+)
 
 _TOTAL_TILE = (128, 32)
 """A tile of the programs' sums is one cache line wide, so that many programs share the adding."""
@@ -175,9 +182,9 @@ def _norm_kernel(
     gl.store(out + offset, result, inside)
     if data is not None:
         # Without eps, a row of zeros would put NaN in the padding as well.
-        tile = gl.where(inside, result.to(gl.float32), 0.0)
+        tile = gl.where(inside, result, 0.0).to(result.dtype)
         copy = copy_of(data, pitch, scales, scale_stride, scale_step, None)
-        write_copies(tile, origin, rows, columns, copy, (), limit, C)
+        write_copies(source_of(tile, C), origin, rows, columns, copy, (), limit, C)
 
 
 @gluon.jit(do_not_specialize=["rows"])

@@ -13,6 +13,10 @@ from lineal.core.formats import UNSCALED, WHOLE, Scaling
 from lineal.core.groups import BLOCK
 from lineal.kernels.gpu import Gpu
 
+BYTES = ("fp8", "int8")
+"""The elements that the tensor cores take as they are stored."""
+IN_RUNS = "in runs"
+"""The way to accumulate more integer products than an int32 is sure to hold."""
 FEW_ROWS = 16
 """The most that one tile of the few-row kernel takes, and that it quantizes itself."""
 SHORT_TILE = 64
@@ -71,8 +75,8 @@ class QuantizePlan(NamedTuple):
     rebases: bool
 
 
-STRIP = QuantizePlan(2, 256, 2, 1, 1, 1, 128, True, False)
-"""For the gate's amax pass. A program is one warp, which finds a row's amax in one instruction."""
+_STRIP = QuantizePlan(2, 256, 2, 1, 1, 1, 128, True, False)
+"""A program is one warp, which finds a row's amax in one instruction."""
 
 
 class Product(NamedTuple):
@@ -140,20 +144,27 @@ def plan_quantize(
     """`inputs` counts the matrices from which the kernel computes what it quantizes."""
     rebases = scaling.rebased and gpu.family == "hopper"
     spans_rows = scaling.columns == WHOLE or rebases
-    fits_rows = scaling.rows == 1 and not columnwise and columns <= LONGEST_ROW // inputs
+    # A rotation stages its row in shared memory, of which only Hopper has enough for any.
+    shares = max(inputs, 2 if scaling.rotation and gpu.family != "hopper" else 1)
+    fits_rows = scaling.rows == 1 and not columnwise and columns <= LONGEST_ROW // shares
     if fits_rows and (spans_rows or few_rows):
         return plan_rows(columns, scaling, gpu)
     # A thread holds 8 x 8 elements. At 128 registers, 16 warps fit a multiprocessor.
     registers = 128 if gpu.family == "hopper" else None
-    if scaling.columns == WHOLE:
+    if scaling.columns == WHOLE and not scaling.rotation:
         return QuantizePlan(64, 128, 8, 4, 2, 4, registers, True, False)
     return QuantizePlan(128, 128, 8, 4, 4, 8, registers, spans_rows, rebases)
 
 
-def strip_height(rows: int, columns: int, gpu: Gpu) -> int:
-    """The rows that a program walks down in tiles of `STRIP`, so that all fill the GPU once."""
-    down = max(gpu.multiprocessors * RESIDENT_WARPS // -(-columns // STRIP.columns), 1)
-    return -(-rows // (down * STRIP.rows)) * STRIP.rows
+def plan_strips(
+    rows: int, columns: int, tiles: QuantizePlan, scaling: Scaling, gpu: Gpu
+) -> tuple[QuantizePlan, int]:
+    """The gate's amax pass, and the rows that each program walks down. Together they fill the GPU
+    once. A rotation needs the quantizer's own `tiles`."""
+    if scaling.rotation:
+        return tiles, tiles.rows
+    down = max(gpu.multiprocessors * RESIDENT_WARPS // -(-columns // _STRIP.columns), 1)
+    return _STRIP, -(-rows // (down * _STRIP.rows)) * _STRIP.rows
 
 
 @functools.lru_cache(maxsize=1024)
@@ -187,7 +198,7 @@ def plan_survey(columns: int, scaling: Scaling, results: int) -> QuantizePlan | 
     scale costs little. A tile of 4 rows takes up to 3 times as long, to merge their amaxes."""
     if not can_survey(results * columns, scaling):
         return None
-    width = max(1 << (columns - 1).bit_length(), 256)
+    width = max(1 << (columns - 1).bit_length(), 1024 if scaling.rotation else 256)
     warps = max(width // 1024 * 2 ** (results - 1), 1)
     return QuantizePlan(1, width, 1, 1, 1, warps, 128 if results == 1 else None, False, False)
 
@@ -196,7 +207,7 @@ def plan_survey(columns: int, scaling: Scaling, results: int) -> QuantizePlan | 
 def plan_group_tiles(scaling: Scaling, results: int, only_gathers: bool, gpu: Gpu) -> QuantizePlan:
     """`only_gathers`: 16-bit rows go to a columnwise copy alone."""
     plan = plan_quantize(BLOCK, scaling, True, False, gpu)
-    if only_gathers and plan.needs_amax_pass and gpu.family == "hopper":
+    if only_gathers and plan.rows < BLOCK and gpu.family == "hopper":
         # Many small programs hide the three loads in a row.
         return plan._replace(columns=64, warps=2, registers=80)
     return plan if results == 1 else _for_several_results(plan)
@@ -210,7 +221,7 @@ def plan_gated(
     plan = plan_quantize(columns, scaling, tiled, few_rows, gpu, inputs)
     if results == 1 or plan.thread_rows == 1:
         return plan
-    if plan.registers and plan.needs_amax_pass and not plan.rebases:
+    if plan.registers and plan.rows < BLOCK:
         return plan._replace(rows=128, columns=NARROWEST_TILE, thread_rows=4, warps_down=8, warps=8)
     return _for_several_results(plan)
 
@@ -218,7 +229,7 @@ def plan_gated(
 def _for_several_results(plan: QuantizePlan) -> QuantizePlan:
     """They leave room for only 4 x 8 elements a thread."""
     plan = plan._replace(thread_rows=4, warps_down=2 * plan.warps_down)
-    if plan.needs_amax_pass and not plan.rebases:
+    if plan.rows < BLOCK:
         return plan._replace(columns=NARROWEST_TILE, registers=168 if plan.registers else 255)
     return plan._replace(warps=16)
 
@@ -228,7 +239,7 @@ def plan_matmul(m: int, n: int, k: int, product: Product, gpu: Gpu) -> MatmulPla
     """The plan for a dense [m, k] by a dense [n, k]."""
     if (few_rows := plan_few_rows(m, n, k, product, gpu)) is not None:
         return few_rows
-    if _is_rowwise_fp8(product, gpu) and gpu.family == "hopper":
+    if _is_rowwise_bytes(product, gpu) and gpu.family == "hopper":
         tiles = [tile for tile in _STEP_NANOSECONDS if _suits(m, tile)]
         tile_m = _best_tile(m, n, tiles, gpu)[0]
         if tile_m <= SHORT_TILE:
@@ -247,8 +258,10 @@ def plan_joined(
     heights, widths = zip(*shapes, strict=True)
     m, n = (heights[0], sum(widths)) if shares_a else (sum(heights), widths[0])
     plan = plan_matmul(m, n, k, product, gpu)
+    if product.a.rotation != product.b.rotation:
+        return None
     if isinstance(plan, HopperPlan):
-        return plan if plan.element == "fp8" and not plan.rebases else None
+        return plan if plan.element in BYTES and not plan.rebases else None
     own: list[Any] = [plan_matmul(*shape, k, product, gpu) for shape in shapes]
     # The warps fix the order of the sum, which must not depend on a layer's neighbours.
     if isinstance(plan, FewRowPlan) and shares_a and len({each.warps for each in own}) == 1:
@@ -261,10 +274,15 @@ def plan_gate(m: int, n: int, k: int, product: Product, gpu: Gpu) -> HopperPlan 
     """One launch that writes only the product of a gate and an up, which together have n columns.
     A consumer's 128 columns are 64 of each, so one thread has both sums of an element."""
     plan = plan_matmul(m, n, k, product, gpu)
-    is_suited = product.a.name == product.b.name == "row" and product.dtype != torch.float32
-    if not is_suited or n % 16 or not isinstance(plan, HopperPlan):
+    is_suited = product.a == product.b and product.a.rows == 1 and _spans_rows(product)
+    if (
+        not is_suited
+        or product.dtype == torch.float32
+        or n % 16
+        or not isinstance(plan, HopperPlan)
+    ):
         return None
-    return plan if plan[1:4] == (256, 128, "fp8") else None
+    return plan if plan[1:3] == (256, 128) and plan.element in BYTES else None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -274,10 +292,15 @@ def plan_few_rows(
     """None if the few-row kernel cannot do this. If it `quantizes`, a is of `product.dtype`."""
     if k % 16 or gpu.family != "hopper" or product.b == UNSCALED:
         return None
-    if m > (FEW_ROWS if quantizes else _most_few_rows(product, gpu)):
+    is_integer = _native_element(product, gpu) == "int8"
+    if product.a.rotation + product.b.rotation and (quantizes or not is_integer):
+        return None
+    if product.accumulate == IN_RUNS or m > (
+        FEW_ROWS if quantizes else _most_few_rows(product, gpu)
+    ):
         return None
     folds = product.a.power_of_two or product.b.power_of_two
-    element = "bf16" if folds else "fp16"
+    element = "int8" if is_integer else "bf16" if folds else "fp16"
     if product.a == UNSCALED:
         element = _ELEMENT_NAMES[product.dtype]
         if element == "fp32" or (folds and element == "fp16"):
@@ -315,9 +338,9 @@ def one_launch_is_faster(m: int, weights: int, scaling: Scaling, *, is_eager: bo
 def plan_signals(m: int, n: int, product: Product, gpu: Gpu) -> HopperPlan | None:
     """The plan that reads a's rows as they arrive; None if they need a pass of their own first."""
     plan = _plan_hopper("signals", m, n, product, gpu)
-    if plan is None or plan.rebases or (plan.element != "fp8" and product.a != UNSCALED):
+    if plan is None or plan.rebases or (plan.element not in BYTES and product.a != UNSCALED):
         return None
-    return plan
+    return plan if product.a.rotation == product.b.rotation else None
 
 
 @functools.lru_cache(maxsize=4096)
@@ -350,7 +373,7 @@ def plan_sampled(block: tuple[int, int], product: Product, gpu: Gpu) -> TiledPla
 def plan_grouped(m: int, groups: int, n: int, k: int, product: Product, gpu: Gpu) -> MatmulPlan:
     """The plan for m rows in groups, each with its own [n, k]. It goes by their mean size, and
     leaves room for the larger ones."""
-    rows, is_native = -(-2 * m // groups), _hopper_element(product, gpu, rebases=False) == "fp8"
+    rows, is_native = -(-2 * m // groups), _hopper_element(product, gpu, rebases=False) in BYTES
     few_rows = plan_few_rows(min(rows, FEW_ROWS), n, k, product, gpu)
     # The Hopper kernel streams short groups well, but not if it must first widen every weight.
     if few_rows is not None and rows <= (FEW_ROWS if is_native else SHORT_TILE):
@@ -362,7 +385,7 @@ def plan_grouped(m: int, groups: int, n: int, k: int, product: Product, gpu: Gpu
         plan = _plan_portable("grouped", rows, product, gpu)
         return plan._replace(tile_k=plan.step) if rows > FEW_ROWS else plan  # Else it spills.
     blocks = max(m // BLOCK, groups)
-    tile_n = _best_tile(n, blocks * BLOCK, [(128, 128), (256, 128)], gpu)[0]
+    tile_n = _best_tile(n, blocks * BLOCK, _large_tiles(product), gpu)[0]
     promotes = _promotes(product, element, folds=True)
     return HopperPlan("grouped", BLOCK, tile_n, element, promotes, False, _TILE_GROUP)
 
@@ -373,7 +396,7 @@ def plan_segmented(groups: int, m: int, n: int, product: Product, gpu: Gpu) -> T
     element = _hopper_element(product, gpu, rebases=False)
     if element is None:
         return _plan_portable("segmented", 128, product, gpu)
-    tile_m = _best_tile(m, groups * n, [(128, 128), (256, 128)], gpu)[0]
+    tile_m = _best_tile(m, groups * n, _large_tiles(product), gpu)[0]
     promotes = _promotes(product, element, folds=True)
     return HopperPlan("segmented", tile_m, 128, element, promotes, False, _TILE_GROUP)
 
@@ -387,7 +410,7 @@ def dense_is_faster(plan: TiledPlan, tokens: int, density: float) -> bool:
 def _most_few_rows(product: Product, gpu: Gpu) -> int:
     """Widening the weight again for each tile of rows pays as long as the other kernels do worse:
     they widen it too, through memory or with few warps, or wait for every block's sum."""
-    if _native_element(product, gpu) != "fp8":
+    if _native_element(product, gpu) not in BYTES:
         return 128
     if product.a.power_of_two or product.b.power_of_two:
         return SHORT_TILE
@@ -397,6 +420,8 @@ def _most_few_rows(product: Product, gpu: Gpu) -> int:
 def _native_element(product: Product, gpu: Gpu) -> str:
     if UNSCALED in (product.a, product.b):
         return _ELEMENT_NAMES[product.dtype]
+    if product.a.element == product.b.element == "int8":
+        return "int8"
     return "fp8" if gpu.has_fp8 and product.accumulate != "exact" else "fp16"
 
 
@@ -417,15 +442,20 @@ def _promotes(product: Product, element: str, *, folds: bool) -> bool:
         side.columns != WHOLE and not (folds and side.power_of_two)
         for side in (product.a, product.b)
     )
-    return blockwise or (element == "fp8" and product.accumulate == "precise")
+    return blockwise or (element, product.accumulate) in (("fp8", "precise"), ("int8", IN_RUNS))
 
 
 def _spans_rows(product: Product) -> bool:
     return product.a.columns == product.b.columns == WHOLE
 
 
-def _is_rowwise_fp8(product: Product, gpu: Gpu) -> bool:
-    return _spans_rows(product) and _native_element(product, gpu) == "fp8"
+def _is_rowwise_bytes(product: Product, gpu: Gpu) -> bool:
+    return _spans_rows(product) and _native_element(product, gpu) in BYTES
+
+
+def _large_tiles(product: Product) -> list[tuple[int, int]]:
+    """Runs take registers for sums of both kinds."""
+    return [(128, 128)] + [(256, 128)] * (product.accumulate != IN_RUNS)
 
 
 def _tiles(m: int, n: int, tile: tuple[int, int]) -> int:
@@ -457,17 +487,17 @@ def _plan_hopper(walk: str, m: int, n: int, product: Product, gpu: Gpu) -> Hoppe
     if element is None:
         return None
     promotes = _promotes(product, element, folds=True)
-    narrow = walk == "dense" and _is_rowwise_fp8(product, gpu) and _suits(m, (128, 64))
-    tiles = [(128, 64), (128, 128), (256, 128)][not narrow :]
-    tile_m, tile_n = _best_tile(m, n, tiles, gpu)
-    # Promotion needs parts of 128 columns. Without it, one wide instruction reads least.
-    if tile_m == 256 and not promotes and _tiles(m, n, (128, 256)) <= _tiles(m, n, (256, 128)):
+    narrow = walk == "dense" and _is_rowwise_bytes(product, gpu) and _suits(m, (128, 64))
+    tile_m, tile_n = _best_tile(m, n, [(128, 64)] * narrow + _large_tiles(product), gpu)
+    # Promotion and INT8 need parts of 128 columns. Otherwise one wide instruction reads least.
+    has_parts = promotes or element == "int8"
+    if tile_m == 256 and not has_parts and _tiles(m, n, (128, 256)) <= _tiles(m, n, (256, 128)):
         tile_m, tile_n = 128, 256
     plan = HopperPlan(walk, tile_m, tile_n, element, promotes, rebases, _TILE_GROUP * 256 // tile_m)
     # A pair takes 2 µs longer to start. With an odd number of tiles across, one is for nothing.
     is_long = _tiles(m, n, (tile_m, tile_n)) > gpu.multiprocessors
     is_even = -(-n // tile_n) % 2 == 0 or n > 64 * tile_n
-    is_suited = (walk, tile_m, element) == ("dense", 256, "fp8") and promotes
+    is_suited = (walk, tile_m) == ("dense", 256) and element in BYTES and has_parts
     return plan._replace(programs=2) if is_suited and is_long and is_even else plan
 
 
@@ -479,15 +509,15 @@ def _plan_portable(
         element = "fp16"  # The FP8 instruction is 32 deep.
     promotes = _promotes(product, element, folds=False)
     # Only Hopper has the shared memory for long steps and many stages.
-    streams = m <= (32 if _is_rowwise_fp8(product, gpu) else 16)
+    streams = m <= (32 if _is_rowwise_bytes(product, gpu) else 16)
     streams &= gpu.family == "hopper" and element != "fp32"
-    step = PROMOTION_DEPTH if element == "fp8" or streams else 32 if element == "fp32" else 64
+    step = PROMOTION_DEPTH if element in BYTES or streams else 32 if element == "fp32" else 64
     if product.a.power_of_two or product.b.power_of_two:
         step = 32
     step = min(step, block[1])
     tile_m = 128 if m > SHORT_TILE else 16 if m <= 16 else 32 if streams else 64
-    tile_n = min(block[0], 64)
     # The sums and a partial result must fit the registers.
+    tile_n = min(block[0], 128 if element == "int8" and m > SHORT_TILE and not promotes else 64)
     is_heavy = element == "fp32" or (product.b.columns != WHOLE and gpu.family != "hopper")
     warps = 8 if tile_m * tile_n * (2 if is_heavy else 1) > 64 * 64 else 4
     # Without a limit of ours, the assembler spills from these to fit one more program.
@@ -497,7 +527,7 @@ def _plan_portable(
     if walk == "sparse":
         # Triton spends half of the stages on the pattern's indices.
         return plan._replace(stages=11 if streams else 5)
-    if streams and element != "fp8":
+    if streams and element not in BYTES:
         # The weight is widened in registers, which twice as many programs do faster.
         return plan._replace(tile_n=32, tile_k=256, stages=6, warps=2)
     if streams:
@@ -506,6 +536,6 @@ def _plan_portable(
         return plan._replace(tile_k=256, stages=6)
     if m > SHORT_TILE:
         return plan
-    if gpu.family == "hopper" and _is_rowwise_fp8(product, gpu):
+    if gpu.family == "hopper" and _is_rowwise_bytes(product, gpu):
         return plan._replace(stages=6)  # Two programs fit a multiprocessor.
     return plan._replace(tile_k=4 * step if step == 32 and m <= 16 else 2 * step)

@@ -17,6 +17,7 @@ from lineal.kernels.tiles import (
     copy_arguments,
     copy_of,
     raise_amaxes,
+    source_of,
     tile_at,
     tile_config,
     tile_from,
@@ -75,21 +76,20 @@ def load_tile(x, x_scales, rows, columns, row_stride, column_stride, index, C: g
         x_scales += down * across + (origin[1] // C.block_columns if C.block_columns else 0)
         tile = decode(tile, C.has_fp8).to(gl.float32) * gl.load(x_scales, row < rows, 0.0)
         tile = tile.to(gl.bfloat16)
-    return tile.to(gl.float32), origin
+    return tile, origin
 
 
 @gluon.jit
 def _norm_of(
-    tile, origin, statistics, weight, bias, FORM: gl.constexpr, x, rows, columns, C: gl.constexpr
+    tile, origin, statistics, weight, bias, FORM: gl.constexpr, rows, columns, C: gl.constexpr
 ):
     """With statistics, the norm's result for a tile of its input."""
     if statistics is not None:
         _, _, column, inside = tile_from(origin, rows, columns, C)
         inverse, mean = load_statistics(statistics, origin[0], rows, tile, FORM)
-        result = normed(
-            tile - mean, inverse, weight, bias, column, columns, FORM, x.dtype.element_ty
-        )
-        tile = gl.where(inside, result, 0.0).to(gl.float32)
+        centred = tile.to(gl.float32) - mean
+        result = normed(centred, inverse, weight, bias, column, columns, FORM, tile.dtype)
+        tile = gl.where(inside, result, 0.0).to(tile.dtype)
     return tile
 
 
@@ -112,8 +112,8 @@ def _amax_kernel(
     follow_previous_kernel(C.overlaps)
     index = gl.program_id(0)
     tile, origin = load_tile(x, x_scales, rows, columns, row_stride, column_stride, index, C)
-    tile = _norm_of(tile, origin, statistics, weight, bias, FORM, x, rows, columns, C)
-    raise_amaxes(tile, origin, rows, columns, row_amax, column_amax, C)
+    tile = _norm_of(tile, origin, statistics, weight, bias, FORM, rows, columns, C)
+    raise_amaxes(source_of(tile, C), origin, rows, columns, row_amax, column_amax, C)
 
 
 @gluon.jit(do_not_specialize=["rows", *SCALE_STRIDES])
@@ -150,7 +150,7 @@ def _quantize_kernel(
         # Start with what the amax pass read last, which is still in L2.
         index = gl.num_programs(0) - 1 - index
     tile, origin = load_tile(x, x_scales, rows, columns, row_stride, column_stride, index, C)
-    tile = _norm_of(tile, origin, statistics, weight, bias, FORM, x, rows, columns, C)
+    tile = _norm_of(tile, origin, statistics, weight, bias, FORM, rows, columns, C)
     along = copy_of(
         rowwise, rowwise_pitch, rowwise_scales, rowwise_scale_stride, rowwise_scale_step, row_amax
     )
@@ -162,7 +162,7 @@ def _quantize_kernel(
         columnwise_scale_step,
         column_amax,
     )
-    write_copies(tile, origin, rows, columns, along, down, limit, C)
+    write_copies(source_of(tile, C), origin, rows, columns, along, down, limit, C)
 
 
 _AMAX = Kernel(_amax_kernel)

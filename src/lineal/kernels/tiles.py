@@ -18,12 +18,14 @@ from lineal.kernels.elements import (
     as_float,
     decode,
     encode,
+    encode_integer,
     magnitude_bits,
     rebase_block,
     scale_rule,
     shifted,
 )
 from lineal.kernels.gpu import Gpu
+from lineal.kernels.hadamard import rotated, staged
 from lineal.kernels.launch import Constants
 from lineal.kernels.plan import QuantizePlan
 
@@ -52,9 +54,10 @@ class TileConfig(Constants):
 
 @functools.cache
 def tile_config(plan: QuantizePlan, scaling: Scaling, gpu: Gpu, given: bool = False) -> TileConfig:
+    rule = "given" if given else "rotated" if scaling.rotation else scaling.rule
     return TileConfig(
         *(plan.rows, plan.columns, plan.thread_rows, plan.lanes_down, plan.warps_down),
-        *(scaling.rows, scaling.columns, "given" if given else scaling.rule, plan.rebases),
+        *(scaling.rows, scaling.columns, rule, plan.rebases),
         *(gpu.has_fp8, gpu.family == "hopper"),
     )
 
@@ -125,12 +128,51 @@ def tile_from(origin, rows, columns, C: gl.constexpr):
 
 
 @gluon.jit
+def source_of(tile, C: gl.constexpr):
+    """A tile as the functions below take it. One that will be rotated leaves the registers."""
+    if C.rule == "rotated":
+        return staged(tile)
+    else:
+        return tile
+
+
+@gluon.jit
+def to_quantize(source, C: gl.constexpr):
+    """The front that all share: what is rounded along a tile's rows, in fp32."""
+    if C.rule == "rotated":
+        return rotated(source).reshape((C.rows, C.columns))
+    else:
+        return source.to(gl.float32)
+
+
+@gluon.jit
+def _turned(source, C: gl.constexpr):
+    """The same along its columns."""
+    if C.rule == "rotated":
+        return rotated(source.permute((1, 0)))
+    else:
+        return source.to(gl.float32).permute((1, 0))
+
+
+@gluon.jit
+def codes_of(values, inverse, C: gl.constexpr):
+    scaled = values * inverse
+    if C.rule == "rotated":
+        return encode_integer(scaled, gl.where(inverse == inverse, 127.0, 0.0), C.has_fp8)
+    else:
+        if C.rule == "given":
+            scaled += values * 0.0  # Infinity must become NaN, where it would saturate.
+        return encode(scaled, C.has_fp8)
+
+
+@gluon.jit
 def raise_amax(amax, magnitudes, first, length, AXIS: gl.constexpr, LOOKS: gl.constexpr = False):
     """A maximum of integers gives the same bits in any order. Where hundreds of programs raise
     each entry, one that LOOKS first saves most of them from queueing for it."""
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
-    largest = gl.convert_layout(gl.max(magnitudes, AXIS), LAYOUT)
-    index = first + gl.arange(0, largest.shape[0], LAYOUT)
+    largest = gl.max(magnitudes, AXIS)
+    if largest.shape[0] >= 32:
+        largest = gl.convert_layout(largest, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    index = first + gl.arange(0, largest.shape[0], largest.type.layout)
     raises = index < length
     if LOOKS:
         raises &= largest > gl.load(amax + index, raises, 0, cache_modifier=".cg")
@@ -147,28 +189,24 @@ def raise_column_amax(amax, magnitudes, first, columns, C: gl.constexpr):
 
 
 @gluon.jit
-def raise_amaxes(tile, origin, rows, columns, row_amax, column_amax, C: gl.constexpr):
+def raise_amaxes(source, origin, rows, columns, row_amax, column_amax, C: gl.constexpr):
     """Raise the zeroed amax of each row, each column or the whole tensor by one tile."""
-    magnitudes = magnitude_bits(tile)
     if row_amax is not None and C.block_rows > 0:
-        raise_amax(row_amax, magnitudes, origin[0], rows, 1)
+        raise_amax(row_amax, magnitude_bits(to_quantize(source, C)), origin[0], rows, 1)
     if column_amax is not None:
+        magnitudes = magnitude_bits(_turned(source, C)).permute((1, 0))
         raise_column_amax(column_amax, magnitudes, origin[1], columns, C)
 
 
 @gluon.jit
-def _split_blocks(tile, BLOCK_COLUMNS: gl.constexpr):
-    """[row, block, element]. A block that spans whole rows has one piece in the tile."""
-    WIDTH: gl.constexpr = BLOCK_COLUMNS if BLOCK_COLUMNS else tile.shape[1]
-    return tile.reshape((tile.shape[0], tile.shape[1] // WIDTH, WIDTH))
-
-
-@gluon.jit
-def _block_amax(blocks, BLOCK_ROWS: gl.constexpr):
+def _blocks_of(tile, C: gl.constexpr):
+    """[row, block, element], and their amaxes. A block that spans rows has one piece in a tile."""
+    WIDTH: gl.constexpr = C.block_columns if C.block_columns else tile.shape[1]
+    blocks = tile.reshape((tile.shape[0], tile.shape[1] // WIDTH, WIDTH))
     amax = gl.max(magnitude_bits(blocks), 2)
-    if BLOCK_ROWS > 1:
+    if C.block_rows > 1:
         amax = gl.maximum(amax, gl.max(amax, 0)[None, :])
-    return amax
+    return blocks, amax
 
 
 @gluon.jit
@@ -197,10 +235,7 @@ def _write_copy(
             row_amax = gl.max(amax, 1)[:, None]
 
     scale, inverse = scale_rule(amax, limit, C.rule)
-    scaled = blocks * gl.convert_layout(inverse, PER_BLOCK)[:, :, None]
-    if C.rule == "given":
-        scaled += blocks * 0.0  # Infinity must become NaN, where it would saturate.
-    codes = encode(scaled, C.has_fp8)
+    codes = codes_of(blocks, gl.convert_layout(inverse, PER_BLOCK)[:, :, None], C)
     if C.rebases:
         rounded_amax = decode(encode(as_float(amax) * inverse, True), True).to(gl.float32)
         scale, factor = rebase_block(rounded_amax, scale, scale_rule(row_amax, limit, C.rule)[0])
@@ -232,17 +267,19 @@ def copy_of(data, pitch, scales, scale_stride, scale_step, whole_amax):
 
 
 @gluon.jit
-def write_copies(tile, origin, rows, columns, rowwise, columnwise, limit, C: gl.constexpr):
+def write_copies(source, origin, rows, columns, rowwise, columnwise, limit, C: gl.constexpr):
     # Both maxima come first, which frees the magnitudes' registers. Unused ones cost nothing.
-    along = _split_blocks(tile, C.block_columns)
-    along_amax = _block_amax(along, C.block_rows)
-    if len(columnwise) > 0:
-        down = _split_blocks(tile.permute((1, 0)), C.block_columns)
-        down_amax = _block_amax(down, C.block_rows)
+    along, along_amax = _blocks_of(to_quantize(source, C), C)
+    if len(columnwise) > 0 and C.rule != "rotated":
+        down, down_amax = _blocks_of(_turned(source, C), C)
     if len(rowwise) > 0:
-        AS_LOADED: gl.constexpr = tile.type.layout
+        AS_LOADED: gl.constexpr = _tile_layout(
+            C.thread_rows, C.lanes_down, C.warps_down, gl.num_warps()
+        )
         _write_copy(along, along_amax, origin, rows, columns, rowwise, limit, AS_LOADED, C)
     if len(columnwise) > 0:
+        if C.rule == "rotated":  # Two rotations at once would spill.
+            down, down_amax = _blocks_of(_turned(source, C), C)
         LAYOUT: gl.constexpr = _store_layout(C.rows, gl.num_warps())
         turned = (origin[1], origin[0])
         _write_copy(down, down_amax, turned, columns, rows, columnwise, limit, LAYOUT, C)

@@ -23,7 +23,6 @@ from lineal.core.normed import Normed
 from lineal.core.operand import Operand
 from lineal.core.pattern import Pattern
 from lineal.kernels.replay import is_direct
-from lineal.ops.no_int8_kernels import without_int8
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -44,8 +43,7 @@ def backend_for(*tensors: Tensor, plain: ModuleType = reference) -> Any:
     if first.is_meta or isinstance(first, torch._subclasses.FakeTensor):
         return _Idle()
     if first.is_cuda and all(x.numel() > 0 for x in tensors):
-        backend = kernels.backend(first.device)
-        return plain if backend is None else without_int8(backend)
+        return kernels.backend(first.device) or plain
     return plain
 
 

@@ -55,6 +55,7 @@ def quantize_gate_gradient(
     wide = rows.matrix.shape[1]
     # A thread then holds about twice as much.
     together = product and columnwise and plan.can_survey(2 * wide, scaling)
+    together = together and not scaling.rotation
     *made, terms = _quantize_rows(
         rows._replace(with_product=together), groups, scaling, True, columnwise
     )

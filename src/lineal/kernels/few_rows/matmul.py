@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from lineal.core.formats import UNSCALED, Scaling
 from lineal.core.groups import Groups
 from lineal.core.operand import Matmul, Operand
-from lineal.kernels.elements import prefetch, start_next_kernel, wait_for_previous_kernel
+from lineal.kernels.elements import finished, prefetch, start_next_kernel, wait_for_previous_kernel
 from lineal.kernels.few_rows.pieces import (
     Side,
     load_scales,
@@ -129,10 +129,13 @@ def _step(total, a, b, of_rows, start, k, C: gl.constexpr):
         x, a_scales = quantize(a_words, DTYPE, of_rows, C)
     if C.rebases:  # Until here it needs all the registers.
         b_scales = load_scales(b, start, k, C.tile_n, C.b_block_rows, C.b_block)
-    left = operand_of(unpack(b_words, gl.uint8, False), b_scales, C.b_block, C.element)
+    left = operand_of(
+        unpack(b_words, b.data.dtype.element_ty, False), b_scales, C.b_block, C.element
+    )
     right = operand_of(x, a_scales, C.a_block, C.element).permute((0, 2, 1))
-    left = gl.convert_layout(left, gl.DotOperandLayout(0, SUMS, 2), assert_trivial=True)
-    right = gl.convert_layout(right, gl.DotOperandLayout(1, SUMS, 2), assert_trivial=True)
+    WORD: gl.constexpr = 32 // left.dtype.primitive_bitwidth
+    left = gl.convert_layout(left, gl.DotOperandLayout(0, SUMS, WORD), assert_trivial=True)
+    right = gl.convert_layout(right, gl.DotOperandLayout(1, SUMS, WORD), assert_trivial=True)
     if C.a_block == 128 or C.b_block == 128:
         factor = gl.full((1, 1, 1), 1.0, gl.float32, SUMS)
         if C.a_block == 128:
@@ -185,23 +188,22 @@ def _write_tile(a, b, bias, bias_stride, addend, out, n, k, C: gl.constexpr):
     of_rows = row_scales(a, k, C) if SURVEYS else ()
 
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
-    total = gl.zeros((WARPS, C.tile_n, C.tile_m), gl.float32, SUMS)
+    total = gl.zeros(
+        (WARPS, C.tile_n, C.tile_m), gl.int32 if C.element == "int8" else gl.float32, SUMS
+    )
     for start in range(0, k, 128 * WARPS):
         total = _step(total, a, b, of_rows, start, k, C)
 
     if not HOLDS:
         row_factor, column_factor = _whole_scales(a, b, row, column, C)
-    if bias is not None:
-        entries = gl.load(bias + column * bias_stride, column < b.rows)
+    entries = None if bias is None else gl.load(bias + column * bias_stride, column < b.rows)
     if addend is not None:
         term = gl.load(addend + row * n + column, (row < a.rows) & (column < b.rows))
     if C.rule != "none" and C.a_block == 0:
         computed = of_rows[0]  # type: ignore[misc]
         row_factor = gl.convert_layout(computed.reshape((1, C.tile_m)), OUT)
     # Multiplying the scales first lets a huge one and a tiny one cancel.
-    y = gl.sum(gl.convert_layout(total, PARTS), 0) * (row_factor * column_factor)
-    if bias is not None:
-        y += entries.to(gl.float32)
+    y = finished(gl.sum(gl.convert_layout(total, PARTS), 0), row_factor * column_factor, entries)
     y = y.to(out.dtype.element_ty)
     if addend is not None:
         y += term

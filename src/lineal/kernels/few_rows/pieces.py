@@ -105,6 +105,8 @@ def unpack(words, DTYPE: gl.constexpr, WIDENS: gl.constexpr):
             pack=1,
         )
         x = gl.join(gl.join(first, third), gl.join(second, fourth))
+    elif gl.int8 == DTYPE:
+        x = gl.join(gl.join(words, words >> 16), gl.join(words >> 8, words >> 24)).to(DTYPE)
     elif gl.bfloat16 == DTYPE and WIDENS:
         x = gl.join(words << 16, words & -0x10000).to(gl.float32, bitcast=True)
     elif gl.float32 == DTYPE:
@@ -148,5 +150,6 @@ def operand_of(x, scales, BLOCK: gl.constexpr, ELEMENT: gl.constexpr):
         x = in_pairs("mul.rn.bf16x2 $0, $1, $2;", "=r,r,r", (x, factor))
         x = x.to(gl.bfloat16, bitcast=True)
     # Any order of K gives the sum if both operands have it. In this one no element moves.
-    x = x.reshape((x.shape[0], x.shape[1], 4, 16, 2)).permute((0, 1, 3, 2, 4))
+    WORD: gl.constexpr = 32 // x.dtype.primitive_bitwidth
+    x = x.reshape((x.shape[0], x.shape[1], 4, 32 // WORD, WORD)).permute((0, 1, 3, 2, 4))
     return x.reshape((x.shape[0], x.shape[1], 128))

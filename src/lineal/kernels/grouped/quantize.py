@@ -19,7 +19,6 @@ from lineal.core.operand import Copies, Operand, padded_length, present, scale_o
 from lineal.kernels.dequantize import dequantize
 from lineal.kernels.elements import (
     NO_LIMIT,
-    encode,
     follow_previous_kernel,
     magnitude_bits,
     scale_rule,
@@ -32,12 +31,15 @@ from lineal.kernels.plan import QuantizePlan, plan_group_tiles, plan_survey
 from lineal.kernels.quantize import load_tile
 from lineal.kernels.tiles import (
     SCALE_STRIDES,
+    codes_of,
     copy_arguments,
     copy_of,
     raise_amax,
     raise_amaxes,
+    source_of,
     tile_at,
     tile_config,
+    to_quantize,
     write_copies,
 )
 
@@ -65,8 +67,9 @@ def quantize_stack(
 
 def transpose_stack(operand: Operand, number: int, out: Operand) -> None:
     data = operand.data.unflatten(0, (number, -1))
-    if operand.scaling.power_of_two:
-        values = torch.empty(data.shape, dtype=torch.bfloat16, device=data.device)
+    if operand.scaling.power_of_two or operand.scaling.rotation:
+        shape = *data.shape[:2], len(out.data) // number
+        values = torch.empty(shape, dtype=torch.bfloat16, device=data.device)
         dequantize(operand, values.flatten(0, 1), gpu_for(data))
         quantize_stack(values, None, out, None)
     else:
@@ -118,6 +121,7 @@ def _quantize(
     survey = plan_survey(columns, scaling, results) if x_scales is None else None
     # Gathered tiles go down strips of columns, which stay in L2 as whole rows would not.
     surveys_columns = columnwise is not None and column_amax is None and tokens is None
+    surveys_columns &= not scaling.rotation
     if survey is not None and (rowwise is not None or surveys_columns):
         amaxes[1] = zeros(number * width) if surveys_columns else amaxes[1]
         launch(
@@ -173,20 +177,23 @@ def _survey(
     for start in range(first, end, C.rows):
         if len(amax) > 0:
             read_ahead(front, start + AHEAD * C.rows, end, columns, C)
-        tiles, magnitudes, raised = (
-            read(front, start, column, end, columns, ACTIVATION, RESULTS, C),
-            (),
-            (),
-        )
+        tiles = read(front, start, column, end, columns, ACTIVATION, RESULTS, C)
+        values, magnitudes, raised = (), (), ()
         for result in gl.static_range(len(tiles)):
-            magnitudes += (magnitude_bits(tiles[result].to(gl.float32)),)
-            raised += (gl.maximum(largest[result], magnitudes[result]),)
-        largest, in_row = raised, gl.maximum(magnitudes[0], magnitudes[len(front.dh)])  # type: ignore[misc]
+            values += (to_quantize(source_of(tiles[result], C), C),)
+            magnitudes += (magnitude_bits(values[result]),)
+            if len(amax) > 0:
+                raised += (gl.maximum(largest[result], magnitudes[result]),)
+        if len(amax) > 0:
+            largest = raised
         if len(copy) > 0:
+            in_row = gl.maximum(magnitudes[0], magnitudes[len(front.dh)])  # type: ignore[misc]
             scale, inverse = scale_rule(gl.max(in_row, 1), limit, C.rule)
             row, codes = rows_from(start, column, C).to(gl.int64), ()
+            scale = gl.convert_layout(scale, row.type.layout)
             for result in gl.static_range(1 + len(front.dh)):
-                codes += (encode(tiles[result].to(gl.float32) * inverse[:, None], C.has_fp8),)
+                own = codes_of(values[result], inverse[:, None], C)
+                codes += (gl.convert_layout(own, column.type.layout),)
             if len(targets) == 0:
                 _store_rows(copy, codes, scale, row, row < end, column, columns)
             else:
@@ -198,8 +205,8 @@ def _survey(
                     )
     if len(amax) > 0:
         for result in gl.static_range(len(largest)):
-            own = amax[0] + result * columns
-            raise_amax(own, largest[result], 0, columns, 0, len(front.gating) == 0)
+            of_result = amax[0] + result * columns
+            raise_amax(of_result, largest[result], 0, columns, 0, len(front.gating) == 0)
 
 
 @gluon.jit
@@ -323,11 +330,11 @@ def _quantize_groups_kernel(
             x_scales += first // C.block_rows * in_row
             tiles = load_tile(matrix, x_scales, rows, columns, row_stride, 1, index, C)[:1]
         for result in gl.static_range(len(tiles)):
-            tile, at = tiles[result].to(gl.float32), (origin[0], origin[1] + result * columns)
+            tile, at = tiles[result], (origin[0], origin[1] + result * columns)
             if WRITES:
-                write_copies(tile, at, height, width, along, down, limit, C)
+                write_copies(source_of(tile, C), at, height, width, along, down, limit, C)
             else:
-                raise_amaxes(tile, at, height, width, row_amax, column_amax, C)
+                raise_amaxes(source_of(tile, C), at, height, width, row_amax, column_amax, C)
 
 
 _QUANTIZE = Kernel(_quantize_groups_kernel)

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
-from lineal.kernels.elements import scale_value, wait_for_previous_kernel
+from lineal.kernels.elements import finished, scale_value, wait_for_previous_kernel
 from lineal.kernels.gated import opened
 from lineal.kernels.groups import Tables, blocks_in_use
 from lineal.kernels.hopper.epilogue import is_pointer, split_columns, store_piece
@@ -24,7 +24,7 @@ from lineal.kernels.hopper.shared import (
     release,
     sum_layout,
 )
-from lineal.kernels.hopper.sums import sum_directly, sum_promoted
+from lineal.kernels.hopper.sums import sum_directly, sum_in_runs, sum_promoted
 from lineal.kernels.hopper.walk import Order, first_turn, next_turn, part_of, tile_of, vectors_of
 from lineal.kernels.patterns import PATTERN_SIZES, pattern_arrays
 from lineal.kernels.signals import Arrivals
@@ -91,7 +91,9 @@ def _consume(work, HALF: gl.constexpr, C: gl.constexpr):
         if HAS_BIAS:
             entries = _column_entries(bias, parts[len(parts) - 1].bias, left, product.n, C)
 
-        if C.promotes:
+        if C.promotes and ring.b.dtype == gl.int8:
+            totals, stage, phase = sum_in_runs(ring, stage, phase, tile.steps, AT, C)
+        elif C.promotes:
             totals, stage, phase = sum_promoted(
                 ring, stage, phase, tile.steps, problem.m < 0, AT, C
             )
@@ -124,9 +126,13 @@ def _consume(work, HALF: gl.constexpr, C: gl.constexpr):
                 if SCALES_A:
                     row_factor *= scale_value(row_scales[part])[:, None]
                 # Multiplying the scales first lets a huge one and a tiny one cancel.
-                piece *= row_factor * column_factor
-                if HAS_BIAS:
-                    piece += biases.slice(index * WIDTH, WIDTH).load(PER_COLUMN)[None, :]
+                piece = finished(
+                    piece,
+                    row_factor * column_factor,
+                    biases.slice(index * WIDTH, WIDTH).load(PER_COLUMN)[None, :]
+                    if HAS_BIAS
+                    else None,
+                )
                 if len(addend) > 0:
                     piece = piece.to(out.dtype) + terms[part]
                 if C.activation != "" and index == 0:

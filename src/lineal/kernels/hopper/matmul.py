@@ -130,8 +130,7 @@ def _config(
     stages = min(free // stage, _MOST_STAGES)
     # A tile of one piece would use the same buffer twice in a row.
     buffers = 2 if free - stages * stage >= buffer and plan.tile_m * plan.tile_n > 128 * 64 else 1
-    # Promotion needs parts of 128 columns.
-    width = min(plan.tile_n, 128) if plan.promotes else plan.tile_n
+    width = min(plan.tile_n, 128) if plan.promotes or plan.element == "int8" else plan.tile_n
     parts = plan.tile_m * plan.tile_n // (2 * 64 * width)
     combines_scales = shared_b_scale and parts == 2 and plan.walk != "sparse"
     return Config(

@@ -20,8 +20,8 @@ _MARK = "// for both"
 _QUIET = r"(?:(?!\.shared|matrix|wgmma\.(?!wait)|bar\.sync|\$L__BB).)*"
 """Code that leaves shared memory alone, and that no jump enters."""
 _COPY = re.compile(
-    rf"{_MARK} %r\d+({_QUIET}(?:bar\.sync{_QUIET})?)(@%p\d+) cp\.async\.bulk\.tensor\.2d\.shared::\w+"
-    r"(\.global\.mbarrier::complete_tx::bytes) ([^;]*);",
+    rf"{_MARK} %r\d+({_QUIET}(?:bar\.sync{_QUIET})?)(@%p\d+) "
+    r"cp\.async\.bulk\.tensor\.2d\.shared::\w+(\.global\.mbarrier::complete_tx::bytes) ([^;]*);",
     re.DOTALL,
 )
 _MULTICAST = r"\1\2 cp.async.bulk.tensor.2d.shared::cluster\3.multicast::cluster \4, 3;"

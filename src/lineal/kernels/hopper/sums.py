@@ -15,6 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from lineal.kernels.elements import INTEGER_RUN
 from lineal.kernels.hopper.shared import advance, release, sum_layout
 
 
@@ -42,10 +43,11 @@ def _before(stage, C: gl.constexpr):
 @gluon.jit
 def sum_directly(ring, stage, phase, steps, AT: gl.constexpr, C: gl.constexpr):
     """Leave the sums to the instruction, and keep one stage's multiplies in flight."""
+    DTYPE: gl.constexpr = gl.int32 if ring.b.dtype == gl.int8 else gl.float32
     SUMS: gl.constexpr = sum_layout(C.width, ring.b.dtype)
     totals = ()
     for _ in gl.static_range(C.parts):
-        totals += (warpgroup_mma_init(gl.zeros((64, C.width), gl.float32, SUMS)),)
+        totals += (warpgroup_mma_init(gl.zeros((64, C.width), DTYPE, SUMS)),)
     for step in range(steps):
         mbarrier.wait(ring.full.index(stage), phase)
         started = ()
@@ -63,6 +65,19 @@ def sum_directly(ring, stage, phase, steps, AT: gl.constexpr, C: gl.constexpr):
     results = _wait(0, totals)
     release(ring, _before(stage, C), steps > 0, C)
     return results, stage, phase
+
+
+@gluon.jit
+def sum_in_runs(ring, stage, phase, steps, AT: gl.constexpr, C: gl.constexpr):
+    """For integers and one part: add each run that an int32 is sure to hold to fp32 sums."""
+    STEPS: gl.constexpr = INTEGER_RUN // C.depth
+    total = gl.zeros((64, C.width), gl.float32, sum_layout(C.width, ring.b.dtype))
+    for first in range(0, steps, STEPS):
+        run, stage, phase = sum_directly(
+            ring, stage, phase, gl.minimum(steps - first, STEPS), AT, C
+        )
+        total += run[0].to(gl.float32)
+    return (total,), stage, phase
 
 
 @gluon.jit

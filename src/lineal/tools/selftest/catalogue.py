@@ -86,4 +86,11 @@ PROBES: tuple[Probe, ...] = (
     *(GroupedProbe("row", "row", sizes) for sizes in (FEW_EACH, SOME_EACH, MANY_EACH)),
     GroupedProbe("1x128", "128x128", MANY_EACH, 1152),
     SegmentedProbe("row"),
+    *(QuantizeProbe("int8", columnwise=columnwise) for columnwise in (False, True)),
+    *(GatedProbe("int8", "silu", each, each) for each in (False, True)),
+    NormProbe("int8"),
+    *(MatmulProbe("int8", "int8", shape, bias=True) for shape in (FEW, SOME, SMALL, LARGE)),
+    RowsProbe("int8", "gradient"),
+    *(GroupedProbe("int8", "int8", sizes) for sizes in (FEW_EACH, MANY_EACH)),
+    SegmentedProbe("int8"),
 )

@@ -5,11 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from lineal.core import reference
+from lineal.core import hadamard, reference
 from lineal.core.blocks import to_blocks
 from lineal.core.formats import SCALINGS, UNSCALED, Scaling
 from lineal.core.operand import Operand, empty_operand, plain, scale_of
 from lineal.core.pattern import Pattern, pattern_of
+from lineal.core.reference import SMALLEST_SCALE
 from lineal.tools.bench.checks import (
     ACCUMULATION_ERROR,
     as_bits,
@@ -24,6 +25,9 @@ Verify = Callable[[], None]
 
 
 def verify_bits(copy: Operand, source: Tensor) -> None:
+    if copy.scaling.rotation:
+        _verify_steps(copy, source, 2.0**-20)
+        return
     expected = reference_copy(source, copy.scaling)
     if copy.scaling.rebased:
         # A kernel may leave the rebasing to the matmul, which finds the same bytes.
@@ -35,10 +39,22 @@ def verify_bits(copy: Operand, source: Tensor) -> None:
 def verify_rounded(copy: Operand, source: Tensor) -> None:
     """A kernel's `exp` differs from torch's in the last place. So the copy is held to E4M3's half
     step and two of bf16, where a value that is tiny beside the largest may vanish."""
+    if copy.scaling.rotation:
+        _verify_steps(copy, source, 2.0**-6)
+        return
     exact = source.double()
     bound = exact.abs() * (2.0**-4 + 2.0**-6) + exact.abs().amax() * 2.0**-17
     error = (reference_values(copy, torch.float64) - exact).abs()
     require_all(error <= bound, "elements are further from the input than E4M3 rounds")
+
+
+def _verify_steps(copy: Operand, source: Tensor, slack: float) -> None:
+    """A rotation's sums have no fixed order, so they may be off by this share of the amax."""
+    exact, scale = hadamard.rotated(source, copy.scaling.rotation), scale_of(copy)
+    step = (exact.abs().amax(1, keepdim=True) / copy.scaling.largest).clamp_min(SMALLEST_SCALE)
+    require_all((scale - step).abs() <= step * slack, "scales are off")
+    error = (copy.data - exact / scale).abs()
+    require_all(error <= 0.5 + copy.scaling.largest * slack, "elements are over half a step off")
 
 
 def verify_product(
@@ -48,7 +64,11 @@ def verify_product(
         side.data.double() if side.scale is None else reference_values(side, torch.float64)
         for side in (a, b)
     )
-    exact, bound = left @ right.T, left.abs() @ right.abs().T * ACCUMULATION_ERROR
+    depth, error = min(left.shape[1], right.shape[1]), ACCUMULATION_ERROR
+    if a.scaling.rotation and b.scaling.rotation:
+        left, right, error = *(side.data.double() * scale_of(side) for side in (a, b)), 2.0**-21
+    left, right = left[:, :depth], right[:, :depth]
+    exact, bound = left @ right.T, left.abs() @ right.abs().T * error
     if bias is not None:
         exact += bias
     if pattern is not None:

@@ -150,7 +150,7 @@ class StackProbe:
         values = matrix
         if self.source == "frozen":
             along = operand_of(matrix, self.scaling)
-            values = fp32_values(along).to(matrix.dtype)
+            values = fp32_values(along)[:, :k].to(matrix.dtype)
             backend.grouped.transpose_stack(along, 3, down)
         elif self.source == "surveyed":
             column_amax = torch.zeros(3, k, device=device)

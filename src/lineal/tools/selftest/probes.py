@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lineal.core import reference
-from lineal.core.blocks import dense_operand, to_blocks
+from lineal.core.blocks import dense_operand, to_blocks, to_matrix
 from lineal.core.formats import SCALINGS, UNSCALED, WHOLE
 from lineal.core.gate import Gate
 from lineal.core.operand import (
@@ -72,7 +72,8 @@ class QuantizeProbe:
         def verify() -> None:
             for copy, source in made:
                 verify_bits(copy, source)
-            bits_check({"the values": reference_values(made[0][0], self.dtype)})([values])
+            exact = reference_values(made[0][0], self.dtype)[:, : values.shape[1]]
+            bits_check({"the values": exact})([values])
 
         return verify
 
@@ -90,7 +91,7 @@ class TransposeProbe:
         source = operand_of(random_matrix(300, 400, torch.bfloat16, device), self.scaling)
         copy = poisoned_copy(400, 300, source.scaling, device)
         backend.transpose(source, copy)
-        return lambda: verify_bits(copy, reference_values(source, torch.bfloat16).T)
+        return lambda: verify_bits(copy, reference_values(source, torch.bfloat16)[:, :400].T)
 
 
 @dataclass(frozen=True)
@@ -117,8 +118,12 @@ class QuantizeBlocksProbe:
         def verify() -> None:
             reference.quantize(blocks, expected, None, None)
             exact = torch.empty_like(values)
-            reference.dequantize(expected, exact)
-            bits_check({"the data": expected.data, "the values": exact})([got.data, values])
+            reference.dequantize(got if got.scaling.rotation else expected, exact)
+            bits_check({"the values": exact})([values])
+            if got.scaling.rotation:
+                verify_bits(dense_operand(got), to_matrix(blocks, pattern))
+            else:
+                bits_check({"the data": expected.data})([got.data])
 
         return verify
 
@@ -250,19 +255,25 @@ class GatedMatmulProbe:
     activation: str = "silu"
     bias: bool = False
     shape: tuple[int, int, int] = (2600, 1224, 400)
+    scaling: str = "row"
 
     def __str__(self) -> str:
         return (
-            f"matmul with a {self.activation} gate, {'x'.join(map(str, self.shape))}"
+            f"{self.scaling} matmul with a {self.activation} gate, {'x'.join(map(str, self.shape))}"
             + ", bias" * self.bias
         )
 
     def launch(self, backend: ModuleType, device: torch.device) -> Verify:
         (m, n, k), dtype = self.shape, torch.bfloat16
-        a = operand_of(random_matrix(m, k, dtype, device) / k**0.5, "row")
+        a = operand_of(random_matrix(m, k, dtype, device) / k**0.5, self.scaling)
         gate, up, got, expected = poisoned((4, m, n), dtype, device)
         parts = [
-            Matmul(a, operand_of(matrix, "row"), matrix[:, 0].clone() if self.bias else None, got)
+            Matmul(
+                a,
+                operand_of(matrix, self.scaling),
+                matrix[:, 0].clone() if self.bias else None,
+                got,
+            )
             for matrix in random_matrix(2 * n, k, dtype, device).split(n)
         ]
         backend.gated_matmul_nt(*parts, self.activation, "precise")
