@@ -1,6 +1,7 @@
 """Every configuration that a plan can return: compiled on any machine, and run on a GPU."""
 
 import itertools
+import re
 from dataclasses import replace
 
 import pytest
@@ -48,6 +49,8 @@ from lineal.tools.selftest.softmax import SoftmaxProbe
 
 pytest.importorskip("triton")
 import offline_compiler as offline
+
+from lineal.kernels.hopper import pairs
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 LAYER_PAIRS = [
@@ -107,10 +110,10 @@ def fused_probes():
 
 
 def one_launch_probes():
-    pairs = [("row", "row"), ("tensor", "tensor"), ("1x128", "128x128"), ("mx-rebased", "mx")]
-    for (a, b), shape in itertools.product(pairs, FEW_ROW_SHAPES[:6]):
+    sides = [("row", "row"), ("tensor", "tensor"), ("1x128", "128x128"), ("mx-rebased", "mx")]
+    for (a, b), shape in itertools.product(sides, FEW_ROW_SHAPES[:6]):
         yield OneLaunchProbe(a, b, shape)
-    for (a, b), dtype, m in itertools.product(pairs[::3], DTYPES[1:], (1, 16)):
+    for (a, b), dtype, m in itertools.product(sides[::3], DTYPES[1:], (1, 16)):
         yield OneLaunchProbe(a, b, (m, 4300, 9232), dtype)
     yield from (OneLaunchProbe(a, "mx") for a in ("mx", "mx-ocp-rebased", "none"))
     for a, b in (("1x128", "mx"), ("1x128", "row"), ("tensor", "128x128")):
@@ -310,3 +313,33 @@ def test_a_training_step_has_two_quantizers_and_seven_matmuls_for_all_token_coun
 
     counts = [*range(1, 300), 1024, 4095, 4096]
     assert len(binaries_for(counts)) <= 2 + 7
+
+
+def large_matmul(addend=False):
+    a, b = (empty_operand(4096, 512, SCALINGS["row"], torch.device("cpu")) for _ in range(2))
+    out = torch.empty(4096, 4096, dtype=torch.bfloat16)
+    with offline.compiling_for(90) as binaries:
+        offline.dispatch.matmul_nt(a, b, None, out, "precise", out if addend else None)
+    return binaries[0]
+
+
+def test_a_pair_shares_one_copy_and_has_one_barrier_in_each_step():
+    binary = large_matmul()
+    code = offline.cuobjdump(binary, "-sass")
+    assert ".reqnctapercluster 2" in binary.asm["ptx"] and code.count("MULTICAST") == 1
+    steps = re.findall(r"QGMMA|BAR\.SYNC|FADD", code)
+    runs = " ".join(name for name, _ in itertools.groupby(steps))
+    assert runs.count("QGMMA BAR.SYNC FADD QGMMA FADD") == 2
+
+
+def test_an_addend_is_read_before_its_stage_is_released():
+    ptx = large_matmul(addend=True).asm["ptx"]
+    steps = re.findall(r"ldmatrix|fence\.proxy\.async|mbarrier\.arrive", ptx)
+    runs = " ".join(name for name, _ in itertools.groupby(steps))
+    assert runs.count("ldmatrix") == runs.count("ldmatrix fence.proxy.async") > 0
+
+
+@pytest.mark.parametrize("ptx", ["", ".reqntid 384\n// for both %r1\nnew.instruction;"])
+def test_code_that_cannot_be_paired_is_refused(ptx):
+    with pytest.raises(RuntimeError, match=r"install Triton 3\.6 to 3\.8"):
+        pairs.paired(ptx)

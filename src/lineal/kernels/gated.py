@@ -16,7 +16,8 @@ from lineal.core.operand import Copies, Operand, present, scale_of
 from lineal.kernels.elements import NO_LIMIT, follow_previous_kernel, magnitude_bits, prefetch
 from lineal.kernels.gpu import Gpu
 from lineal.kernels.launch import Kernel, Options
-from lineal.kernels.plan import FEW_ROWS, plan_gated, plan_strips
+from lineal.kernels.plan import FEW_ROWS
+from lineal.kernels.tile_plan import plan_gated, plan_strips
 from lineal.kernels.tiles import (
     SCALE_STRIDES,
     copy_arguments,
@@ -318,7 +319,7 @@ def _gated_kernel(
     # Start with what the kernel before this one touched last, which is still in L2.
     index = gl.num_programs(0) - 1 - gl.program_id(0)
     origin = tile_at(index, rows, columns, C)[0]
-    if COUNT > 1 and C.thread_rows > 1:
+    if COUNT > 1 and C.thread_rows > 2:
         later = tile_at(gl.maximum(index - _TILES_AHEAD, 0), rows, columns, C)[0]
         _read_ahead(gate, up, dh, rows, columns, later, MERGED, C)
     tiles = _tiles(gate, up, dh, rows, columns, origin, ACTIVATION, MERGED, COUNT, C)

@@ -16,7 +16,12 @@ from lineal.core.operand import Operand
 from lineal.kernels.elements import NO_LIMIT, follow_previous_kernel, prefetch
 from lineal.kernels.gpu import gpu_for
 from lineal.kernels.launch import Kernel, Options
-from lineal.kernels.plan import LONGEST_SUMMED_ROW, RESIDENT_WARPS, plan_norm_gradient, plan_rows
+from lineal.kernels.tile_plan import (
+    LONGEST_SUMMED_ROW,
+    RESIDENT_WARPS,
+    plan_norm_gradient,
+    plan_rows,
+)
 from lineal.kernels.tiles import (
     copy_arguments,
     copy_of,

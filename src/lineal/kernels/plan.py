@@ -1,4 +1,4 @@
-"""Plans: pure functions from shapes, formats and the GPU to a kernel and its tiles.
+"""The matmuls' plans: pure functions from shapes, formats and the GPU to a kernel and its tiles.
 
 The figures come from an H100 SXM.
 """
@@ -23,18 +23,6 @@ SHORT_TILE = 64
 """Up to here a matmul only streams its weight, and the Hopper kernel's 128 rows would idle."""
 PROMOTION_DEPTH = 128
 """Products that the FP8 instruction may sum before fp32 takes over."""
-NARROWEST_TILE = 64
-"""Columns in a quantizer's tile."""
-LONGEST_ROW = 32768
-"""The row that 16 warps can hold in registers, at 64 elements a thread."""
-LONGEST_SURVEYED_ROW = 16384
-"""The same, beside the amax of each column."""
-LONGEST_SUMMED_ROW = 8192
-"""The same, beside its gradient and two sums for each column."""
-RESIDENT_WARPS = 16
-"""On a multiprocessor, at 128 registers a thread."""
-SURVEYED_WEIGHTS = 8 << 20
-"""A smaller matrix stays in L2 between the amax pass and the quantizer: a survey saves little."""
 _HOST_BOUND_WEIGHTS = 32 << 20
 """An H100 streams this many in the time that its host spends on a replayed call."""
 _STEP_NANOSECONDS = {
@@ -59,24 +47,6 @@ _SPARSE_EFFICIENCY = {
 }
 """A sparse kernel's rate over the dense one's, by the side of its tiles that a block limits."""
 _ELEMENT_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
-
-
-class QuantizePlan(NamedTuple):
-    """A tile, and how its rows are dealt out to a thread, a warp's lanes and the warps."""
-
-    rows: int
-    columns: int
-    thread_rows: int
-    lanes_down: int
-    warps_down: int
-    warps: int
-    registers: int | None
-    needs_amax_pass: bool
-    rebases: bool
-
-
-_STRIP = QuantizePlan(2, 256, 2, 1, 1, 1, 128, True, False)
-"""A program is one warp, which finds a row's amax in one instruction."""
 
 
 class Product(NamedTuple):
@@ -137,103 +107,6 @@ TiledPlan = HopperPlan | PortablePlan
 MatmulPlan = FewRowPlan | TiledPlan
 
 
-@functools.lru_cache(maxsize=1024)
-def plan_quantize(
-    columns: int, scaling: Scaling, columnwise: bool, few_rows: bool, gpu: Gpu, inputs: int = 1
-) -> QuantizePlan:
-    """`inputs` counts the matrices from which the kernel computes what it quantizes."""
-    rebases = scaling.rebased and gpu.family == "hopper"
-    spans_rows = scaling.columns == WHOLE or rebases
-    # A rotation stages its row in shared memory, of which only Hopper has enough for any.
-    shares = max(inputs, 2 if scaling.rotation and gpu.family != "hopper" else 1)
-    fits_rows = scaling.rows == 1 and not columnwise and columns <= LONGEST_ROW // shares
-    if fits_rows and (spans_rows or few_rows):
-        return plan_rows(columns, scaling, gpu)
-    # A thread holds 8 x 8 elements. At 128 registers, 16 warps fit a multiprocessor.
-    registers = 128 if gpu.family == "hopper" else None
-    if scaling.columns == WHOLE and not scaling.rotation:
-        return QuantizePlan(64, 128, 8, 4, 2, 4, registers, True, False)
-    return QuantizePlan(128, 128, 8, 4, 4, 8, registers, spans_rows, rebases)
-
-
-def plan_strips(
-    rows: int, columns: int, tiles: QuantizePlan, scaling: Scaling, gpu: Gpu
-) -> tuple[QuantizePlan, int]:
-    """The gate's amax pass, and the rows that each program walks down. Together they fill the GPU
-    once. A rotation needs the quantizer's own `tiles`."""
-    if scaling.rotation:
-        return tiles, tiles.rows
-    down = max(gpu.multiprocessors * RESIDENT_WARPS // -(-columns // _STRIP.columns), 1)
-    return _STRIP, -(-rows // (down * _STRIP.rows)) * _STRIP.rows
-
-
-@functools.lru_cache(maxsize=1024)
-def plan_rows(columns: int, scaling: Scaling, gpu: Gpu) -> QuantizePlan:
-    """The plan whose tiles are whole rows."""
-    width = max(1 << (columns - 1).bit_length(), 1024)
-    rows, warps = max(4096 // width, 1), 8 if width <= 8192 else 16
-    rebases = scaling.rebased and gpu.family == "hopper"
-    if columns <= 128:  # One attention head.
-        return QuantizePlan(32, 128, 1, 2, 8, 8, None, False, rebases)
-    return QuantizePlan(rows, width, 1, 1, rows, warps, None, False, rebases)
-
-
-@functools.lru_cache(maxsize=1024)
-def plan_norm_gradient(columns: int, has_sums: bool, gpu: Gpu) -> QuantizePlan:
-    """Whole rows, which the input's gradient needs, unless that leaves no room for the sums."""
-    plan = plan_rows(min(columns, LONGEST_SUMMED_ROW) if has_sums else columns, UNSCALED, gpu)
-    warps = RESIDENT_WARPS if plan.columns >= LONGEST_SUMMED_ROW else plan.warps
-    # Ragged rows are loaded element by element, which takes more registers.
-    return plan._replace(warps=warps, registers=None if columns % 16 else 128)
-
-
-def can_survey(width: int, scaling: Scaling) -> bool:
-    """Whether one pass can write a rowwise copy and find the amax of each column."""
-    return (scaling.rows, scaling.columns) == (1, WHOLE) and width <= LONGEST_SURVEYED_ROW
-
-
-@functools.lru_cache(maxsize=1024)
-def plan_survey(columns: int, scaling: Scaling, results: int) -> QuantizePlan | None:
-    """For rows of `results` times `columns`. With up to 32 elements a thread, finding a row's
-    scale costs little. A tile of 4 rows takes up to 3 times as long, to merge their amaxes."""
-    if not can_survey(results * columns, scaling):
-        return None
-    width = max(1 << (columns - 1).bit_length(), 1024 if scaling.rotation else 256)
-    warps = max(width // 1024 * 2 ** (results - 1), 1)
-    return QuantizePlan(1, width, 1, 1, 1, warps, 128 if results == 1 else None, False, False)
-
-
-@functools.lru_cache(maxsize=1024)
-def plan_group_tiles(scaling: Scaling, results: int, only_gathers: bool, gpu: Gpu) -> QuantizePlan:
-    """`only_gathers`: 16-bit rows go to a columnwise copy alone."""
-    plan = plan_quantize(BLOCK, scaling, True, False, gpu)
-    if only_gathers and plan.rows < BLOCK and gpu.family == "hopper":
-        # Many small programs hide the three loads in a row.
-        return plan._replace(columns=64, warps=2, registers=80)
-    return plan if results == 1 else _for_several_results(plan)
-
-
-@functools.lru_cache(maxsize=1024)
-def plan_gated(
-    columns: int, scaling: Scaling, tiled: bool, few_rows: bool, gpu: Gpu, inputs: int, results: int
-) -> QuantizePlan:
-    """Unless it must be `tiled`, a program may take whole rows."""
-    plan = plan_quantize(columns, scaling, tiled, few_rows, gpu, inputs)
-    if results == 1 or plan.thread_rows == 1:
-        return plan
-    if plan.registers and plan.rows < BLOCK:
-        return plan._replace(rows=128, columns=NARROWEST_TILE, thread_rows=4, warps_down=8, warps=8)
-    return _for_several_results(plan)
-
-
-def _for_several_results(plan: QuantizePlan) -> QuantizePlan:
-    """They leave room for only 4 x 8 elements a thread."""
-    plan = plan._replace(thread_rows=4, warps_down=2 * plan.warps_down)
-    if plan.rows < BLOCK:
-        return plan._replace(columns=NARROWEST_TILE, registers=168 if plan.registers else 255)
-    return plan._replace(warps=16)
-
-
 @functools.lru_cache(maxsize=4096)
 def plan_matmul(m: int, n: int, k: int, product: Product, gpu: Gpu) -> MatmulPlan:
     """The plan for a dense [m, k] by a dense [n, k]."""
@@ -246,7 +119,14 @@ def plan_matmul(m: int, n: int, k: int, product: Product, gpu: Gpu) -> MatmulPla
             return _plan_portable("dense", tile_m, product, gpu)
     elif m <= SHORT_TILE:
         return _plan_portable("dense", m, product, gpu)
-    return _plan_hopper("dense", m, n, product, gpu) or _plan_portable("dense", m, product, gpu)
+    if (hopper := _plan_hopper("dense", m, n, product, gpu)) is not None:
+        return hopper
+    plan = _plan_portable("dense", m, product, gpu)
+    is_exact = plan.element == "int8" and not plan.promotes
+    if is_exact and m > SHORT_TILE and _tiles(m, n, (128, 256)) >= gpu.multiprocessors:
+        # With no partial result, the registers hold four times the sums.
+        return plan._replace(tile_n=256, tile_k=64, step=64, stages=4)
+    return plan
 
 
 @functools.lru_cache(maxsize=1024)
@@ -516,8 +396,8 @@ def _plan_portable(
         step = 32
     step = min(step, block[1])
     tile_m = 128 if m > SHORT_TILE else 16 if m <= 16 else 32 if streams else 64
+    tile_n = min(block[0], 64)
     # The sums and a partial result must fit the registers.
-    tile_n = min(block[0], 128 if element == "int8" and m > SHORT_TILE and not promotes else 64)
     is_heavy = element == "fp32" or (product.b.columns != WHOLE and gpu.family != "hopper")
     warps = 8 if tile_m * tile_n * (2 if is_heavy else 1) > 64 * 64 else 4
     # Without a limit of ours, the assembler spills from these to fit one more program.

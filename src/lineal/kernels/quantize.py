@@ -11,7 +11,8 @@ from lineal.kernels.elements import NO_LIMIT, decode, follow_previous_kernel
 from lineal.kernels.gpu import Gpu
 from lineal.kernels.launch import Kernel, Options
 from lineal.kernels.norm import load_statistics, normed
-from lineal.kernels.plan import FEW_ROWS, plan_quantize
+from lineal.kernels.plan import FEW_ROWS
+from lineal.kernels.tile_plan import plan_quantize
 from lineal.kernels.tiles import (
     SCALE_STRIDES,
     copy_arguments,

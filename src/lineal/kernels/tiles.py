@@ -27,7 +27,7 @@ from lineal.kernels.elements import (
 from lineal.kernels.gpu import Gpu
 from lineal.kernels.hadamard import rotated, staged
 from lineal.kernels.launch import Constants
-from lineal.kernels.plan import QuantizePlan
+from lineal.kernels.tile_plan import QuantizePlan
 
 SCALE_STRIDES = [
     f"{copy}_scale_{name}" for copy in ("rowwise", "columnwise") for name in ("stride", "step")
@@ -222,7 +222,7 @@ def _write_copy(
     COLUMNS: gl.constexpr = ACROSS * WIDTH
     PER_BLOCK: gl.constexpr = gl.SliceLayout(2, blocks.type.layout)
     # Many threads share each block. In the compact layout only one of them works out its scale.
-    SCALES: gl.constexpr = _scale_layout(ACROSS, gl.num_warps()) if C.thread_rows > 1 else PER_BLOCK
+    SCALES: gl.constexpr = _scale_layout(ACROSS, gl.num_warps()) if C.thread_rows > 2 else PER_BLOCK
     row, block = _indices(first_row, first_column // WIDTH, ROWS, ACROSS, SCALES)
 
     if len(whole_amax) > 0:

@@ -9,7 +9,7 @@ from torch import Tensor
 from lineal.core.formats import SCALINGS, UNSCALED, WHOLE, Scaling
 from lineal.core.groups import BLOCK, Groups, Routing, Rows, empty_groups
 from lineal.core.operand import Copies, Operand, empty_operand, plain, scale_of
-from lineal.kernels import plan
+from lineal.kernels import tile_plan
 from lineal.ops.dispatch import grouped_backend_for as backend_for
 from lineal.ops.dispatch import operator
 
@@ -54,7 +54,7 @@ def quantize_gate_gradient(
     terms of the routing weights' gradient."""
     wide = rows.matrix.shape[1]
     # A thread then holds about twice as much.
-    together = product and columnwise and plan.can_survey(2 * wide, scaling)
+    together = product and columnwise and tile_plan.can_survey(2 * wide, scaling)
     together = together and not scaling.rotation
     *made, terms = _quantize_rows(
         rows._replace(with_product=together), groups, scaling, True, columnwise
@@ -86,10 +86,10 @@ def quantize_stack(
 
 def should_survey(weight: Tensor, scaling: Scaling) -> bool:
     """For a stack, or for one matrix."""
-    is_large = weight.dim() == 3 or weight.numel() >= plan.SURVEYED_WEIGHTS
+    is_large = weight.dim() == 3 or weight.numel() >= tile_plan.SURVEYED_WEIGHTS
     # A columnwise copy that is rotated has other amaxes than the weight's columns.
     is_suited = weight.stride(-1) == 1 and not scaling.rotation
-    return is_large and is_suited and plan.can_survey(weight.shape[-1], scaling)
+    return is_large and is_suited and tile_plan.can_survey(weight.shape[-1], scaling)
 
 
 def quantize_and_survey(stack: Tensor) -> tuple[Operand, Tensor]:
@@ -171,7 +171,7 @@ def _quantize_rows(
     dweights = []
     if rows.dh is not None:
         # One term for each tile of the gate, since floats must not be added by atomics.
-        terms = 1 if plan.can_survey(own, scaling) else own // 2 // plan.NARROWEST_TILE
+        terms = 1 if tile_plan.can_survey(own, scaling) else own // 2 // tile_plan.NARROWEST_TILE
         dweights = [torch.zeros((terms, height), dtype=torch.float32, device=matrix.device)]
     backend = backend_for(matrix, groups.blocks)
     backend.quantize_rows(rows, groups, along, down, dweights[0] if dweights else None)

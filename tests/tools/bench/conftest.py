@@ -9,6 +9,7 @@ from lineal.tools.bench import (
     compiled,
     decode,
     experts,
+    integers,
     llama,
     lora,
     matmul,
@@ -49,6 +50,7 @@ TINY = {
     "parallel": partial(parallel.measure, sizes=async_matmul.Sizes(16, 128, 256), ranks=2),
     "sparse": partial(sparse.measure, sizes=sparse.Sizes(128, 4, 256, [0.75], [0.0])),
     "lora": partial(lora.measure, shape=LLAMA._replace(layers=1)),
+    "int8": partial(integers.measure, model=LLAMA._replace(layers=1), shapes=[(32, 128, 256)]),
     "step": partial(step.measure, sizes=STEP),
     "experts": partial(experts.measure, sizes=EXPERTS),
 }

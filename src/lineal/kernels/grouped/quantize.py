@@ -27,8 +27,8 @@ from lineal.kernels.gpu import gpu_for
 from lineal.kernels.grouped.fronts import Front, read, read_ahead, rows_from
 from lineal.kernels.groups import BLOCK, Tables, block_at, group_arguments, rows_in_use
 from lineal.kernels.launch import Kernel, Options
-from lineal.kernels.plan import QuantizePlan, plan_group_tiles, plan_survey
 from lineal.kernels.quantize import load_tile
+from lineal.kernels.tile_plan import QuantizePlan, plan_group_tiles, plan_survey
 from lineal.kernels.tiles import (
     SCALE_STRIDES,
     codes_of,

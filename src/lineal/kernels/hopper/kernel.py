@@ -116,6 +116,7 @@ def _consume(work, HALF: gl.constexpr, C: gl.constexpr):
                 slot, terms = addend_slots(ring, addend[0], C).index(stage), ()
                 for part in gl.static_range(C.parts):
                     terms += (slot.slice(AT[0] + 64 * part, 64).load(PIECE),)
+                fence_async_shared()  # A barrier alone lets the copy engine overtake these loads.
                 release(ring, stage, True, C)
                 stage, phase = advance(stage, phase, C.stages)
             for part in gl.static_range(C.parts):

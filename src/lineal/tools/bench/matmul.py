@@ -46,7 +46,7 @@ def measure_rowwise(bench: Bench, shapes: Sequence[Shape] = SHAPES) -> list[Case
 def measure_block(bench: Bench, shapes: Sequence[Shape] = BLOCK_SHAPES) -> list[Case]:
     products: dict[str, Product] = {
         "_scaled_mm": peers.scaled_mm,
-        "lineal": partial(_ours, "fp8-block", "precise"),
+        "lineal": partial(ours, "fp8-block", "precise"),
         "bf16": _bf16,
     }
     return [measure_shape(bench, shape, "fp8-block", products) for shape in shapes]
@@ -97,7 +97,7 @@ def _clone(operand: Operand) -> Operand:
     return Operand(operand.data.clone(), scale_of(operand).clone(), operand.scaling)
 
 
-def _ours(format: str, accumulate: str, a: Operand, b: Operand) -> Call:
+def ours(format: str, accumulate: str, a: Operand, b: Operand) -> Call:
     left = QuantizedTensor(a.data.shape, torch.bfloat16, format, "activation", a, None)
     right = QuantizedTensor(b.data.shape, torch.bfloat16, format, "weight", b, None)
     return lambda: [matmul_nt(left, right, accumulate=accumulate)]
@@ -111,10 +111,10 @@ def _bf16(a: Operand, b: Operand) -> Call:
 ROWWISE: dict[str, Product] = {
     "_scaled_mm": peers.scaled_mm,
     "FBGEMM": peers.fbgemm_matmul,
-    "lineal": partial(_ours, "fp8", "precise"),
+    "lineal": partial(ours, "fp8", "precise"),
     "_scaled_mm fast": partial(peers.scaled_mm, fast=True),
     "FBGEMM fast": partial(peers.fbgemm_matmul, fast=True),
-    "lineal fast": partial(_ours, "fp8", "fast"),
+    "lineal fast": partial(ours, "fp8", "fast"),
     "bf16": _bf16,
 }
 

@@ -129,7 +129,7 @@ def _changes(*, frozen: bool) -> dict[str, Change]:
             f"lineal {format}{', fused' * fused}": partial(
                 converted, recipe=format, fused=fused, frozen=frozen
             )
-            for format in MEASURED_FORMATS
+            for format in (*MEASURED_FORMATS, "int8")
             for fused in (False, True)
         },
     }

@@ -8,6 +8,7 @@ from lineal.tools.bench import (
     compiled,
     decode,
     experts,
+    integers,
     lora,
     matmul,
     memory,
@@ -47,6 +48,7 @@ SUITES = {
     "parallel": Suite(parallel.measure, parallel.tables, by_default=False),
     "sparse": Suite(sparse.measure, sparse.tables),
     "lora": Suite(lora.measure, lora.tables),
+    "int8": Suite(integers.measure, integers.tables),
     "step": Suite(step.measure, step.tables, profiles=True),
     "experts": Suite(experts.measure, experts.tables, profiles=True),
 }
