@@ -148,7 +148,7 @@ def test_a_published_layout_gives_its_values(settings, parts, format, is_static,
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (modelopt("NVFP4"), "unknown quant_algo 'NVFP4'"),
+        (modelopt("NVFP4_AWQ"), "unknown quant_algo 'NVFP4_AWQ'"),
         (modelopt("FP8"), "input_scale is missing"),
         (BLOCKWISE | {"weight_block_size": [64, 64]}, r"weight_block_size is \[64, 64\]"),
         (BLOCKWISE, r"F32 of shape \(\)"),

@@ -47,7 +47,7 @@ def test_the_loss_falls_and_every_recipe_tracks_bf16(tmp_path):
     runs = json.loads(path.read_text())["runs"]
     baseline = runs["bf16"]["validation_loss"]
 
-    assert set(runs) == {"bf16", "bf16-seed1", *FORMATS} - {"none"}
+    assert set(runs) == {"bf16", "bf16-seed1", *FORMATS} - {"none", "mxfp4", "nvfp4"}
     for name, run in runs.items():
         assert run["validation_steps"] == [0, 10, 20, 30, 40]
         assert run["validation_loss"][-1] < 0.6 * run["validation_loss"][0], name

@@ -10,7 +10,7 @@ from typing import Any
 
 from lineal.checkpoint.scheme import Layout, Scheme, checked_limit, scheme_with
 from lineal.checkpoint.servers import HEADS
-from lineal.core.formats import FORMATS, require_choice
+from lineal.core.formats import E4M3, FORMATS, require_choice
 from lineal.core.recipe import Recipe, weight_scaling
 from lineal.core.versions import FOLDER_VERSION, FORMAT_VERSION, require_known_version
 from lineal.nn.weight import InputRule
@@ -38,10 +38,20 @@ _INPUTS: dict[str, dict[str, Any]] = {
     "mx-ocp": _MX,
 }
 _E4M3 = {"type": "float", "num_bits": 8, "symmetric": True}
+_E2M1 = _E4M3 | {"num_bits": 4}
+_PACKED: dict[str, dict[str, Any]] = {
+    "mxfp4": _MX,
+    "nvfp4": {"strategy": "tensor_group", "group_size": 16},
+}
+_QUANTIZES_INPUTS = "fp8_inputs"
+"""A note on 4-bit weights. Others have no FP8 inputs for them, and are told of none."""
 _ROTATED = {"type": "lineal-rotated-int", "num_bits": 8, "symmetric": True}
 """No other reader knows this type. A `transform_config` would not do: transformers passes over it,
 and those who apply it round the rotated inputs to 16 bits, and divide their amax by 127.5."""
-_PLAIN_FORMATS = ("float-quantized", "naive-quantized", "mxfp8-quantized", "mixed-precision")
+_PLAIN_FORMATS = (
+    *("float-quantized", "naive-quantized", "mxfp8-quantized", "mixed-precision"),
+    *(f"{format}-pack-quantized" for format in _PACKED),
+)
 
 
 def read(settings: dict[str, Any]) -> Layout:
@@ -102,6 +112,8 @@ def write(
             "activation_scale_ub": scheme.inputs.amax_limit if scheme.inputs else None,
             "quantize_weight_grad": scheme.recipe.quantize_weight_grad,
         }
+        if scheme.scaling.is_packed:
+            notes[f"group_{index}"][_QUANTIZES_INPUTS] = not scheme.recipe.weight_only
     formats = {group["format"] for group in groups.values()}
     own = {"version": version, "groups": notes, "masters": has_masters}
     return {
@@ -156,16 +168,17 @@ def _read_group(key: str, group: dict[str, Any], notes: dict[str, Any]) -> Schem
     if not weights:
         return Scheme(Recipe("none"))
     is_rotated = weights.get("type") == _ROTATED["type"]
-    known = _WEIGHTS | {"1x128": _BY_ROWS}
+    is_packed = weights.get("num_bits") == _E2M1["num_bits"]
+    known = _PACKED if is_packed else _WEIGHTS | {"1x128": _BY_ROWS}
     format = "int8" if is_rotated else _lookup(f"{key}.weights", weights, known)
     by_rows = format == "1x128"
     recipe = Recipe(
         "fp8-block" if by_rows else format,
         notes.get("accumulate", "precise"),
-        weight_only=not inputs,
+        weight_only=not (inputs or notes.get(_QUANTIZES_INPUTS)),
         quantize_weight_grad=notes.get("quantize_weight_grad", True),
     )
-    if is_rotated:
+    if is_rotated or is_packed:  # FP8 inputs stand in for 4-bit ones, and need no calibration.
         return Scheme(recipe)
     if _WEIGHTS.get(notes.get("format", "")) == _WEIGHTS[recipe.format]:
         recipe = replace(recipe, format=notes["format"])
@@ -186,10 +199,13 @@ def _read_group(key: str, group: dict[str, Any], notes: dict[str, Any]) -> Schem
 
 def _lookup(key: str, arguments: dict[str, Any], known: dict[str, dict[str, Any]]) -> str:
     kind, bits = arguments.get("type", "int"), arguments.get("num_bits", 8)
-    if (kind.lower(), bits) != ("float", 8) or not arguments.get("symmetric", True):
+    if (kind.lower(), bits) != ("float", 4 if known is _PACKED else 8) or not arguments.get(
+        "symmetric", True
+    ):
         raise ValueError(
             f"{key} is {'' if arguments.get('symmetric', True) else 'asymmetric '}{kind}{bits}, "
-            "but lineal takes symmetric float8 only; use an FP8 or unquantized checkpoint"
+            "but lineal takes symmetric float8 only, or float4 in weights; use such a checkpoint, "
+            "or an unquantized one"
         )
     if arguments.get("actorder") in (True, "group", "dynamic"):
         raise ValueError(f"{key}.actorder reorders the columns, which lineal does not undo")
@@ -206,7 +222,9 @@ def _lookup(key: str, arguments: dict[str, Any], known: dict[str, dict[str, Any]
         if found == wanted:
             return name
     choices = ", ".join(dict.fromkeys(map(str, known.values())))
-    raise ValueError(f"{key} has the scales {found}, but lineal takes {choices}")
+    raise ValueError(
+        f"{key} is {kind}{bits} and has the scales {found}, but lineal takes {choices}"
+    )
 
 
 def _write_group(scheme: Scheme) -> dict[str, Any]:
@@ -217,6 +235,10 @@ def _write_group(scheme: Scheme) -> dict[str, Any]:
         inputs = None if recipe.weight_only else _ROTATED | _INPUTS["row"] | {"dynamic": True}
         weights = _ROTATED | _WEIGHTS["fp8"] | {"dynamic": False}
         return {"weights": weights, "input_activations": inputs, "format": PRIVATE_FORMAT}
+    if scheme.scaling.is_packed:
+        weights = _E2M1 | {"scale_dtype": str(E4M3)} | _PACKED[recipe.format] | {"dynamic": False}
+        packing = f"{recipe.format}-pack-quantized"
+        return {"weights": weights, "input_activations": None, "format": packing}
     rule = scheme.inputs or InputRule(FORMATS[recipe.format].activation.name)
     inputs = _E4M3 | _INPUTS[rule.scaling] | {"dynamic": not rule.static}
     plain = "naive-quantized" if recipe.weight_only else "float-quantized"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lineal import ops
-from lineal.checkpoint import compressed, experts, extras, is_pretrained, servers, stacks
+from lineal.checkpoint import compressed, divisors, experts, extras, is_pretrained, servers, stacks
 from lineal.checkpoint.matching import dtype_in, plain_name
 from lineal.checkpoint.scheme import Scheme, scheme_with
 from lineal.checkpoint.stored import is_finite, to_store
@@ -132,7 +132,7 @@ def stored_state(
         parts = {"weight" if pattern is None else BLOCKS: data}
         if value.scale is not None:
             scale = value.scale.cpu().contiguous()
-            if not is_finite(scale):
+            if not is_finite(Operand(data, scale, value.scaling)):
                 raise ValueError(f"{keys[0]} holds NaN or infinity; save an earlier state")
             if is_experts(layers[name]):
                 for module, _, stack in (key.rpartition(".") for key in keys):
@@ -153,6 +153,7 @@ def stored_state(
         parts_named = names.get(name, stacks.NAMES[0])
         schemes[name], tensors = experts.stored_module(layers[name], name, parts_named, held)
         state |= tensors
+    state = divisors.shared(state) if is_pretrained(model) else state
     return Contents(state | extras.kept_cache(model).scales, schemes)
 
 
@@ -206,15 +207,20 @@ def settings_for(
 
 def _version_for(layers: Layers) -> int:
     """The earliest that has all these layers."""
-    if any(weight_scaling(layer.recipe).rotation for layer in layers.values()):
+    if any(weight_scaling(layer.recipe).run > 1 for layer in layers.values()):
         return FOLDER_VERSION
     return EXPERTS_VERSION if any(map(is_experts, layers.values())) else FORMAT_VERSION
 
 
 def stacked_only(model: nn.Module, layers: Layers) -> list[str]:
-    """The experts for which transformers has no rule to read matrices. It would make them up."""
+    """The experts for which transformers has no rule to read matrices. It would make them up.
+    And those with a divisor, which its rule leaves out."""
     known = matrix_names(model, layers)
-    return [name for name, layer in layers.items() if is_experts(layer) and name not in known]
+    return [
+        name
+        for name, layer in layers.items()
+        if is_experts(layer) and (name not in known or weight_scaling(layer.recipe).has_divisor)
+    ]
 
 
 def private_reason(layers: Layers) -> str | None:
@@ -228,8 +234,8 @@ def private_reason(layers: Layers) -> str | None:
             )
         if is_experts(layer) and (layer.has_bias or not layer.is_concatenated):
             return (
-                f"no other reader takes FP8 experts with biases or an interleaved gate, such as "
-                f"{name}; skip them for a server"
+                f"no other reader takes quantized experts with biases or an interleaved gate, such "
+                f"as {name}; skip them for a server"
             )
         if layer._stores_transposed and not is_experts(layer):
             return f"compressed-tensors has no form for Conv1D layers, such as {name}"

@@ -72,7 +72,8 @@ def _stored_stack(weights: Weights, own: str, stack: Stack, layout: Layout) -> S
     if weights.headers[keys[0]].dtype != CODES[scheme.scaling.dtype]:
         return None
     whole = f"{stacks.block_of(keys[0])}.{own.rpartition('.')[2]}"
-    may_be_stacked = not scheme.scaling.rotation  # Only other tools write that form.
+    # Only other tools write that form.
+    may_be_stacked = not (scheme.scaling.rotation or scheme.scaling.has_divisor)
     if may_be_stacked and len(weights.headers[keys[0]].shape) == 3:
         form = stack.piece_shape, stack.is_turned, stack.has_halves and len(keys) == 1
         each = (Stacked(key, [key], *form) for key in keys)

@@ -19,10 +19,11 @@ from transformers.integrations.accelerate import load_offloaded_parameter
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from lineal.checkpoint import architecture, compressed, contents, servers, stacks
+from lineal.checkpoint import architecture, compressed, contents, divisors, servers, stacks
 from lineal.checkpoint.contents import Contents, Layers
 from lineal.checkpoint.scheme import Scheme
 from lineal.checkpoint.source import CONFIG, Source, read_json, write_json
+from lineal.nn.file_codes import DIVISOR, PACKED
 from lineal.nn.functional import is_sharded
 from lineal.nn.module import is_frozen
 
@@ -64,16 +65,21 @@ def write_settings(
     write_json(folder / CONFIG, config)
     with Source(str(folder)).weights() as weights:
         aliases = architecture.matrix_aliases(model, weights.headers)
+        small = {key: weights.read(key) for key in weights.headers if key.endswith(DIVISOR)}
     settings = contents.settings_for(model, layers, schemes, aliases)
     write_json(folder / CONFIG, config | {_KEY: settings})
-    _warn_of_readers(model, layers, schemes)
+    _warn_of_readers(model, layers, schemes, small)
 
 
-def _warn_of_readers(model: Any, layers: Layers, schemes: dict[str, Scheme]) -> None:
+def _warn_of_readers(
+    model: Any, layers: Layers, schemes: dict[str, Scheme], tensors: dict[str, Tensor]
+) -> None:
+    """`tensors` has at least the folder's divisors."""
     if reason := contents.private_reason(layers):
         faults = [f"only lineal.load opens this checkpoint: {reason}"]
     else:
-        faults = servers.faults(model, layers, schemes) + [
+        faults = servers.faults(model, layers, schemes) + divisors.faults(tensors)
+        faults += [
             f"transformers cannot use this folder: it reads {name} only unquantized; open it with "
             "lineal.load or a server, or skip the experts"
             for name in contents.stacked_only(model, layers)[:1]
@@ -107,7 +113,7 @@ class SavingQuantizer(HfQuantizer):
             tensors, schemes = _packed(model, state, layers, masters)
             state = OrderedDict(tensors)
             if not any(map(contents.is_sparse, layers.values())):
-                _warn_of_readers(model, layers, schemes)
+                _warn_of_readers(model, layers, schemes, tensors)
         if architecture.rearranges(model, [f"{name}.weight" for name in layers]):
             _set_during(state, model, "_weight_conversions", [])  # Scales could not follow.
         # The config is written next. Parts of a model share it, and weights may thaw later.
@@ -141,7 +147,8 @@ def _set_during(state: dict[str, Tensor], owner: object, name: str, value: objec
 def _aliases_to_come(model: Any, state: dict[str, Tensor]) -> list[tuple[str, str]]:
     """`save_pretrained` goes on to give the tensors their original names and forms."""
     hollow = {key: torch.empty(x.shape, device="meta") for key, x in state.items() if x.dim() < 4}
-    return architecture.matrix_aliases(model, revert_weight_conversion(model, hollow))
+    stored = revert_weight_conversion(model, hollow).items()
+    return architecture.matrix_aliases(model, {k.replace(PACKED, "weight"): x for k, x in stored})
 
 
 def _is_served(layer: Any) -> bool:

@@ -16,7 +16,7 @@ _OUTPUT_SCALE = r"\.([qkv])_proj\.output_(scale)$"
 _HARMLESS = (
     _CACHE_SCALE,
     r"[._](input|output|activation)_(scale|scale_ub|zero_point)$",
-    r"\.weight_shape$",
+    r"\.(weight_shape|input_global_scale)$",
     r"\.(rotary_emb\.inv_freq|position_ids)$",
 )
 """The weights have the same values without these."""

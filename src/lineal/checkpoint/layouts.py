@@ -17,6 +17,10 @@ _MODELOPT = {
     "FP8": Scheme(Recipe("fp8-tensor"), _STATIC),
     "FP8_PER_CHANNEL_PER_TOKEN": Scheme(Recipe("fp8")),
     "MXFP8": Scheme(Recipe("mxfp8")),
+    "NVFP4": Scheme(Recipe("nvfp4")),
+    "W4A16_NVFP4": Scheme(Recipe("nvfp4", weight_only=True)),
+    "MXFP4": Scheme(Recipe("mxfp4")),
+    "W4A8_MXFP4_FP8": Scheme(Recipe("mxfp4")),
 }
 _FP8_CACHE = {
     "type": "float",
@@ -75,6 +79,12 @@ def _modelopt(settings: dict[str, Any]) -> Layout:
     return Layout(lambda *_: scheme, ("weight_scale",), kv_cache=_FP8_CACHE if is_fp8 else None)
 
 
+def _mxfp4(settings: dict[str, Any]) -> Layout:
+    """That of gpt-oss, whose inputs are not quantized."""
+    scheme = Scheme(Recipe("mxfp4", weight_only=True))
+    return Layout(lambda *_: scheme, ("scales",))
+
+
 def _fbgemm(settings: dict[str, Any]) -> Layout:
     limit = settings.get("activation_scale_ub", _FBGEMM_DEFAULT_LIMIT)
     rule = InputRule("row", amax_limit=checked_limit("activation_scale_ub", limit))
@@ -86,6 +96,7 @@ _READERS = {
     compressed.METHOD: compressed.read,
     "fp8": _fine_grained,
     "mxfp8": _fine_grained,
+    "mxfp4": _mxfp4,
     "fbgemm_fp8": _fbgemm,
     "modelopt": _modelopt,
 }

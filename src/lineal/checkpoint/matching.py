@@ -49,6 +49,7 @@ def match(
     shared = set(ties.values()) - set(ties)  # transformers gives their values to other modules.
     linears, obstacles = selection.linears(model), selection.obstacles(model)
     layers, widened, sparse = dict(stacks), [], weights.sparse_layers()
+    columns: dict[str, int] = {}
     stacked = {key for layer in stacks.values() for key in layer.keys}
     targets = {key: target for key, target in targets.items() if key not in stacked}
     dense = [key.removesuffix(".weight") for key in targets if key.endswith(".weight")]
@@ -91,9 +92,11 @@ def match(
             continue
         if conv1d_base(type(module)):
             raise CheckpointError(f"{own_name} cannot be frozen; pass it untied and without hooks")
+        shape = weights.headers[key].shape
         if module is not None:
-            require_shape(weights, key, tuple(module.state_dict()["weight"].shape))
+            require_shape(weights, key, shape := tuple(module.state_dict()["weight"].shape))
         widened.append(layer)
+        columns[key] = shape[1]
     taken = {key for layer in (*layers.values(), *widened) for key in layer.keys}
     plain = [key for key in weights.headers if key not in taken]
     require_plain(model, weights, {key: targets[key] for key in plain if key in targets})
@@ -106,7 +109,7 @@ def match(
         )
     reads: dict[str, Callable[[], Tensor]] = {key: partial(weights.read, key) for key in plain}
     for layer in widened:
-        reads[layer.weight] = partial(_values, layer, dtype, weights.headers[layer.weight].shape[1])
+        reads[layer.weight] = partial(_values, layer, dtype, columns[layer.weight])
     return Match(layers, reads)
 
 
@@ -122,14 +125,16 @@ def require_plain(model: nn.Module, weights: Weights, targets: dict[str, Target]
         if holds_values(own[target.key]) and dtype not in (*FLOATS, "F64"):
             raise CheckpointError(
                 f"{weights.where(key)} is {dtype}, in a layout that lineal does not know; it "
-                "reads bfloat16, float16, float32, and F8_E4M3 in linear layers and experts"
+                "reads bfloat16, float16, float32, and F8_E4M3 or 4-bit floats in linear layers "
+                "and experts"
             )
         if not target.rearranged:
             require_shape(weights, key, tuple(own[target.key].shape))
 
 
 def require_shape(weights: Weights, key: str, shape: tuple[int, ...]) -> None:
-    if weights.headers[key].shape != shape:
+    run = weights.headers[key].run
+    if weights.headers[key].shape != (*shape[:-1], *[-(-n // run) * run for n in shape[-1:]]):
         raise CheckpointError(
             f"{weights.where(key)} has shape {weights.headers[key].shape}, but the model needs "
             f"{shape}; the weights belong to a model of another config"

@@ -10,12 +10,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from lineal.core import pieces
 from lineal.core.blocks import mask_of, of_codes, pattern_on, sparse_operand, to_blocks, to_matrix
 from lineal.core.formats import Scaling
 from lineal.core.operand import Operand, plain, scale_of
 from lineal.core.pattern import Pattern
 from lineal.core.recipe import weight_scaling
-from lineal.core.reference import SMALLEST_SCALE, recode, scale_per_element
+from lineal.core.reference import SMALLEST_SCALE
 from lineal.nn.sparse_weight import PackedWeight
 from lineal.nn.stored import StoredWeight
 
@@ -58,7 +59,7 @@ def whole_weight(weight: Any, layer: Any) -> Operand:
     if isinstance(shard, StoredWeight) and shard.dim() == 2:
         shard = (
             shard
-            if _has_one_rotation(weight, int(not is_turned), scaling)
+            if _has_whole_runs(weight, int(not is_turned), scaling)
             else shard.dequantize(torch.float32)
         )
     has_codes = isinstance(shard, StoredWeight)
@@ -76,18 +77,18 @@ def whole_weight(weight: Any, layer: Any) -> Operand:
         return plain(values if pattern is None else to_blocks(values, pattern), pattern)
     ours = shard.operand
     codes = matrix(ours.data.view(torch.uint8)).view(scaling.dtype)
-    scales = matrix(scale_per_element(ours).expand(ours.shape))
-    if not scaling.power_of_two:
-        scales.clamp_min_(SMALLEST_SCALE)  # Absent blocks bring none.
-    return sparse_operand(recode(codes, scales, scaling), pattern)
+    scales = [matrix(each) for each in pieces.scales_by_byte(ours)]
+    if scaling.rule == "fp32":
+        scales[0].clamp_min_(SMALLEST_SCALE)  # Absent blocks bring none.
+    return sparse_operand(pieces.recoded(codes, scales, scaling), pattern)
 
 
-def _has_one_rotation(weight: Any, dim: int, scaling: Scaling) -> bool:
+def _has_whole_runs(weight: Any, dim: int, scaling: Scaling) -> bool:
     """Whether the shards' codes, side by side along the columns `dim`, are the whole weight's.
-    If not, each was rotated from its own first column."""
+    If not, each was coded from its own first column."""
     sides = zip(weight.device_mesh.shape, weight.placements, strict=True)
     ranks = math.prod(size for size, at in sides if getattr(at, "dim", None) == dim)
-    return not scaling.rotation or ranks == 1 or weight.shape[dim] % (ranks * scaling.rotation) == 0
+    return scaling.run == 1 or ranks == 1 or weight.shape[dim] % (ranks * scaling.run) == 0
 
 
 def whole_stack(weight: Any, layer: Any) -> Operand:

@@ -15,7 +15,7 @@ from lineal.core.recipe import activation_scaling, weight_scaling
 from lineal.nn import selection
 from lineal.nn.experts_layer import is_experts
 
-_FUSED = (
+FUSED = (
     ("q_proj", "k_proj", "v_proj"),
     ("query", "key", "value"),
     ("wq", "wk", "wv"),
@@ -29,7 +29,7 @@ _FUSED = (
 HEADS = ("lm_head", "embed_out")
 """How the names of their heads end. A head is no `Linear` there, and has a loader of its own."""
 _EXPERTS = ".experts."
-_SERVERS = "vLLM and SGLang"
+SERVERS = "vLLM and SGLang"
 
 
 def names_of_experts(block: str) -> list[str]:
@@ -67,28 +67,29 @@ def _faults(model: nn.Module, layers: Mapping[str, Any]) -> Iterator[tuple[str, 
     reasons, firsts = selection.sensitive(model), dict[object, str]()
     for name in names:
         parent, _, part = name.rpartition(".")
-        parts = next((parts for parts in _FUSED if part in parts), (part,))
+        parts = next((parts for parts in FUSED if part in parts), (part,))
         first = firsts.setdefault(_experts_of(name) or (parent, parts), name)
         layer = layers.get(name)
         if _as_served(layer) != _as_served(layers.get(first)):
             reason = f"they make one layer of {first} and {name}"
-            yield _SERVERS, reason, "skip both or neither, and give them one recipe"
+            yield SERVERS, reason, "skip both or neither, and give them one recipe"
         if layer is None:
             continue
         if "router" in reasons.get(layer, ""):
-            yield _SERVERS, f"{name} is a router", "leave it unquantized"
+            yield SERVERS, f"{name} is a router", "leave it unquantized"
         rows, columns = layer.out_features, layer.in_features
         scaling, cure = weight_scaling(layer.recipe), 'use the recipe "fp8"'
         is_followed = any(f"{parent}.{later}" in names for later in parts[parts.index(part) + 1 :])
         if is_followed and rows % (scaling.rows or 1):
             reason = f"they stack {name}, whose {rows} rows are no multiple of {scaling.rows}"
-            yield _SERVERS, reason, cure
+            yield SERVERS, reason, cure
         if name.endswith(HEADS) and (scaling.rows or 1) > 1:
-            yield _SERVERS, f"{name} has a scale for each block", "leave the head unquantized"
-        width = (scaling if scaling.power_of_two else activation_scaling(layer.recipe)).columns
+            yield SERVERS, f"{name} has a scale for each block", "leave the head unquantized"
+        has_groups = scaling.power_of_two or scaling.is_packed
+        width = (scaling if has_groups else activation_scaling(layer.recipe)).columns
         if columns % (width or 1):
             reason = f"the {columns} columns of {name} are no multiple of {width}"
-            yield f"transformers, {_SERVERS}", reason, f"skip it, or {cure}"
+            yield f"transformers, {SERVERS}", reason, f"skip it, or {cure}"
 
 
 def _faults_of_experts(
@@ -98,19 +99,20 @@ def _faults_of_experts(
         if not is_experts(layer):
             continue
         scaling, (_, hidden, inner) = schemes[name].scaling, stacks.shape_of(layer, "down_proj")
-        if layer.recipe.weight_only and not scaling.power_of_two:
+        if layer.recipe.weight_only and not (scaling.power_of_two or scaling.is_packed):
             reason = f"they have no kernel for {name} with unquantized inputs"
-            yield _SERVERS, reason, "skip the experts, or leave out weight_only"
+            yield SERVERS, reason, "skip the experts, or leave out weight_only"
         if hidden % (width := scaling.columns or 1) or inner % width:
             reason = f"the sides of {name}, {hidden} and {inner}, are not both multiples of {width}"
-            yield _SERVERS, reason, 'skip the experts, or use the recipe "fp8"'
+            yield SERVERS, reason, 'skip the experts, or use the recipe "fp8"'
 
 
 def _as_served(layer: Any) -> object:
     if layer is None:
         return None
     scaling, is_static = weight_scaling(layer.recipe), "input_scale" in layer._buffers
-    return scaling.rows, scaling.columns, layer.recipe.weight_only, is_static
+    is_weight_only = layer.recipe.weight_only or scaling.is_packed
+    return scaling.rows, scaling.columns, scaling.element, is_weight_only, is_static
 
 
 def _experts_of(name: str) -> str | None:

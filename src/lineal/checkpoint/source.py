@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from lineal.checkpoint import require_package
 from lineal.core.versions import FOLDER_VERSION, CheckpointError, require_known_version
 from lineal.nn import selection
-from lineal.nn.file_codes import ROTATED_SCALE
+from lineal.nn.file_codes import PACKED, ROTATED_SCALE
 from lineal.nn.sparse_state import holds_sparse
 
 CONFIG = "config.json"
@@ -29,6 +29,8 @@ INDEX = "model.safetensors.index.json"
 GENERATION = "generation_config.json"
 MODELOPT = "hf_quant_config.json"
 FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+E2M1 = "E2M1"
+"""What `Weights` calls the dtype of 4-bit codes, which the files hold as bytes."""
 
 TOKENIZER = (
     "tokenizer.json",
@@ -177,8 +179,9 @@ class Source:
             )
         with ExitStack() as files:
             weights = Weights(self, names, files)
+            held = set(map(weights.stored_as, weights.headers))
             for key, name in listed.items():
-                if key not in weights.headers:
+                if key not in held:
                     raise CheckpointError(
                         f"{self.folder / name} lacks {key}, which {INDEX} lists; get the file again"
                     )
@@ -190,12 +193,15 @@ class Header(NamedTuple):
     dtype: str
     """As safetensors names it, such as "BF16"."""
     shape: tuple[int, ...]
+    run: int = 1
+    """The columns are padded to a multiple of this."""
 
 
 class Weights:
     """The tensors of a folder. Each is read when asked for, into memory of its own.
 
     A module's folder is shown with its codes as matrices, and tied tensors under every name.
+    4-bit codes are shown under the name of their weight, as [..., N, K], and read as bytes.
     """
 
     def __init__(self, source: Source, names: list[str], files: ExitStack) -> None:
@@ -223,6 +229,30 @@ class Weights:
                 self.headers[key] = header._replace(shape=header.shape[1:])
         self._ties = source.settings.get("ties", {}) if source.is_module else {}
         self.headers |= {k: self.headers[to] for k, to in self._ties.items() if to in self.headers}
+        found = {key: shown for key in self.headers if (shown := self._as_weight(key))}
+        self._stored_as = {name: key for key, (name, _) in found.items()}
+        self.headers = dict(found.get(key, (key, header)) for key, header in self.headers.items())
+
+    def _as_weight(self, key: str) -> tuple[str, Header] | None:
+        """For 4-bit codes, as compressed-tensors, ModelOpt and gpt-oss hold them."""
+        (file, dtype, shape, _), (name, _, part) = self.headers[key], key.rpartition(".")
+        if dtype != "U8":
+            return None
+        if self.source.is_module and name not in self.source.settings.get("layer_dtypes", ()):
+            name = name.rsplit(".", 2)[0]  # That of the experts, if this is one of their matrices.
+            if name not in self.source.settings.get("layer_dtypes", ()):
+                return None  # A module may have such tensors of its own.
+        if part in (PACKED, "weight") and len(shape) == 2:
+            weight, shape = key.removesuffix(part) + "weight", (shape[0], 2 * shape[1])
+            scale = self.headers.get(f"{weight}_scale")
+        elif part.endswith("_blocks") and len(shape) == 4:
+            weight, shape = key.removesuffix("_blocks"), (*shape[:2], 2 * shape[2] * shape[3])
+            scale = self.headers.get(f"{weight}_scales")
+        else:
+            return None
+        if (weight != key and weight in self.headers) or (weight == key and scale is None):
+            return None
+        return weight, Header(file, E2M1, shape, 16 if scale and scale.dtype == "F8_E4M3" else 32)
 
     @cached_property
     def dtype(self) -> torch.dtype:
@@ -234,10 +264,14 @@ class Weights:
         return FLOATS[next((dtype for dtype in found if dtype in FLOATS), "BF16")]
 
     def origin(self, key: str) -> str:
-        return self._ties.get(key, key)
+        return self._ties.get(key := self.stored_as(key), key)
+
+    def stored_as(self, key: str) -> str:
+        return self._stored_as.get(key, key)
 
     def read(self, key: str) -> Tensor:
-        path, _, shape = self.headers[key]
+        path, dtype, shape, _ = self.headers[key]
+        shape = (*shape[:-1], shape[-1] // 2) if dtype == E2M1 else shape
         with _reading(f"{key} of {path}"):
             return self._files[path].get_tensor(self.origin(key)).reshape(shape)
 
@@ -252,7 +286,7 @@ class Weights:
 
     def where(self, key: str) -> str:
         """The tensor and its file, for a message."""
-        return f"{key} in {self.headers[key].file}"
+        return f"{self.stored_as(key)} in {self.headers[key].file}"
 
 
 def is_folded(key: str, is_fp8: bool, keys: Container[str]) -> bool:

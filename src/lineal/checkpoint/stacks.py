@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from lineal.checkpoint.matching import Target, plain_name, require_shape
-from lineal.checkpoint.source import Weights
+from lineal.checkpoint.source import E2M1, Weights
 from lineal.core.versions import CheckpointError
 from lineal.nn import selection
 from lineal.nn.experts_layer import stack_names
@@ -101,6 +101,7 @@ def find(weights: Weights, module: Any, stack: str, targets: Mapping[str, Target
         # A rule of transformers may transpose a lone tensor, if it does not fit as it is.
         is_misfit = len(keys) == 1 and first != getattr(module, stack).shape
         is_turned = module.is_transposed != (is_misfit and targets[keys[0]].rearranged)
+        is_turned &= weights.headers[keys[0]].dtype != E2M1  # They are packed along their rows.
         found = Stack(shape, [keys], is_turned, len(parts) == 2)
         experts, rows, columns = found.piece_shape
         needed = (experts, columns, rows) if is_turned else (experts, rows, columns)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from lineal.checkpoint.scheme import Layout, Scheme
-from lineal.checkpoint.source import FLOATS, Weights
-from lineal.core import pieces
+from lineal.checkpoint.source import E2M1, FLOATS, Weights
+from lineal.core import fp4, pieces
 from lineal.core.formats import E4M3, E8M0, WHOLE, Scaling
 from lineal.core.operand import Operand, scale_of
 from lineal.core.recipe import Recipe
@@ -17,12 +17,14 @@ from lineal.core.versions import CheckpointError
 from lineal.nn import file_codes, sparse_state, sparsity
 from lineal.nn.state import checked_input_scale
 
-CODES = {E4M3: "F8_E4M3", torch.int8: "I8"}
+CODES = {E4M3: "F8_E4M3", torch.int8: "I8", torch.uint8: E2M1}
 """As the files' headers name them."""
 _FLOAT_SCALES = (*FLOATS, "F8_E8M0")
 _EXPONENT_SCALES = ("U8", "F8_E8M0")
 _NAN_EXPONENT = 0xFF
 _ZERO_POINTS = ("weight_zero_point", "input_zero_point")
+_MULTIPLIER = "weight_scale_2"
+"""ModelOpt stores NVFP4's scale for the tensor as the inverse of the divisor."""
 _Shape = tuple[int, ...]
 
 
@@ -39,7 +41,7 @@ class StoredLayer(NamedTuple):
 def is_quantized(weights: Weights, name: str, layout: Layout) -> bool:
     """Whether the module that is stored as `name` shows any sign of it."""
     header = weights.headers.get(f"{name}.weight")
-    if header is not None and header.dtype.startswith("F8"):
+    if header is not None and header.dtype.startswith(("F8", E2M1)):
         return True
     # Other modules than linear ones have a plain "scale" of their own.
     scales = (scale for scale in layout.weight_scales if scale.startswith("weight_"))
@@ -58,6 +60,9 @@ def dense_layer(weights: Weights, name: str, scheme: Scheme, layout: Layout) -> 
         )
     names = [file_codes.ROTATED_SCALE] if scheme.scaling.rotation else layout.weight_scales
     scale = _required(weights, key, [f"{name}.{scale}" for scale in names])
+    spare = _zero_points(weights, name)
+    if scheme.scaling.is_packed:
+        return _packed_layer(weights, name, scheme, scale, spare)
     is_ragged, tail = (
         scheme.scaling.width(header.shape[1]) > header.shape[1],
         f"{name}.{file_codes.TAIL}",
@@ -69,12 +74,6 @@ def dense_layer(weights: Weights, name: str, scheme: Scheme, layout: Layout) -> 
     squeezed = tuple(length for length in needed if length != 1)
     shapes = [needed, squeezed, *[needed[:1]] * (scheme.scaling.columns == WHOLE)]
     _check_scale(weights, scale, scheme.scaling, header.shape, shapes)
-    spare = tuple(f"{name}.{part}" for part in _ZERO_POINTS if f"{name}.{part}" in weights.headers)
-    for zero_point in spare:
-        if weights.read(zero_point).float().any():
-            raise CheckpointError(
-                f"{weights.where(zero_point)} is not zero, but lineal takes symmetric scales only"
-            )
 
     def read() -> Operand:
         scaling, data = scheme.scaling, weights.read(key)
@@ -84,6 +83,40 @@ def dense_layer(weights: Weights, name: str, scheme: Scheme, layout: Layout) -> 
         return _finite(weights, scale, Operand(data, scales, scaling))
 
     return _with_input_scale(weights, StoredLayer(scheme, key, (*keys, *spare), read), layout)
+
+
+def _packed_layer(
+    weights: Weights, name: str, scheme: Scheme, scale: str, spare: tuple[str, ...]
+) -> StoredLayer:
+    key, scaling, divisor = f"{name}.weight", scheme.scaling, None
+    rows, columns = shape = weights.headers[key].shape
+    if columns % scaling.columns:
+        raise CheckpointError(
+            f"{weights.where(key)} has {columns} columns, which are no whole blocks of "
+            f"{scaling.columns}; quantize the model again without this layer"
+        )
+    _check_scale(weights, scale, scaling, shape, [(rows, columns // scaling.columns)])
+    keys: tuple[str, ...] = key, scale, *spare
+    if scaling.has_divisor:
+        last = _required(weights, key, [f"{name}.{x}" for x in (file_codes.DIVISOR, _MULTIPLIER)])
+        keys, divisor = (*keys, last), checked_input_scale(weights.where(last), weights.read(last))
+        divisor = divisor.reciprocal() if last.endswith(_MULTIPLIER) else divisor
+
+    def read() -> Operand:
+        parts = weights.read(key), weights.read(scale), divisor
+        return _finite(weights, scale, file_codes.packed_operand(*parts, scaling))
+
+    return StoredLayer(scheme, key, keys, read)
+
+
+def _zero_points(weights: Weights, name: str) -> tuple[str, ...]:
+    keys = tuple(f"{name}.{part}" for part in _ZERO_POINTS if f"{name}.{part}" in weights.headers)
+    for key in keys:
+        if weights.read(key).float().any():
+            raise CheckpointError(
+                f"{weights.where(key)} is not zero, but lineal takes symmetric scales only"
+            )
+    return keys
 
 
 class Stacked(NamedTuple):
@@ -168,6 +201,8 @@ def sparse_layer(
 
 def to_store(operand: Operand, columns: int) -> dict[str, Tensor]:
     """The tensors of a dense layer of so many columns, by the last part of their keys."""
+    if operand.scaling.is_packed:
+        return file_codes.packed_parts(operand)
     scale = _scale_to_store(scale_of(operand), operand.scaling)
     return file_codes.split(operand.data, columns) | {file_codes.scale_name(operand.scaling): scale}
 
@@ -179,8 +214,10 @@ def _scale_to_store(scale: Tensor, scaling: Scaling) -> Tensor:
     return scale.reshape(1) if scaling.rows == scaling.columns == WHOLE else scale.contiguous()
 
 
-def is_finite(scale: Tensor) -> bool:
+def is_finite(operand: Operand) -> bool:
     """A weight with NaN or infinity in it has a NaN among its scales."""
+    has_divisor = operand.scaling.has_divisor
+    scale = fp4.scales_and_divisors(operand)[0] if has_divisor else scale_of(operand)
     if scale.itemsize == 1:
         return bool((scale.view(torch.uint8) != _NAN_EXPONENT).all())
     return bool(scale.isfinite().all())
@@ -200,7 +237,7 @@ def _beside(key: str, parts: tuple[str, ...]) -> list[str]:
 
 
 def _finite(weights: Weights, key: str, operand: Operand) -> Operand:
-    if operand.scale is not None and not is_finite(operand.scale):
+    if operand.scale is not None and not is_finite(operand):
         raise CheckpointError(
             f"{weights.where(key)} holds NaN or infinity; quantize the model again"
         )
@@ -232,6 +269,7 @@ def _check_scale(
     """For a weight of `shape`, it must have one of `shapes`."""
     header, needed = weights.headers[key], shapes[0]
     dtypes = _EXPONENT_SCALES if scaling.power_of_two else _FLOAT_SCALES
+    dtypes = (CODES[E4M3],) if scaling.has_divisor else dtypes
     if header.dtype not in dtypes or header.shape not in shapes:
         raise CheckpointError(
             f"{weights.where(key)} is {header.dtype} of shape {header.shape}, but by "

@@ -85,6 +85,11 @@ def gathered_parts(q: QuantizedTensor, axis: Axis, size: int) -> list[tuple[Tens
             continue
         data, scale, scaling, _ = rowwise_operand(source, "x")
         block = scaling.columns if side else scaling.rows
+        if side and scaling.is_packed:
+            raise ValueError(
+                f"x cannot be gathered along dim {dim}, along which its {name} copy is packed; "
+                "use another dim, or gather before quantizing"
+            )
         if scale is not None:
             _require_whole_blocks(q, name, dim, block, runs[:-1] if outer == 1 else runs)
         parts.append((data.unflatten(side, (outer, own)), Axis(side + 1, sizes and tuple(runs))))

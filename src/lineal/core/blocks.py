@@ -28,6 +28,7 @@ def require_block_fits(block: tuple[int, int], recipe: Recipe) -> None:
     """MXFP8's scales and a rotation must stay inside a block, along the rows in forward and the
     columns in backward."""
     scaling = weight_scaling(recipe)
+    _require_sparse_form(scaling)
     group = scaling.columns if scaling.power_of_two else scaling.rotation
     if min(block) < group:
         sizes = tuple(size for size in BLOCK_SIZES if size >= group)
@@ -35,6 +36,14 @@ def require_block_fits(block: tuple[int, int], recipe: Recipe) -> None:
         raise ValueError(
             f"blocks of {block[0]}x{block[1]} would cut the groups of {group} that "
             f"{bond} in {recipe.format!r}; use block sides from {sizes}, or an fp8 format"
+        )
+
+
+def _require_sparse_form(scaling: Scaling) -> None:
+    if scaling.is_packed:
+        raise ValueError(
+            f'a weight in {scaling.name!r} cannot be block-sparse; keep it dense, or use "fp8" '
+            "(for a frozen one, after lineal.unfreeze)"
         )
 
 
@@ -108,6 +117,7 @@ def sparse_operand(operand: Operand, pattern: Pattern | None) -> Operand:
     """The kept blocks of a dense operand."""
     if pattern is None:
         return operand
+    _require_sparse_form(operand.scaling)
     return Operand(*_rearranged(operand, to_blocks, pattern), operand.scaling, pattern)
 
 

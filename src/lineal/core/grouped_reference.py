@@ -74,7 +74,11 @@ def quantize_stack(
 ) -> None:
     """`column_amax` is filled along with a rowwise copy, and saves a columnwise one a pass."""
     for matrices, copy in ((stack, rowwise), (stack.mT, columnwise)):
-        if copy is not None:
+        if copy is not None and copy.scaling.is_packed:
+            for index, matrix in enumerate(matrices):  # Each has its own divisor.
+                rows = index * len(matrix), (index + 1) * len(matrix)
+                reference.quantize(matrix, part(copy, *rows), None, None)
+        elif copy is not None:
             reference.quantize(matrices.flatten(0, 1), copy, None, None)
     if rowwise is not None and column_amax is not None and stack.numel() > 0:
         column_amax.copy_(stack.abs().amax(1))

@@ -16,8 +16,8 @@ class Operand(NamedTuple):
     """A matrix whose values are `data` times the `scale` of their block.
 
     Blocks run along the last dimension, which is the one that a matmul sums over.
-    `scale` is None where the data is not quantized. With a rotation those are the rotated values,
-    and the matrix is padded with zeros to `scaling.width`: its holder knows how wide it was.
+    `scale` is None where the data is not quantized. With a rotation those are the rotated values.
+    Rotated or packed, a row takes `scaling.width` bytes: its holder knows how wide it was.
     """
 
     data: Tensor

@@ -17,7 +17,8 @@ class Recipe:
     """How a layer computes. Wherever a recipe is taken, a string means `Recipe(format=...)`.
 
     Args:
-        format: "fp8", "fp8-tensor", "fp8-block", "mxfp8", "mxfp8-ocp", "int8" or "none".
+        format: "fp8", "fp8-tensor", "fp8-block", "mxfp8", "mxfp8-ocp", "int8" or "none"; or
+            "mxfp4" or "nvfp4", which have 4-bit weights, and activations as in "fp8".
         accumulate: "precise" adds to fp32 every 128 products, "fast" never does, and
             "exact" uses no FP8 instruction. The sums of "int8" are exact in all three.
         weight_only: leave activations and gradients as they are.

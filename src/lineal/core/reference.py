@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lineal.core import hadamard
+from lineal.core import fp4, hadamard
 from lineal.core.blocks import dense_operand, sparse_operand, to_blocks, to_matrix
 from lineal.core.formats import E4M3, E4M3_MAX, E8M0, WHOLE, Scaling
 from lineal.core.gate import Gate
@@ -129,8 +129,8 @@ def matmul_nt(
     if a.scaling.element == b.scaling.element == "int8":
         product, left_scale, right_scale = _integer_sums(a.data, b.data), scale_of(a), scale_of(b)
     else:
-        depth = min(a.shape[1], b.shape[1])  # Only one side can have a rotation's padding.
         (left, left_scale), (right, right_scale) = _factor(a), _factor(b)
+        depth = min(left.shape[1], right.shape[1])  # The rest is padding.
         with torch.autocast(out.device.type, enabled=False):
             product = left[:, :depth] @ right[:, :depth].T
     if a.data.shape[1] > 0:
@@ -184,6 +184,8 @@ def rebase(operand: Operand) -> Operand:
 
 
 def _quantized(x: Tensor, scaling: Scaling, amax_limit: float | None) -> Operand:
+    if scaling.is_packed:
+        return fp4.quantized(x, scaling, amax_limit)
     x, norm = hadamard.sums(x, scaling.rotation), hadamard.norm(scaling.rotation)
     blocks = in_blocks(x, scaling)
     amax = blocks.abs().amax((1, 3), keepdim=True)
@@ -246,6 +248,8 @@ def _matrix(blocks: Tensor, shape: torch.Size) -> Tensor:
 
 def fp32_values(operand: Operand) -> Tensor:
     """Codes are rotated back before they are scaled, while their sums are exact."""
+    if operand.scaling.is_packed:
+        return fp4.values(operand)
     return hadamard.rotated(operand.data, operand.scaling.rotation) * scale_per_element(operand)
 
 
@@ -268,6 +272,9 @@ def _integer_sums(a: Tensor, b: Tensor) -> Tensor:
 
 def _factor(operand: Operand) -> tuple[Tensor, Tensor]:
     """Split into an fp32 matrix and the part of the scale that can wait until after the sum."""
+    if operand.scaling.is_packed:
+        scales, divisors = fp4.scales_and_divisors(operand)
+        return fp4.scaled(operand.data, scales, operand.scaling), divisors.reciprocal()
     data = hadamard.rotated(operand.data, operand.scaling.rotation)
     if operand.scale is None:
         return data, data.new_ones(1, 1)

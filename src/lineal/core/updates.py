@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lineal.core import hadamard, reference
+from lineal.core import fp4, hadamard, reference
 from lineal.core.formats import E4M3, E4M3_MAX
 from lineal.core.operand import Operand, scale_of
 
@@ -20,6 +20,8 @@ _ON_GRID = 0.15
 """The root mean square distance from integers, in steps. Other values than codes' have 0.29."""
 _ROUNDS = 8
 """Each finds a new value for about half of the elements, or more."""
+_OUTGROWN = 7.0
+"""In steps of a 4-bit block's scale. Up to here, saturating errs no more than rounding does."""
 
 
 def updated(old: Operand, values: Tensor, nearest: Operand) -> Operand:
@@ -43,6 +45,8 @@ def updated(old: Operand, values: Tensor, nearest: Operand) -> Operand:
             break
         if old.scaling.rotation:
             drawn = _drawn_integers(old, update, generator)
+        elif old.scaling.is_packed:
+            drawn = _drawn_packed(old, update, generator)
         else:
             drawn = _drawn(old, values, generator)
         if (error := miss(drawn)) < least:
@@ -56,6 +60,8 @@ def scattered(matrix: Tensor, codes: Operand) -> Tensor:
     """
     if codes.scaling.rotation:
         return _scattered_integers(matrix, codes)
+    if codes.scaling.is_packed:
+        return _scattered_packed(matrix, codes)
 
     def in_block(most: Tensor) -> Tensor:
         most = reference.in_blocks(most, codes.scaling).amax((1, 3))
@@ -100,6 +106,47 @@ def _drawn_integers(old: Operand, update: Tensor, generator: torch.Generator) ->
     chance = torch.rand(steps.shape, generator=generator, device=steps.device, dtype=steps.dtype)
     data = (steps / growth + chance).floor().nan_to_num(0).clamp(-largest, largest)
     return old._replace(data=data.to(old.data.dtype), scale=scale * growth)
+
+
+def _scattered_packed(matrix: Tensor, codes: Operand) -> Tensor:
+    """Up to halfway to the neighbouring elements, but for the one that sets each block's scale."""
+    scaling, scale = codes.scaling, torch.div(*fp4.scales_and_divisors(codes))[..., None]
+    wanted, blocks = (fp4.in_blocks(x, scaling) for x in (fp4.elements(codes.data), matrix))
+    size = wanted.abs()
+    # Another tool's divisor gives other scales than ours, by one rounding to E4M3.
+    is_free = ((blocks - wanted * scale).abs() <= _REACH * size * scale).all(2, keepdim=True)
+    amax, place = size.max(2, keepdim=True)
+    is_free = is_free.expand_as(size).scatter(2, place, False)
+    below, above = fp4.step_above(size * 0.9).minimum(size), fp4.step_above(size) * (size < amax)
+    # The margin covers the rounding to 16 bits.
+    chance = torch.empty_like(size).uniform_(_NEAR * 2, 1 - _NEAR * 2, generator=_generator(codes))
+    drawn = (size + (chance * (below + above) - below) / 2).copysign(wanted) * scale
+    moved = torch.where(is_free, drawn, blocks)
+    return moved.flatten(1)[:, : matrix.shape[1]].to(matrix.dtype)
+
+
+def _drawn_packed(old: Operand, update: Tensor, generator: torch.Generator) -> Operand:
+    """As `_drawn`. Doubling a scale costs one bit of very few, so a block's largest elements
+    saturate first, and the others make up for the share of the update that they lose."""
+    scaling, (scales, divisors) = old.scaling, fp4.scales_and_divisors(old)
+    before, update = (fp4.in_blocks(x, scaling) for x in (fp4.values(old), update))
+    amax = (before + update).abs().amax(2) * divisors
+    scales = scales.where(scales > 0, amax / scaling.largest)
+    doublings = (amax / (_OUTGROWN * scales)).log2().ceil().clamp_min(0)
+    scales = scales * doublings.where(amax != 0, 0).exp2()
+    if scaling.has_divisor:
+        room = (scales.nan_to_num(0).amax() / E4M3_MAX).log2().ceil().clamp_min(0).exp2()
+        scales, divisors = scales / room, divisors / room
+    new = old._replace(scale=fp4.stored_scales(scales, divisors, scaling))
+    scale = torch.div(*fp4.scales_and_divisors(new))[..., None]
+    limit = scaling.largest * scale
+    kept = (
+        ((before + update).clamp(-limit, limit) - before) * update
+    ).sum() / update.square().sum()
+    scaled = torch.where(scale > 0, (before + update / kept.clamp_min(0.5)) / scale, 0).flatten(1)
+    size = scaled.abs()
+    step, chance = fp4.step_above(size), torch.empty_like(size).uniform_(generator=generator)
+    return new._replace(data=fp4.packed(((size / step + chance).floor() * step).copysign(scaled)))
 
 
 def _generator(codes: Operand) -> torch.Generator:

@@ -7,7 +7,7 @@ FORMAT_VERSION = 1
 EXPERTS_VERSION = 2
 """Of a folder with quantized experts."""
 FOLDER_VERSION = 3
-"""Of a folder with rotated codes, and so the newest."""
+"""Of a folder with rotated or 4-bit codes, and so the newest."""
 PICKLE_VERSION = 3
 
 

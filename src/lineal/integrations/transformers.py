@@ -20,7 +20,7 @@ from lineal.checkpoint.contents import named_layers, weight_keys
 from lineal.checkpoint.export import SavingQuantizer
 from lineal.checkpoint.matching import Target, holds_values, some_of
 from lineal.core.formats import require_float_dtype
-from lineal.core.recipe import Recipe, as_recipe
+from lineal.core.recipe import Recipe, as_recipe, weight_scaling
 from lineal.model.conversion import convert
 from lineal.nn import freezing
 from lineal.nn.selection import NOTE, Globs, as_list
@@ -117,7 +117,9 @@ class LinealQuantizer(SavingQuantizer):
         return weight_conversions
 
     def param_element_size(self, model: PreTrainedModel, param_name: str, param: Tensor) -> float:
-        return 1 if param_name in self._layers else param.element_size()
+        if param_name not in self._layers:
+            return param.element_size()
+        return 1 / weight_scaling(self._layers[param_name].recipe).elements_in(1)
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
         """Tensors pass through `take`, since transformers checks no shape beside a quantizer. But

@@ -40,8 +40,8 @@ def load(
 ) -> Any:
     """Open a quantized checkpoint as a frozen model, in eval mode.
 
-    It reads what `save` writes and the layouts "compressed-tensors", "fp8", "mxfp8", "fbgemm_fp8"
-    and "modelopt", and keeps their bytes.
+    It reads what `save` writes and the layouts "compressed-tensors", "fp8", "mxfp8", "mxfp4",
+    "fbgemm_fp8" and "modelopt", and keeps their bytes.
 
     Args:
         name: a folder, or a model's name on the Hugging Face hub.

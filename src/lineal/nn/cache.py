@@ -68,6 +68,7 @@ class WeightCache:
             self._source, self._stamp = held, stamp
             _watch_optimizers()
             _FILLED.add(self)
+        columnwise = columnwise and weight.turns_master
         lacks = {"rowwise": self.rowwise is None, "columnwise": columnwise and not self.columnwise}
         if any(lacks.values()):
             require_float_tensor("weight", master)

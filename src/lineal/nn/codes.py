@@ -130,7 +130,7 @@ class Codes(Computed):
         return self.like(owned(self.operand, device), dtype)
 
     def cut(self: Kind, dim: int, start: int, stop: int) -> Kind:
-        """A range of the tensor, with the same values. It must not cut a rotation."""
+        """A range of the tensor, with the same values. It must not cut a run of its scaling."""
         operand, axis, height = self.operand, self.axis_of(dim), 1
         if self.dim() == 3:
             operand, height = pieces.stacked(operand), self.upright(self.shape)[1]
@@ -144,7 +144,7 @@ class Codes(Computed):
 
     def range(self, dim: int, start: int, stop: int) -> Tensor:
         """Any range of the tensor, which `copy_` writes through."""
-        if self.axis_of(dim) and self._scaling.cuts_rotation(start, stop, self.columns):
+        if self.axis_of(dim) and self._scaling.cuts_run(start, stop, self.columns):
             return _Strip(_narrowed(self._place or (self, ()), dim - self.dim(), start, stop))
         return self.cut(dim, start, stop)
 
@@ -180,7 +180,10 @@ class Codes(Computed):
         matrix = (values.mT if self._transposed else values).reshape(
             *operand.data.shape[:-1], self.columns
         )
-        new = _quantized_like(operand, matrix)
+        is_divided = self.is_stack and operand.scaling.has_divisor  # Each matrix has its own.
+        new = _quantized_like(
+            operand, matrix.unflatten(0, (len(self), -1)) if is_divided else matrix
+        )
         if (adapter := merging_layer()) is not None:
             # Scales that no longer differ by powers of two would round again in each gather.
             new = updates.updated(operand, matrix.float(), operand if self.spans_ranks else new)
@@ -217,7 +220,7 @@ class Codes(Computed):
 
 
 class _Strip(View):
-    """A range that ends inside a rotation, and so has no codes of its own."""
+    """A range that ends inside a run, and so has no codes of its own."""
 
     _place: _Place
 

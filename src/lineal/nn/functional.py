@@ -35,8 +35,8 @@ def any_weight(weight: Tensor | QuantizedTensor, bias: Tensor | None, recipe: Re
     if isinstance(weight, QuantizedTensor):
         rowwise = rowwise_operand(weight, "weight")
         columnwise = None if weight.columnwise is None else rowwise_operand(weight.T, "weight.T")
-        form = Form(recipe, rowwise.scaling, weight.shape)
-        return Weight(form, None, bias).with_copies(rowwise, columnwise)
+        empty = Weight(Form(recipe, rowwise.scaling, weight.shape), None, bias)
+        return empty.with_copies(rowwise, columnwise if empty.turns_master else None)
     if is_packed(weight):
         blocks, pattern = unpack(weight, "weight")
         return weight_of(blocks, bias, recipe, pattern)

@@ -40,11 +40,13 @@ class Shardable(Codes):
             )
         scaling, axis = pieces.stacked(self.operand).scaling, self.axis_of(0)
         matrix, side = self._matrix_shape(size), pieces.extent(scaling, axis)
-        is_ragged = any(scaling.width(x) != x for x in (matrix[1], self.columns))
+        is_ragged = any(x % scaling.run for x in (matrix[1], self.columns))
+        # A shard that is narrower than its padded memory could not share a divisor with it.
+        is_ragged |= scaling.has_divisor and self.columns % max(matrix[1], 1) > 0
         if matrix[1] != self.columns and is_ragged:
             raise ValueError(
                 f"each rank would get {matrix[1]} of a frozen weight's {self.columns} input "
-                f"features, but each {scaling.rotation} are rotated together; use a mesh of "
+                f"features, but each {scaling.run} are {scaling.bond}; use a mesh of "
                 "another size, or pass this weight in ignored_params"
             )
         # No scale spans two ranks, so that each can write its own.

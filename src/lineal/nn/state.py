@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lineal import ops
 from lineal.core.blocks import covers, same_pattern, to_blocks, to_matrix
-from lineal.core.formats import CODE_DTYPES, E8M0, FLOAT_DTYPES, FORMATS, Scaling
+from lineal.core.formats import CODE_DTYPES, E4M3, E8M0, FLOAT_DTYPES, FORMATS, Scaling
 from lineal.core.operand import Operand, plain
 from lineal.core.pattern import Pattern
 from lineal.core.recipe import as_recipe, stack_scaling, weight_scaling
@@ -262,6 +262,8 @@ def _take_codes(
     state_dict: dict[str, Any], prefix: str, metadata: Any, shape: torch.Size, scaling: Scaling
 ) -> Operand:
     """Remove a quantized weight from `state_dict`, checked against the layer that takes it."""
+    if scaling.is_packed:
+        return _take_packed(state_dict, prefix, shape, scaling)
     data_key, scale_key = prefix + "weight", prefix + file_codes.scale_name(scaling)
     data, scale = state_dict.pop(data_key, None), state_dict.pop(scale_key, None)
     require_known_version(metadata.get("lineal_version", 1), data_key)
@@ -282,3 +284,26 @@ def _take_codes(
     tail_key = prefix + file_codes.TAIL
     data = file_codes.joined(data, state_dict.pop(tail_key, None), tail_key, scaling)
     return Operand(data, scale, scaling)
+
+
+def _take_packed(
+    state_dict: dict[str, Any], prefix: str, shape: torch.Size, scaling: Scaling
+) -> Operand:
+    def take(part: str, dtype: torch.dtype, *sizes: int) -> Tensor:
+        found = state_dict.pop(prefix + part, None)
+        if not isinstance(found, Tensor) or (found.dtype, found.shape) != (dtype, sizes):
+            raise CheckpointError(
+                f"{prefix + part} is {described(found)}, but {scaling.name!r} needs {dtype} of "
+                f"shape {sizes} for this layer; open the checkpoint's folder with lineal.load"
+            )
+        return found
+
+    (rows, columns), divisor = shape, None
+    state_dict.pop(prefix + "weight", None)  # After an error, torch would cast such codes.
+    data = take(file_codes.PACKED, scaling.dtype, rows, scaling.width(columns))
+    kind = E4M3 if scaling.has_divisor else torch.uint8
+    scale = take("weight_scale", kind, rows, -(-columns // scaling.columns))
+    if scaling.has_divisor:
+        divisor = take(file_codes.DIVISOR, torch.float32, 1)
+        divisor = checked_input_scale(prefix + file_codes.DIVISOR, divisor)
+    return file_codes.packed_operand(data, scale, divisor, scaling)

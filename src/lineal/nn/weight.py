@@ -75,6 +75,12 @@ class Weight(NamedTuple):
             return None
         return Pattern(self.kept, (shape[0], shape[1]), block)
 
+    @property
+    def turns_master(self) -> bool:
+        """Whether the columnwise copy may come from the master. One in a finer format comes from
+        the rowwise copy, or backward would multiply by other values than forward did."""
+        return self.form.scaling.turned == self.form.scaling
+
     def rowwise(self, dtype: torch.dtype) -> Operand:
         """`dtype` is that of a weight that stays unquantized."""
         if self.data is not None:
@@ -93,11 +99,11 @@ class Weight(NamedTuple):
         if self.turned_data is not None:
             pattern = self.pattern
             turned = None if pattern is None else pattern.T
-            return Operand(self.turned_data, self.turned_scale, self.form.scaling, turned)
+            return Operand(self.turned_data, self.turned_scale, self.form.scaling.turned, turned)
         if self.master is not None and survey is not None:
             stack = _as_stack(self.master)
             return present(grouped.quantize_stack(stack, self.form.scaling, False, True, survey)[1])
-        if self.master is not None:
+        if self.master is not None and self.turns_master:
             return self._quantized(dtype, True)
         if len(self.form.shape) == 3:
             return ops.transpose_stack(self.rowwise(dtype), *self.form.shape[::2])

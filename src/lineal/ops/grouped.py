@@ -12,6 +12,7 @@ from lineal.core.operand import Copies, Operand, empty_operand, plain, scale_of
 from lineal.kernels import plan
 from lineal.ops.dispatch import grouped_backend_for as backend_for
 from lineal.ops.dispatch import operator
+from lineal.ops.no_fp4_kernels import refuse_fp4_on_gpu
 
 _BY_ROW = SCALINGS["row"]
 
@@ -100,10 +101,14 @@ def quantize_and_survey(stack: Tensor) -> tuple[Operand, Tensor]:
 def transpose_stack(operand: Operand, number: int, columns: int) -> Operand:
     """The columnwise copy of a stack [number, N, columns], from its rowwise copy."""
     data, scale = _transpose_stack(operand, number, columns)
-    return Operand(data, scale, operand.scaling)
+    return Operand(data, scale, operand.scaling.turned)
 
 
-@operator(flops=lambda a, b, bias, groups, *_: 2 * len(a.data) * b.data.numel() // groups.number)
+def _flops(a: Operand, b: Operand, bias: Tensor | None, groups: Groups, *_: object) -> int:
+    return 2 * len(a.data) * b.scaling.elements_in(b.data.numel()) // groups.number
+
+
+@operator(flops=_flops)
 def grouped_matmul_nt(
     a: Operand,
     b: Operand,
@@ -115,6 +120,7 @@ def grouped_matmul_nt(
 ) -> Tensor:
     """Each group's rows of `a` times its matrix in `b`. Unless this `finishes`, the rows after the
     groups stay unwritten."""
+    refuse_fp4_on_gpu(b.data, b.scaling)
     out = a.data.new_empty((a.shape[0], b.shape[0] // groups.number), dtype=dtype)
     backend = backend_for(out, b.data)
     bias = None if bias is None else bias.contiguous()
@@ -181,6 +187,7 @@ def _quantize_rows(
 def _quantize_stack(
     stack: Tensor, scaling: Scaling, rowwise: bool, columnwise: bool, column_amax: Tensor | None
 ) -> list[Tensor]:
+    refuse_fp4_on_gpu(stack, scaling)
     number, rows, columns = stack.shape
     along = empty_operand(number * rows, columns, scaling, stack.device) if rowwise else None
     down = empty_operand(number * columns, rows, scaling, stack.device) if columnwise else None
@@ -199,8 +206,9 @@ def _quantize_and_survey(stack: Tensor) -> list[Tensor]:
 
 @operator()
 def _transpose_stack(operand: Operand, number: int, columns: int) -> list[Tensor]:
-    rows = operand.shape[0]
-    out = empty_operand(number * columns, rows // number, operand.scaling, operand.data.device)
+    refuse_fp4_on_gpu(operand.data, operand.scaling)
+    rows, scaling = operand.shape[0], operand.scaling.turned
+    out = empty_operand(number * columns, rows // number, scaling, operand.data.device)
     backend_for(operand.data).transpose_stack(operand, number, out)
     return _tensors(out)
 

@@ -44,7 +44,9 @@ def head_logits(
 
 
 def _flops(x: Tensor, weight: Operand, *rest: Any) -> int:
-    return 2 * x.shape[0] * weight.data.numel() * (1 + sum(rest[-1][:2]))
+    return (
+        2 * x.shape[0] * weight.scaling.elements_in(weight.data.numel()) * (1 + sum(rest[-1][:2]))
+    )
 
 
 @operator(flops=_flops)

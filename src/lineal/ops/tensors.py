@@ -28,7 +28,8 @@ class QuantizedTensor:
 
     Each copy is None or has `.data` and `.scale`. The rowwise data has the tensor's shape. The
     columnwise data is the transpose of the matrix whose rows are the leading dimensions. In
-    "int8" each row of data is rotated, and padded to a multiple of 128.
+    "int8" each row of data is rotated, and padded to a multiple of 128. A 4-bit weight has
+    two elements in each byte, and is padded to whole blocks.
     """
 
     shape: torch.Size
@@ -87,7 +88,8 @@ def quantize(
     """Quantize `x`, whose leading dimensions count as rows. No gradient flows through this.
 
     Args:
-        role: "activation" or "weight"; "fp8-block" gives them different blocks.
+        role: "activation" or "weight"; "fp8-block" gives them different blocks. Only a weight
+            gets the 4 bits of "mxfp4" and "nvfp4".
         rowwise: make the copy of `x`.
         columnwise: make the copy of `x.T`, from the original values.
         amax_limit: cap each block's amax; larger elements saturate.

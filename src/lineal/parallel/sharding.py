@@ -75,11 +75,11 @@ class Sharding(NamedTuple):
 
     def scale_obstacle(self, scaling: Scaling) -> str | None:
         """Why codes with such scales cannot be cut. Kernels count blocks from a part's start,
-        and a rotation runs along the columns."""
+        and runs lie along the columns."""
         length, side = self.shape[self.axis], pieces.extent(scaling, self.axis)
         spans = [span_of(length, self.mesh.size(), rank) for rank in range(self.mesh.size())]
-        if self.axis and any(scaling.cuts_rotation(start, start + n, length) for start, n in spans):
-            bond = f"each {scaling.rotation} rotated together"
+        if self.axis and any(scaling.cuts_run(start, start + n, length) for start, n in spans):
+            bond = f"each {scaling.run} {scaling.bond}"
         elif side != WHOLE and any(0 < start % side > side - n for start, n in spans):
             bond = f"a scale for each {side}"
         else:

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from transformers import PreTrainedModel
 
 from lineal import ops
-from lineal.checkpoint import architecture, contents, experts, stacks
+from lineal.checkpoint import architecture, contents, divisors, experts, stacks
 from lineal.checkpoint.contents import Layers
 from lineal.checkpoint.export import write_settings
 from lineal.checkpoint.matching import Target
@@ -105,7 +105,7 @@ def _shard(weights: Weights, path: Path, work: _Work, bar: "tqdm[Any]") -> dict[
     for key in [key for key, header in weights.headers.items() if header.file == path]:
         tensors |= work[key]() if key in work else {key: weights.read(key)}
         bar.update()
-    return tensors
+    return divisors.shared(tensors)
 
 
 def _linear(weights: Weights, layer: Any, key: str) -> dict[str, Tensor]:
@@ -138,7 +138,7 @@ def _read(weights: Weights, key: str, is_turned: bool) -> Tensor:
 
 def _quantized(weights: Weights, key: str, matrix: Tensor, scaling: Scaling) -> Operand:
     operand = _in_strips(matrix, scaling)
-    if not is_finite(scale_of(operand)):
+    if not is_finite(operand):
         raise CheckpointError(f"{weights.where(key)} holds NaN or infinity; get the model again")
     return operand
 
@@ -156,8 +156,11 @@ def _in_strips(matrix: Tensor, scaling: Scaling) -> Operand:
             out.copy_(ops.quantize_static(strip, scale).data)
     else:
         scale = torch.empty(scaling.scale_shape(*matrix.shape), dtype=scaling.scale_dtype)
+        # One more row gives each strip the whole matrix's divisor.
+        peak = torch.maximum(matrix.amax(), -matrix.amin()) if scaling.has_divisor else None
         for (strip, out), scale_out in zip(strips, scale.split(height // block), strict=True):
-            operand = ops.quantize_one(strip, scaling)
-            out.copy_(operand.data)
-            scale_out.copy_(scale_of(operand))
+            rows = strip if peak is None else torch.cat([strip, peak.expand(1, strip.shape[1])])
+            operand = ops.quantize_one(rows, scaling)
+            out.copy_(operand.data[: len(out)])
+            scale_out.copy_(scale_of(operand)[: len(scale_out)])
     return Operand(data, scale, scaling)
