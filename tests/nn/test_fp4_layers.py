@@ -161,7 +161,7 @@ def test_small_updates_survive_after_unfreeze(format):
     assert_same_bits(layer(x), y)
     update = torch.randn_like(before) * before.std() / 50
     change = rounded(layer.weight + update, format) - before
-    assert (change * update).sum() / update.square().sum() > 0.75
+    assert (change * update).sum() / update.square().sum() == pytest.approx(1, abs=0.1)
 
 
 def test_sparsity_is_refused_with_its_cure(format):

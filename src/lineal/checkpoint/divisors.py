@@ -14,7 +14,7 @@ def shared(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """A folder's tensors, where such neighbours have one divisor if that changes no value."""
     for names in _neighbours(tensors):
         least = torch.stack([tensors[f"{name}.{DIVISOR}"] for name in names]).amin(0)
-        changes = {}
+        changes = dict[str, Tensor]()
         for name in names:
             old, ratio = (
                 tensors[f"{name}.weight_scale"].float(),

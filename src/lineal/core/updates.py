@@ -118,11 +118,12 @@ def _scattered_packed(matrix: Tensor, codes: Operand) -> Tensor:
     amax, place = size.max(2, keepdim=True)
     is_free = is_free.expand_as(size).scatter(2, place, False)
     below, above = fp4.step_above(size * 0.9).minimum(size), fp4.step_above(size) * (size < amax)
-    # The margin covers the rounding to 16 bits.
-    chance = torch.empty_like(size).uniform_(_NEAR * 2, 1 - _NEAR * 2, generator=_generator(codes))
+    chance = torch.empty_like(size).uniform_(generator=_generator(codes))
     drawn = (size + (chance * (below + above) - below) / 2).copysign(wanted) * scale
-    moved = torch.where(is_free, drawn, blocks)
-    return moved.flatten(1)[:, : matrix.shape[1]].to(matrix.dtype)
+    drawn = drawn.to(matrix.dtype)
+    # The rounding to 16 bits may have crossed the border.
+    fits = fp4.elements(fp4.packed((drawn / scale).flatten(1))).view_as(wanted) == wanted
+    return torch.where(is_free & fits, drawn, blocks).flatten(1)[:, : matrix.shape[1]]
 
 
 def _drawn_packed(old: Operand, update: Tensor, generator: torch.Generator) -> Operand:
