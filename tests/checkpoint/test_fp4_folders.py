@@ -188,6 +188,8 @@ def test_the_experts_of_gpt_oss_stay_their_bytes(tmp_path):
     assert experts_of(ours).recipe == Recipe("mxfp4", weight_only=True)
     assert_same_weights(ours, theirs, 2)
     assert relative_error(logits(ours), logits(theirs)) < 0.02
+    lineal.convert(ours, "mxfp4", only="*.experts")
+    assert experts_of(ours).recipe == Recipe("mxfp4")
     blocks = tensors["model.layers.0.mlp.experts.down_proj_blocks"]
     assert_same_bits(experts_of(ours).down_proj.operand.data, blocks.flatten(2).flatten(0, 1))
     assert held_bytes(plain_tensors(ours)) < 1.02 * held_bytes(tensors.values())

@@ -95,6 +95,8 @@ def _joined(own: str, stack: Stack, parts: list[StoredLayer]) -> StoredLayer:
 
     def read() -> Operand:
         scaling = pieces.refined(scheme.scaling, 0)
+        if len(parts) == 1 and scaling == scheme.scaling:
+            return parts[0].read()
         data = torch.empty(*grid, scaling.width(columns), dtype=scaling.dtype, device="cpu")
         across = scaling.scale_shape(1, columns)[1]
         scale = torch.empty(*grid, across, dtype=scaling.scale_dtype, device="cpu")

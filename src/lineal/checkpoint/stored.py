@@ -158,7 +158,8 @@ def stacked_layer(
 
     def read() -> Operand:
         upright = (x.mT if is_turned else x for x in map(weights.read, keys))
-        data = torch.cat([x.flatten(0, -2) for x in upright])
+        matrices = [x.flatten(0, -2) for x in upright]
+        data = matrices[0] if len(matrices) == 1 else torch.cat(matrices)
         scales = _read_scale(weights, scale, scaling)
         scales = scales.mT if is_turned and scales.dim() == 3 else scales
         scales = scales.reshape(math.prod(scales.shape[:1]), -1, across)
