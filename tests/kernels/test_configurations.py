@@ -261,10 +261,9 @@ def launch(probe, device, monkeypatch):
 
 
 def test_the_probes_cover_every_format():
-    probed = {
-        probe.scaling for probe in (*quantize_probes(), *PROBES) if type(probe) is QuantizeProbe
-    }
-    assert probed >= {side.name for format in FORMATS.values() for side in format} - {"none"}
+    probed = {p.scaling for p in (*quantize_probes(), *PROBES) if type(p) is QuantizeProbe}
+    sides = {side for format in FORMATS.values() for side in format if not side.is_packed}
+    assert probed >= {side.name for side in sides} - {"none"}
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the kernels in the next test")

@@ -354,7 +354,7 @@ def test_a_forward_mode_tangent_is_refused_rather_than_dropped():
         ({"x": torch.tensor(1.0)}, ValueError, "dimension"),
         ({"x": lineal.quantize(torch.ones(4, 32))}, TypeError, "QuantizedTensor"),
         ({"bias": torch.ones(1)}, ValueError, "bias"),
-        ({"recipe": "int8"}, ValueError, "'int8'.*'fp8'"),
+        ({"recipe": "int3"}, ValueError, "'int3'.*'fp8'"),
         ({"recipe": None}, TypeError, "recipe"),
     ],
 )
