@@ -110,3 +110,10 @@ def test_padding_hides_no_mismatch_of_widths(device):
     a, b = (int8(varied(4, width, device=device)) for width in (100, 128))
     with pytest.raises(ValueError, match="128 columns but a has 100"):
         lineal.matmul_nt(a, b)
+
+
+@pytest.mark.parametrize("size", [1e-8, 1e5])
+def test_beside_fp16_it_keeps_its_range(size, device):
+    x, w = torch.randn(40, 128).to(device) * size, torch.randn(72, 128).to(device, torch.float16)
+    y = lineal.matmul_nt(int8(x), w, out_dtype=torch.float32)
+    assert error(y, x.double() @ w.double().T) < 0.02

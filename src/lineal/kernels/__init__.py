@@ -19,6 +19,8 @@ from lineal.kernels.plan import (
     plan_sparse,
 )
 
+_NO_KERNEL = "none on a GPU"
+
 
 def backend(device: torch.device) -> ModuleType | None:
     """The module that launches kernels on this CUDA device, or None if none can run there."""
@@ -47,7 +49,10 @@ def describe_matmul(
     gpu = _gpu_or_none(device)
     if gpu is None:
         return f"reference ({device.type})"
-    return str(plan_matmul(*shape, Product(*scalings, dtype, accumulate), gpu))
+    if scalings[1].is_packed:
+        return _NO_KERNEL
+    m, n, k = *shape[:2], scalings[1].width(shape[2])
+    return str(plan_matmul(m, n, k, Product(*scalings, dtype, accumulate).over(k), gpu))
 
 
 def describe_sparse_matmul(
@@ -81,6 +86,8 @@ def describe_grouped_matmul(
     gpu = _gpu_or_none(device)
     if gpu is None:
         return f"reference ({device.type})"
+    if scalings[1].is_packed:
+        return _NO_KERNEL
     return f"grouped {plan_grouped(*shape, Product(*scalings, dtype, accumulate), gpu)}"
 
 

@@ -128,19 +128,6 @@ def sum_in_order(terms: Sequence[Tensor], out: Tensor) -> None:
     summation.sum_in_order(terms, out)
 
 
-def alike(a: Operand, b: Operand) -> tuple[Operand, Operand]:
-    """If only one side is rotated, its values stand in for it."""
-    if a.scaling.rotation == b.scaling.rotation:
-        return a, b
-    turned, other = (a, b) if a.scaling.rotation else (b, a)
-    shape = turned.data.shape if turned.pattern else (turned.shape[0], other.shape[1])
-    values = a.data.new_empty(
-        shape, dtype=other.data.dtype if other.scale is None else torch.bfloat16
-    )
-    dequantize(turned, values)
-    return (plain(values), b) if turned is a else (a, plain(values, b.pattern))
-
-
 def matmul_nt(
     a: Operand,
     b: Operand,
@@ -149,7 +136,7 @@ def matmul_nt(
     accumulate: str,
     addend: Tensor | None = None,
 ) -> None:
-    a, b = alike(a, b)
+    a, b = matmul.alike(a, b, dequantize)
     if b.pattern is not None:
         _sparse_matmul_nt(a, b, b.pattern, bias, out, accumulate)
     else:

@@ -1,6 +1,6 @@
 """Running a matmul plan: bring the operands into the form that its kernel reads, and launch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,22 +15,36 @@ from lineal.core.operand import (
     plain,
     with_aligned_rows,
 )
-from lineal.core.reference import INTEGER_DEPTH
 from lineal.kernels import matmul_portable
 from lineal.kernels.dequantize import dequantize
 from lineal.kernels.few_rows import matmul as matmul_few_rows
 from lineal.kernels.gpu import Gpu
 from lineal.kernels.hopper import matmul as matmul_hopper
-from lineal.kernels.plan import BYTES, IN_RUNS, FewRowPlan, HopperPlan, MatmulPlan, Product
+from lineal.kernels.plan import BYTES, FewRowPlan, HopperPlan, MatmulPlan, Product
 from lineal.kernels.rebase import rebase
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def product_of(a: Operand, b: Operand, accumulate: str) -> Product:
-    if a.scaling.element == b.scaling.element == "int8" and a.data.shape[1] > INTEGER_DEPTH:
-        accumulate = IN_RUNS
-    return Product(a.scaling, b.scaling, (a if a.scale is None else b).data.dtype, accumulate)
+    dtype = (a if a.scale is None else b).data.dtype
+    return Product(a.scaling, b.scaling, dtype, accumulate).over(a.data.shape[1])
+
+
+def alike(
+    a: Operand, b: Operand, write_values: Callable[[Operand, Tensor], None]
+) -> tuple[Operand, Operand]:
+    """If only one side is rotated, its values stand in for it. fp16 lacks their range."""
+    if a.scaling.rotation == b.scaling.rotation:
+        return a, b
+    turned, other = (a, b) if a.scaling.rotation else (b, a)
+    if other.data.dtype == torch.float16:
+        other = other._replace(data=other.data.float())
+    shape = turned.data.shape if turned.pattern else (turned.shape[0], other.shape[1])
+    dtype = other.data.dtype if other.scale is None else torch.bfloat16
+    values = plain(a.data.new_empty(shape, dtype=dtype), turned.pattern)
+    write_values(turned, values.data)
+    return (values, other) if turned is a else (other, values)
 
 
 def can_add(addend: Tensor) -> bool:

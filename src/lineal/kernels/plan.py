@@ -11,6 +11,7 @@ import torch
 
 from lineal.core.formats import UNSCALED, WHOLE, Scaling
 from lineal.core.groups import BLOCK
+from lineal.core.reference import INTEGER_DEPTH
 from lineal.kernels.gpu import Gpu
 
 BYTES = ("fp8", "int8")
@@ -56,6 +57,11 @@ class Product(NamedTuple):
     b: Scaling
     dtype: torch.dtype
     accumulate: str
+
+    def over(self, k: int) -> "Product":
+        """The same, for sums of this length."""
+        is_long = k > INTEGER_DEPTH and self.a.element == self.b.element == "int8"
+        return self._replace(accumulate=IN_RUNS) if is_long else self
 
 
 class PortablePlan(NamedTuple):

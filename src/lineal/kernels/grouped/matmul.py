@@ -1,5 +1,7 @@
 """The grouped products, which are walks of the dense kernels."""
 
+from functools import partial
+
 from torch import Tensor
 
 from lineal.core.groups import Groups
@@ -13,11 +15,9 @@ from lineal.kernels.plan import plan_grouped, plan_segmented
 def grouped_matmul_nt(
     a: Operand, b: Operand, bias: Tensor | None, groups: Groups, out: Tensor, accumulate: str
 ) -> None:
-    if b.scaling.rotation and a.scale is None:
-        values = a.data.new_empty((b.shape[0], a.shape[1]))
-        dequantize(b, values, gpu_for(out))
-        b = plain(values)
-    gpu, (m, n), product = gpu_for(out), out.shape, matmul.product_of(a, b, accumulate)
+    gpu, (m, n) = gpu_for(out), out.shape
+    a, b = matmul.alike(a, b, partial(dequantize, gpu=gpu))
+    product = matmul.product_of(a, b, accumulate)
     plan = plan_grouped(m, groups.number, n, a.shape[1], product, gpu)
     matmul.run(a, b, None if bias is None else bias.view(-1), out, plan, gpu, groups=groups)
 
