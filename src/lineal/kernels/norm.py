@@ -232,10 +232,17 @@ def _gradient_kernel(
             if dstream is not None:
                 if C.columns > _ROOMY:
                     other = gl.load(dstream + offset, present, 0.0)
-                result = (result.to(gl.float32) + other.to(gl.float32)).to(dx.dtype.element_ty)
+                result = _rounded_sum(result, other).to(dx.dtype.element_ty)
             gl.store(dx + offset, result, present)
     _store_sum(weight_sums, weight_sum, first // across, first % across * C.columns, columns)
     _store_sum(bias_sums, bias_sum, first // across, first % across * C.columns, columns)
+
+
+@gluon.jit
+def _rounded_sum(a, b):
+    """In fp32. A plain sum could fuse with the product before it, which autograd's does not."""
+    terms = a.to(gl.float32), b.to(gl.float32)
+    return gl.inline_asm_elementwise("add.rn.f32 $0, $1, $2;", "=f,f,f", terms, gl.float32, True, 1)
 
 
 @gluon.jit
