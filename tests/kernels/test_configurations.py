@@ -322,7 +322,9 @@ def large_matmul(addend=False):
     return binaries[0]
 
 
-def test_a_pair_shares_one_copy_and_has_one_barrier_in_each_step():
+def test_a_pair_shares_one_copy_and_has_one_barrier_in_each_step(monkeypatch):
+    for name in ("TRITON_STORE_BINARY_ONLY", "TRITON_KERNEL_OVERRIDE"):
+        monkeypatch.setenv(name, "1")
     binary = large_matmul()
     code = offline.cuobjdump(binary, "-sass")
     assert ".reqnctapercluster 2" in binary.asm["ptx"] and code.count("MULTICAST") == 1

@@ -10,6 +10,7 @@ import hashlib
 import re
 from typing import Any
 
+from triton import knobs
 from triton.experimental import gluon
 from triton.runtime.cache import get_cache_manager
 
@@ -62,9 +63,12 @@ class PairedKernel(Kernel):
     def run(
         self, programs: int, options: Options, arguments: tuple[Any, ...], *, warmup: bool
     ) -> Any:
-        single = super().run(programs, options, arguments, warmup=True)
-        options = options._replace(ir_override=_paired_file(single.asm.get("ptx", "")))
-        return super().run(programs, options, arguments, warmup=warmup)
+        with knobs.compilation.scope():
+            # With the first Triton would keep no PTX, and with the second it would ignore ours.
+            knobs.compilation.store_binary_only = knobs.compilation.override = False
+            single = super().run(programs, options, arguments, warmup=True)
+            options = options._replace(ir_override=_paired_file(single.asm["ptx"]))
+            return super().run(programs, options, arguments, warmup=warmup)
 
 
 def paired(ptx: str) -> str:
@@ -73,8 +77,8 @@ def paired(ptx: str) -> str:
     ptx, arrivals = _ARRIVAL.subn(_ARRIVALS, ptx)
     if not (entries and copies and arrivals) or _MARK in ptx:
         raise RuntimeError(
-            "Triton's PTX for the matmul is missing, or is not as lineal knows it; unset "
-            "TRITON_STORE_BINARY_ONLY, upgrade lineal, or install Triton 3.6 to 3.8"
+            "this Triton writes the matmul in another way than lineal expects; upgrade lineal, or "
+            "install Triton 3.6 to 3.8"
         )
     return ptx
 
