@@ -13,7 +13,7 @@ _GAP = 0.6
 
 
 def draw(chart: dict[str, Any]) -> Figure:
-    """`chart` is from `summary.chart`. Each bar is a ratio to the bf16 that took turns with it."""
+    """`chart` is from `summary.chart`."""
     works = chart["works"]
     bars = sum(1 + bool(work["rival"]) for work in works)
     figure = Figure(figsize=(10, 1 + 0.22 * (bars + _GAP * len(works))), layout="constrained")

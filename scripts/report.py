@@ -1,7 +1,4 @@
-"""Regenerate every table and plot of the README and the docs from the JSON in docs/results.
-
-A page marks a generated region with the lines `<!-- report: NAME -->` and `<!-- /report -->`.
-"""
+"""Write docs/results/README.md, its plots and the README's table from the JSON in docs/results."""
 
 # ruff: noqa: E402
 
@@ -9,7 +6,6 @@ import argparse
 import hashlib
 import inspect
 import json
-import os
 import re
 import sys
 from collections.abc import Callable
@@ -37,15 +33,19 @@ SOURCES = {
     "pruning.json": "python examples/prune_transformer.py",
 }
 """The command that writes each file, given --json."""
-_START = re.compile(r"^<!-- report\b", re.MULTILINE)
-_REGION = re.compile(
-    r"^(<!-- report: ([\w-]+) -->\n)(?:(?!<!-- report\b).)*?^(<!-- /report -->)$",
-    re.MULTILINE | re.DOTALL,
-)
+_START, _END = "<!-- report: headline -->", "<!-- /report -->"
+_HEADLINE = re.compile(f"^{_START}$.*?^{_END}$", re.MULTILINE | re.DOTALL)
+_INTRODUCTION = """\
+# Results
+
+`make report` writes this page from the JSON files beside it. Unless its column says otherwise, a
+ratio is a speed: above 1x is faster. [Benchmarks](../benchmarks.md) has the method, and says what
+each suite measures."""
 _STAMP = "Source"
 
 
 class Plot(NamedTuple):
+    file: str
     description: str
     draw: Callable[[Any], Figure]
     data: Any
@@ -57,11 +57,24 @@ class Plot(NamedTuple):
         return hashlib.sha256((json.dumps(self.data) + source).encode()).hexdigest()
 
 
-Region = str | Plot
+def outdated(root: Path) -> dict[Path, str | Plot]:
+    """Each file that differs from what the measurements give, with its right content."""
+    folder, readme = root / "docs" / "results", root / "README.md"
+    _require_sources(folder)
+    bench = report.load(folder / "bench.json")
+    parts = _page(bench, folder)
+    texts = {
+        folder / "README.md": "\n\n".join(map(_markdown, parts)) + "\n",
+        readme: _with_headline(readme, report.markdown_table(summary.headline(bench))),
+    }
+    plots = {folder / part.file: part for part in parts if isinstance(part, Plot)}
+    return {
+        **{path: text for path, text in texts.items() if _text_of(path) != text},
+        **{path: plot for path, plot in plots.items() if _stamp_of(path) != plot.stamp},
+    }
 
 
-def regions(folder: Path) -> dict[str, Region]:
-    """What each marker stands for. The plot NAME is the file docs/NAME.png."""
+def _require_sources(folder: Path) -> None:
     missing = [
         f"`{command} --json {folder / name}`"
         for name, command in SOURCES.items()
@@ -69,66 +82,45 @@ def regions(folder: Path) -> dict[str, Region]:
     ]
     if missing:
         raise ValueError(f"measurements are missing; on a GPU, run {' and '.join(missing)}")
-    bench = report.load(folder / "bench.json")
-    suites = bench["suites"]
-    required = [n for n, suite in SUITES.items() if suite.by_default]
-    if absent := [name for name in required if name not in suites]:
-        path = folder / "bench.json"
-        raise ValueError(f"suites are missing; run `lineal bench {' '.join(absent)} --json {path}`")
+
+
+def _page(bench: report.Report, folder: Path) -> list[str | Plot]:
+    chart = Plot("speed.png", "Speed of models against bf16", plot_speed.draw, summary.chart(bench))
+    parts = [_INTRODUCTION, report.heading(bench), chart]
+    for name in filter(bench["suites"].__contains__, SUITES):
+        parts += [f"## {name}", f"`lineal bench {name}`"]
+        if name == "sparse":
+            parts += [Plot("sparse-speed.png", "Speed against sparsity", plot_sparse.draw, bench)]
+        parts += [report.suite_as_markdown(name, bench["suites"][name])]
     runs = plot_training.load_runs([folder / "training.json"])
     training, experts, pruning = (
         json.loads((folder / name).read_text(encoding="utf-8"))
         for name in ("training.json", "experts.json", "pruning.json")
     )
-    return {
-        "setup": report.heading(bench),
-        "headline": report.markdown_table(summary.headline(bench)),
-        "goals": report.markdown_table(summary.goals(bench)),
-        **{name: report.suite_as_markdown(name, cases) for name, cases in suites.items()},
-        "training": f"{_setup(training)}\n\n{plot_training.final_table(runs)}",
-        "training-experts": f"{_setup(experts)}\n\n{plot_training.final_table(experts['runs'])}",
-        "pruning": f"{_setup(pruning)}\n\n{prune_transformer.table(pruning['runs'])}",
-        "speed": Plot("Speed of models against bf16", plot_speed.draw, summary.chart(bench)),
-        "sparse-speed": Plot("Speed against sparsity", plot_sparse.draw, bench),
-        "training-loss": Plot("Validation loss of each recipe", plot_training.draw, runs),
-    }
+    return [
+        *parts,
+        "## Training curves",
+        f"`{SOURCES['training.json']}`: {_setup(training)}",
+        plot_training.final_table(runs),
+        Plot("training-loss.png", "Validation loss of each recipe", plot_training.draw, runs),
+        f"`{SOURCES['experts.json']}`: {_setup(experts)}",
+        plot_training.final_table(experts["runs"]),
+        "## Pruning",
+        f"`{SOURCES['pruning.json']}`: {_setup(pruning)}",
+        prune_transformer.table(pruning["runs"]),
+    ]
 
 
-def outdated(root: Path) -> dict[Path, Region]:
-    """Each file that differs from what the measurements give, with its right content."""
-    docs = root / "docs"
-    contents, used = regions(docs / "results"), set()
-    changes: dict[Path, Region] = {}
-    for page in [*root.glob("README.md"), *sorted(docs.glob("*.md"))]:
-        text = page.read_text(encoding="utf-8")
-        names = [match[2] for match in _REGION.finditer(text)]
-        if len(names) != len(_START.findall(text)):
-            raise ValueError(
-                f"{page} has a broken region; each needs a line `<!-- report: NAME -->` and then "
-                "a line `<!-- /report -->`"
-            )
-        if unknown := [name for name in names if name not in contents]:
-            raise ValueError(f"{page} marks {unknown[0]!r}; use one of {', '.join(contents)}")
-        used.update(names)
-        if (filled := _filled(text, contents, os.path.relpath(docs, page.parent))) != text:
-            changes[page] = filled
-    if unused := [name for name in contents if name not in used]:
-        raise ValueError(f"no page shows {', '.join(unused)}; mark a region for each")
-    for name, content in contents.items():
-        if isinstance(content, Plot) and _stamp_of(docs / f"{name}.png") != content.stamp:
-            changes[docs / f"{name}.png"] = content
-    return changes
+def _markdown(part: str | Plot) -> str:
+    return f"![{part.description}]({part.file})" if isinstance(part, Plot) else part
 
 
-def _filled(text: str, contents: dict[str, Region], docs: str) -> str:
-    def fill(match: re.Match[str]) -> str:
-        start, name, end = match.groups()
-        content = contents[name]
-        if isinstance(content, Plot):
-            content = f"![{content.description}]({Path(docs, f'{name}.png').as_posix()})"
-        return f"{start}\n{content}\n\n{end}"
-
-    return _REGION.sub(fill, text)
+def _with_headline(readme: Path, table: str) -> str:
+    text = readme.read_text(encoding="utf-8")
+    filled, count = _HEADLINE.subn(lambda _: f"{_START}\n\n{table}\n\n{_END}", text)
+    if count != 1 or text.count(_START) != 1:
+        raise ValueError(f"{readme} needs one line `{_START}`, and after it a line `{_END}`")
+    return filled
 
 
 def _setup(results: dict[str, Any]) -> str:
@@ -139,6 +131,10 @@ def _setup(results: dict[str, Any]) -> str:
         f"{settings['blocks']} blocks of width {settings['width']}, {settings['steps']} steps of "
         f"{tokens} bytes. {results['device']}; {versions}."
     )
+
+
+def _text_of(path: Path) -> str | None:
+    return path.read_text(encoding="utf-8") if path.exists() else None
 
 
 def _stamp_of(path: Path) -> str | None:

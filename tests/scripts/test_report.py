@@ -1,23 +1,19 @@
 import importlib
 import json
-import re
-import shutil
 from pathlib import Path
 
 import pytest
 
 from lineal.tools.bench import (
     compiled,
-    decode,
     experts,
+    integers,
     llama,
     lora,
     matmul,
     model,
-    quantize,
     report,
     sparse,
-    startup,
     step,
 )
 from lineal.tools.bench.suites import SUITES
@@ -27,8 +23,8 @@ pytest.importorskip("matplotlib")
 
 ROOT = Path(__file__).parents[2]
 README = "Before.\n<!-- report: headline -->\nstale\n<!-- /report -->\nAfter.\n"
-CHART = "<!-- report: speed -->\n<!-- /report -->\n"
-SUMMARISED = ("matmul", "shapes", "mlp", "decode", "model", "compiled", "startup", "step")
+PAGE = "docs/results/README.md"
+TRAINING, PREFILL = (f"{work}, {llama.LLAMA}" for work in ("training step", "prefill"))
 
 
 @pytest.fixture
@@ -51,40 +47,22 @@ def made_up_suites():
     ours = {"bf16": 300, model.CONVERTED: 250, model.FUSED: 200}
     rivals = {compiled.TENSORWISE: 160}, {compiled.ROWWISE: 250}
     adapted = {"bf16": 400, lora.ADAPTED: 100, lora.FUSED: 200}
-    layer = {"bf16": 10} | {f"lineal {recipe}": 5 for recipe in decode.RECIPES}
-    layer["lineal mxfp8"] = 20
-    steps = [f"{work}, {llama.LLAMA}" for work in ("training step", "prefill")]
     curve = {sparse.DENSE: 10, sparse.DENSE_FP8: 6, sparse.ours("bf16", 64): 5}
     curve[sparse.ours("fp8", 64)] = 3
     point = {"work": sparse.FORWARD, "shape": [1, 2, 3], "sparsity": 0.5, "dense_kernel": []}
-    pruned = {"work": sparse.TRAINING, "shape": [1, 2, 3], "dense_kernel": []}
     mixture = {experts.THEIRS: 70, experts.COMPILED: 35, "lineal fp8": 20}
-    whole_steps = [
-        case("small", {step.TORCH_LAYER: 40, step.OUR_LAYER: 100}, work=step.LAYER),
-        *(
-            case(str(shape), ours | {"bf16": 240}, work=work)
-            for work in (step.WALL, step.WORKING)
-            for shape in step.SIZES.models
-        ),
-        *(
-            case("sparse", {sparse.DENSE: 30, step.SPARSE: 10}, sparsity=sparsity, **pruned)
-            for sparsity in step.SIZES.sparse_layer.sparsities
-        ),
-    ]
-    return {name: [] for name, suite in SUITES.items() if suite.by_default} | {
+    int8 = {llama.FUSED: 200, integers.OURS: 160}
+    return {
         "matmul": [case("1, 2, 3", products)],
-        "shapes": [case("1, 2, 3", products), case("4, 5, 6", products | {"lineal": 32})],
-        "mlp": [case(f"work {index}", ours) for index in range(4)],
-        "decode": [
-            case(quantize.COPY, {quantize.COPY: 10}),
-            *(case(f"1, 2, 3{kind}", layer) for kind in (decode._GRAPH, decode._HOST)),
-        ],
         "model": [case(name, ours) for name in ("prefill", "decoding, Llama 3 8B, batch 1")],
-        "compiled": [case(name, ours | rival) for name, rival in zip(steps, rivals, strict=True)],
+        "compiled": [case(TRAINING, ours | rivals[0]), case(PREFILL, ours | rivals[1])],
+        "int8": [case(TRAINING, int8), case("1, 2, 3", {integers.THEIRS: 2, integers.TUNED: 1})],
         "lora": [case(f"LoRA step, {llama.LLAMA}, bf16 adapters", adapted)],
-        "startup": [case("first step", {startup.COLD: 21e6, startup.WARM: 1e6})],
         "sparse": [case("forward", curve, **point)],
-        "step": whole_steps,
+        "step": [
+            case(str(llama.QWEN2), ours | {"bf16": time}, work=work)
+            for work, time in ((step.WALL, 240), (step.WORKING, 220))
+        ],
         "experts": [
             case("Qwen", mixture, work=work, routing="uniform")
             for work in (experts.TRAINING, experts.FROZEN)
@@ -94,14 +72,13 @@ def made_up_suites():
 
 @pytest.fixture
 def checkout(tmp_path, monkeypatch):
-    """The real benchmarks page beside made-up measurements."""
-    for name in SUITES.keys() - set(SUMMARISED):
+    """A README beside made-up measurements."""
+    for name in SUITES.keys() - {"compiled", "model"}:
         tables = [Table(f"Table of {name}", ["a", "b"], [["1", "2"]])]
         monkeypatch.setitem(SUITES, name, SUITES[name]._replace(tables=lambda _, t=tables: t))
     results = tmp_path / "docs" / "results"
     results.mkdir(parents=True)
-    shutil.copy(ROOT / "docs" / "benchmarks.md", results.parent)
-    (tmp_path / "README.md").write_text(README + CHART)
+    (tmp_path / "README.md").write_text(README)
     bench = report.new_report({"name": "Test card", "kernels": "reference"})
     report.save(bench | {"suites": made_up_suites()}, results / "bench.json")
     sizes = dict.fromkeys(("blocks", "width", "steps", "microbatches", "sequences", "context"), 2)
@@ -126,42 +103,65 @@ def test_the_committed_docs_are_what_the_committed_measurements_give(script, cap
     assert script.main(["--check"]) == 0, capsys.readouterr().err
 
 
-def test_regions_are_rewritten_with_losses_like_wins_and_then_stay(script, checkout):
+def written(script, checkout):
+    """The rows of the README's table, the labels of the chart's bars, and the page."""
+    chart = script.outdated(checkout)[checkout / "docs/results/speed.png"]
+    assert script.main(["--root", str(checkout)]) == 0
+    readme, page = ((checkout / name).read_text() for name in ("README.md", PAGE))
+    rows = [line[2:-2].split(" | ") for line in readme.splitlines() if line.startswith("|")]
+    return rows[2:], [text.get_text() for text in chart.draw(chart.data).axes[0].texts], page
+
+
+def test_the_headline_and_the_chart_show_whole_steps_and_losses_like_wins(script, checkout):
+    rows, bars, _ = written(script, checkout)
+
+    assert rows[:8] == [
+        [TRAINING, "bf16", "1.50x", "67%"],
+        [TRAINING, compiled.TENSORWISE, "0.80x", "125%"],
+        [f'"int8" {TRAINING}', llama.FUSED, "1.25x", "80%"],
+        [f"training step, {llama.QWEN2}", "bf16", "1.20x", "83%"],
+        [f"LoRA step, {llama.LLAMA}, bf16 adapters", "bf16", "2.00x", "50%"],
+        [PREFILL, "bf16", "1.50x", "67%"],
+        [PREFILL, compiled.ROWWISE, "1.25x", "80%"],
+        ["decoding, Llama 3 8B, batch 1", "bf16", "1.50x", "67%"],
+    ]
+    assert [row[2] for row in rows[8:]] == ["3.50x", "1.75x", "3.50x", "1.25x", "0.50x"]
+    assert bars == [
+        *("1.50x", f"1.88x  {compiled.TENSORWISE}", "1.88x", "1.20x", "2.00x"),
+        *("1.50x", f"1.20x  {compiled.ROWWISE}", "1.50x"),
+    ]
+
+
+def test_the_page_shows_the_suites_that_were_measured(script, checkout):
+    change_bench(checkout, lambda s: s.update(parallel=[]))
+    change_bench(checkout, lambda s: [s.pop(name) for name in ("int8", "matmul", "experts")])
+    rows, bars, page = written(script, checkout)
+
+    shown = {name for name in SUITES if f"\n## {name}\n" in page}
+    assert shown == {"model", "compiled", "lora", "sparse", "step", "parallel"}
+    assert "### Table of parallel" in page and len(rows) == len(bars) == 7
+    assert "| fp8 | 2.0100 | +0.50 % |" in page and "| dense | 1,000 |" in page
+    for name in ("speed.png", "sparse-speed.png", "training-loss.png"):
+        assert f"]({name})" in page
+        assert (checkout / "docs/results" / name).read_bytes().startswith(b"\x89PNG")
+
+
+def test_files_are_rewritten_until_they_match_the_measurements(script, checkout):
     root = ["--root", str(checkout)]
     assert script.main([*root, "--check"]) == 1
-    assert (checkout / "README.md").read_text() == README + CHART
+    assert (checkout / "README.md").read_text() == README and not (checkout / PAGE).exists()
     assert script.main(root) == 0
 
-    readme, page = ((checkout / name).read_text() for name in ("README.md", "docs/benchmarks.md"))
-    assert readme.startswith("Before.\n") and "\nAfter.\n" in readme and "stale" not in readme
-    assert f"| {compiled.TENSORWISE} | 0.80x | 1.25 of it |" in readme
-    assert f"| {compiled.ROWWISE} | 1.25x |" in readme and "| bf16 | 1.50x | 0.67 of it |" in readme
-    assert lora.ADAPTED not in readme and "| bf16 | - | 1.90x | not measured |" in page
-    assert "| transformers | 3.50x |" in readme and "| transformers, compiled | 1.75x |" in readme
-    assert "](docs/speed.png)" in readme and "](speed.png)" in page
-    assert (checkout / "docs" / "speed.png").read_bytes().startswith(b"\x89PNG")
-    assert "| fp8 | 2.0100 | +0.50 % |" in page and "| dense | 1,000 |" in page
-    assert re.findall(r"\| (\S+)[ a-z]* \| \S+[ a-z]* \| (met|\*\*missed\*\*) \|", page) == [
-        (value, "met" if met else "**missed**")
-        for value, met in [
-            *[("0.80x", False), ("1.25", False), ("1.50x", False), *[("1.20x", False)] * 2],
-            *[("2.00x", True), ("1.25x", True), ("1.50x", False)],
-            *[("1.25x", True), ("0.50x", False), ("0.40x", False), ("0.50x", False)],
-            *[("0.62x", False), ("0.31x", False)],
-            *[("1.50x", True), ("1.50x", False), ("1.50x", True), ("1.50x", False)],
-            ("0.50x", False),
-            *[("21.00", False), ("1.00", True), ("2.50", False)],
-            *[("3.00x", True), ("3.00x", False)],
-        ]
-    ]
+    readme = (checkout / "README.md").read_text()
+    assert (
+        readme.startswith("Before.\n") and readme.endswith("\nAfter.\n") and "stale" not in readme
+    )
     assert script.outdated(checkout) == {}
 
     (checkout / "README.md").write_text(readme.replace("0.80x", "1.80x"))
     assert list(script.outdated(checkout)) == [checkout / "README.md"]
     change_bench(checkout, lambda s: s["model"][1]["entries"]["bf16"].update(microseconds=1))
-    assert {"README.md", "benchmarks.md", "speed.png"} <= {
-        path.name for path in script.outdated(checkout)
-    }
+    assert {checkout / PAGE, checkout / "docs/results/speed.png"} <= set(script.outdated(checkout))
 
 
 def test_a_peer_that_did_not_run_is_not_named_as_beaten(script, checkout):
@@ -171,19 +171,10 @@ def test_a_peer_that_did_not_run_is_not_named_as_beaten(script, checkout):
         suites["compiled"][1]["entries"][compiled.ROWWISE] = fault
 
     change_bench(checkout, remove_peers)
-    regions = script.regions(checkout / "docs" / "results")
+    rows, bars, page = written(script, checkout)
 
-    assert "FBGEMM" not in regions["headline"] and "rowwise" not in regions["headline"]
-    assert "torchao rowwise, compiled: failed (it crashed)" in regions["compiled"]
-    panel = regions["speed"].draw(regions["speed"].data).axes[0]
-    labels = [text.get_text() for text in panel.texts]
-    assert labels == [
-        "1.50x",
-        f"1.88x  {compiled.TENSORWISE}",
-        *["1.20x"] * 3,
-        "2.00x",
-        *["1.50x"] * 2,
-    ]
+    assert "FBGEMM" not in str(rows) and "rowwise" not in str(rows + bars)
+    assert "torchao rowwise, compiled: failed (it crashed)" in page
 
 
 @pytest.mark.parametrize(
@@ -193,12 +184,9 @@ def test_a_peer_that_did_not_run_is_not_named_as_beaten(script, checkout):
             lambda root: (root / "docs/results/training.json").unlink(),
             "train_transformer.py --json",
         ),
-        (lambda root: change_bench(root, lambda s: s.pop("model")), "`lineal bench model --json"),
-        (lambda root: change_bench(root, lambda s: s.update(parallel=[])), "shows parallel"),
-        (lambda root: (root / "README.md").write_text(CHART), "no page shows headline"),
-        (lambda root: (root / "README.md").write_text(README.replace("headline", "x")), "'x'"),
-        (lambda root: (root / "README.md").write_text(README.replace("/", "") + CHART), "broken"),
-        (lambda root: (root / "README.md").write_text(CHART[:23] + README), "broken region"),
+        (lambda root: (root / "README.md").write_text("No table.\n"), "needs one line"),
+        (lambda root: (root / "README.md").write_text(README.replace("/", "")), "needs one line"),
+        (lambda root: (root / "README.md").write_text(README[:34] + README), "needs one line"),
     ],
 )
 def test_what_is_missing_is_named_and_nothing_is_written(
