@@ -12,13 +12,13 @@ both_formats = pytest.mark.parametrize("format", BLOCKS)
 
 def round_to_e2m1(x):
     """The nearest of the sizes. The even codes come first, and so win ties."""
-    choices = torch.cat([SIZES[::2], SIZES[1::2]])
+    choices = torch.cat([SIZES[::2], SIZES[1::2]]).to(x.device)
     return choices[(x.abs().clamp_max(6)[..., None] - choices).abs().argmin(-1)].copysign(x)
 
 
 def unpacked(data):
     codes = torch.stack([data.long() % 16, data.long() // 16], -1).flatten(-2)
-    return torch.cat([SIZES, -SIZES])[codes]
+    return torch.cat([SIZES, -SIZES]).to(data.device)[codes]
 
 
 def scales_for(x, format):

@@ -146,6 +146,19 @@ def integer_probes():
     yield from (MatmulProbe("int8", "int8", (m, 136, 140_000)) for m in (3, 130))
 
 
+def streamed_probes():
+    """The ones that `lineal check` leaves out."""
+    yield QuantizeProbe("nvfp4", (33, 250), True, dtype=torch.float32)
+    yield from (TransposeProbe("mxfp4"), StackProbe("nvfp4", "together"))
+    yield StackProbe("mxfp4", "frozen")
+    yield from (MatmulProbe("row", "mxfp4", shape) for shape in (FEW, LARGE))
+    yield MatmulProbe("row", "mxfp4", (70, 3601, 250), dtype=torch.float32, uneven=True)
+    yield MatmulProbe("none", "mxfp4", SMALL, dtype=torch.float16)
+    yield JoinedProbe("row", "nvfp4", (100, 400), (1800, 200, 440), bias=True)
+    yield JoinedProbe("1x128", "128x128", (100, 400), (1800, 200))
+    yield GroupedProbe("none", "mxfp4", MANY_EACH)
+
+
 def grouped_probes():
     """The ones that `lineal check` leaves out."""
     yield from (RouteProbe(3000, 256, 10), RouteProbe(1, 3, 1))
@@ -218,7 +231,7 @@ def probes_for(family):
         if (chosen := plan_of(probe, gpu)) is not None:
             distinct.setdefault((chosen, scalings), probe)
     if family != "hopper":
-        own = [p for p in PROBES if not isinstance(p, MatmulProbe) or p.a == "int8"]
+        own = [p for p in PROBES if not isinstance(p, MatmulProbe) or p.a == "int8" or "fp4" in p.b]
         return [*own, *distinct.values()]
     mixed = [("row", "mx"), ("mx", "128x128"), ("tensor", "1x128"), ("1x128", "none")]
     extra = [MatmulProbe(a, b, shape) for a, b in mixed for shape in (FEW, SMALL)]
@@ -239,6 +252,7 @@ def probes_for(family):
                 *fused_probes(),
                 *grouped_probes(),
                 *integer_probes(),
+                *streamed_probes(),
                 *distinct.values(),
                 *extra,
             ]
@@ -262,7 +276,7 @@ def launch(probe, device, monkeypatch):
 
 def test_the_probes_cover_every_format():
     probed = {p.scaling for p in (*quantize_probes(), *PROBES) if type(p) is QuantizeProbe}
-    sides = {side for format in FORMATS.values() for side in format if not side.is_packed}
+    sides = {side for format in FORMATS.values() for side in format}
     assert probed >= {side.name for side in sides} - {"none"}
 
 

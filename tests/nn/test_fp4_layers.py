@@ -31,9 +31,9 @@ every_kind = pytest.mark.parametrize("kind", ["dense", "conv1d", "experts"])
 
 
 @pytest.mark.parametrize("weight_only", [False, True])
-def test_all_three_products_are_right_and_freezing_keeps_their_bits(format, weight_only):
-    layer = varied_layer(Recipe(format, weight_only=weight_only), "cpu", features=(100, 72))
-    x, dy = varied(9, 100, device="cpu"), varied(9, 72, device="cpu")
+def test_all_three_products_are_right_and_freezing_keeps_their_bits(format, weight_only, device):
+    layer = varied_layer(Recipe(format, weight_only=weight_only), device, features=(100, 72))
+    x, dy = varied(9, 100, device=device), varied(9, 72, device=device)
     values, side = rounded(layer.weight, format), "none" if weight_only else "fp8"
     y, dx, dw = training_step(layer, x, [layer.weight], dy)
     assert_product(y, support.rounded(x, side), values, layer.bias)
@@ -57,11 +57,11 @@ def test_a_frozen_weight_takes_little_more_than_four_bits(format):
     assert bits == {"mxfp4": 4.25, "nvfp4": 4.53125}[format]
 
 
-def test_each_expert_is_a_layer_of_its_own(format):
-    weight = varied(3 * 24, 40, device="cpu").view(3, 24, 40)
-    weight = (weight * torch.tensor([1, 2.0**-20, 1], dtype=BF16)[:, None, None]).requires_grad_()
-    x, dy = varied(12, 40, device="cpu"), varied(12, 24, device="cpu")
-    ends = torch.tensor([5, 12, 12], dtype=torch.int32)
+def test_each_expert_is_a_layer_of_its_own(format, device):
+    weight = varied(3 * 24, 40, device=device).view(3, 24, 40)
+    weight = (weight * weight.new_tensor([1, 2.0**-20, 1])[:, None, None]).requires_grad_()
+    x, dy = varied(12, 40, device=device), varied(12, 24, device=device)
+    ends = torch.tensor([5, 12, 12], dtype=torch.int32, device=device)
     y, dx, dw = training_step(
         lambda x: lineal.grouped_linear(x, weight, ends, recipe=format), x, [weight], dy
     )
@@ -72,7 +72,13 @@ def test_each_expert_is_a_layer_of_its_own(format):
         assert_product(dw[index], fp8(dy[rows].T), fp8(x[rows].T))
 
 
-def test_fused_modules_and_the_loss_follow_float64(format):
+@pytest.fixture
+def on_device(device):
+    with device:
+        yield
+
+
+def test_fused_modules_and_the_loss_follow_float64(format, on_device):
     model, x = lineal.convert(Mlp(bias=True, width=100, hidden=72), format), torch.randn(8, 100)
     exact, target = Mlp(bias=True, width=100, hidden=72).double(), torch.arange(8)
     exact.load_state_dict(lineal.freeze(model).state_dict())
@@ -133,7 +139,7 @@ def test_a_compiled_model_has_the_eager_bits(format):
 
 
 @pytest.mark.parametrize("size", [0.007, 0.05, 3])
-def test_an_adapter_trains_through_the_weight_and_a_merge_keeps_it(format, size):
+def test_an_adapter_trains_through_the_weight_and_a_merge_keeps_it(format, size, on_device):
     peft = pytest.importorskip("peft")
     from lineal.integrations.peft import adapt
 

@@ -4,7 +4,15 @@ import pytest
 import support
 import torch
 from fp4_support import BLOCKS, both_formats, rounded, scales_for, stored_values, unpacked
-from support import BF16, E4M3, assert_product, assert_same_values, every_finite_bf16, varied
+from support import (
+    BF16,
+    E4M3,
+    assert_product,
+    assert_same_bits,
+    assert_same_values,
+    every_finite_bf16,
+    varied,
+)
 from torch.utils.flop_counter import FlopCounterMode
 
 import lineal
@@ -40,8 +48,8 @@ def test_every_bf16_value_is_rounded_as_gfloat_rounds_it(format):
 
 @both_formats
 @pytest.mark.parametrize("shape", [(5, 64), (7, 101), (1, 1)], ids=str)
-def test_the_bytes_are_laid_out_as_published_and_padded_with_zeros(format, shape):
-    x, blocks = varied(*shape, device="cpu"), -(-shape[1] // BLOCKS[format])
+def test_the_bytes_are_laid_out_as_published_and_padded_with_zeros(format, shape, device):
+    x, blocks = varied(*shape, device=device), -(-shape[1] // BLOCKS[format])
     data, scale, *_ = quantized(x, format).rowwise
     if format == "mxfp4":
         values = stored_values(data, scale.view(torch.uint8))
@@ -54,26 +62,27 @@ def test_the_bytes_are_laid_out_as_published_and_padded_with_zeros(format, shape
 
 
 @both_formats
-def test_values_survive_bf16_and_a_second_quantization(format):
-    once = quantized(varied(40, 100, device="cpu"), format)
+def test_values_survive_bf16_and_a_second_quantization(format, device):
+    once = quantized(varied(40, 100, device=device), format)
     assert_same_values(quantized(once.dequantize(BF16), format).dequantize(), once.dequantize())
 
 
 @both_formats
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
-def test_a_value_that_is_not_finite_spoils_just_its_block(format, bad):
-    x = torch.ones(3, 64)
+def test_a_value_that_is_not_finite_spoils_just_its_block(format, bad, device):
+    x = torch.ones(3, 64, device=device)
     x[1, 3], x[2] = bad, 0
     expected = rounded(x.nan_to_num(1, 1), format).float()
     expected[1, : BLOCKS[format]] = torch.nan
     assert_same_values(quantized(x, format).dequantize(), expected)
-    y = lineal.matmul_nt(torch.zeros(1, 64), quantized(x, format))
+    y = lineal.matmul_nt(x.new_zeros(1, 64), quantized(x, format))
     assert y.isnan().tolist() == [[False, True, False]]
 
 
 @both_formats
-def test_a_limit_saturates_and_out_is_refilled(format):
-    x, out = varied(4, 64, device="cpu") * 8, quantized(torch.zeros(4, 64), format, columnwise=True)
+def test_a_limit_saturates_and_out_is_refilled(format, device):
+    x = varied(4, 64, device=device) * 8
+    out = quantized(torch.zeros(4, 64, device=device), format, columnwise=True)
     quantized(x, format, columnwise=True, out=out)
     assert_same_values(out.T.dequantize(torch.float64), rounded(x.T, format))
     capped = quantized(x, format, amax_limit=1.5).dequantize(torch.float64)
@@ -83,9 +92,10 @@ def test_a_limit_saturates_and_out_is_refilled(format):
 @both_formats
 @pytest.mark.parametrize("left", ["none", "fp8", "mxfp8"])
 @pytest.mark.parametrize("sizes", [(9, 20, 100), (0, 4, 32), (3, 0, 32), (3, 4, 0)], ids=str)
-def test_a_product_is_that_of_the_values(format, left, sizes):
+def test_a_product_is_that_of_the_values(format, left, sizes, device):
     m, n, k = sizes
-    x, weight, bias = varied(m, k, device="cpu"), varied(n, k, device="cpu"), torch.randn(n)
+    x, weight = varied(m, k, device=device), varied(n, k, device=device)
+    bias = torch.randn(n, device=device)
     with FlopCounterMode(display=False) as counter:
         y = lineal.matmul_nt(lineal.quantize(x, left), quantized(weight, format), bias)
     values = rounded(weight, format) if weight.numel() else weight.double()
@@ -94,8 +104,20 @@ def test_a_product_is_that_of_the_values(format, left, sizes):
 
 
 @both_formats
-def test_a_gpu_is_refused_for_want_of_kernels(format):
-    with torch._subclasses.FakeTensorMode():
-        x = torch.empty(32, 32, device="cuda")
-        with pytest.raises(NotImplementedError, match=f"{format}.*no GPU kernels"):
-            quantized(x, format)
+@pytest.mark.gpu
+def test_the_gpu_gives_every_bf16_value_the_bits_that_the_cpu_does(format, device, family):
+    values = every_finite_bf16("cpu")
+    for x in (values.view(-1, 128), values[torch.randperm(len(values))].view(-1, 128)):
+        for part in (x, x.where(x.abs() < 7, 0), x.where(x.abs() < 2.0**-110, 0)):
+            ours, theirs = (quantized(part.to(where), format).rowwise for where in (device, "cpu"))
+            assert_same_bits(ours.data.cpu(), theirs.data)
+            assert_same_bits(ours.scale.cpu(), theirs.scale)
+
+
+@pytest.mark.parametrize("left", ["none", "fp8"])
+@pytest.mark.parametrize("size", [-100, 0, 80])
+def test_a_small_block_counts_where_its_large_neighbours_meet_zeros(left, size, device, family):
+    x, weight = varied(40, 256, device=device), varied(72, 256, device=device) * 2.0**size
+    x[:, 32:], weight[:, :32] = 0, weight[:, :32] * 2.0**-16
+    y = lineal.matmul_nt(lineal.quantize(x, left), quantized(weight, "mxfp4"))
+    assert_product(y, support.rounded(x, left), rounded(weight, "mxfp4"))

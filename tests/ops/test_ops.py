@@ -39,7 +39,6 @@ def calls_of(work):
 @pytest.mark.parametrize("scaling", QUANTIZING)
 @pytest.mark.parametrize("copies", [(True, False), (False, True), (True, True)], ids=str)
 def test_quantize_is_a_sound_operator(scaling, copies, device):
-    device = torch.device("cpu") if SCALINGS[scaling].is_packed else device
     x, wanted = varied(17, 250, device=device), dict(rowwise=copies[0], columnwise=copies[1])
     for operator, arguments in calls_of(lambda: ops.quantize(x, SCALINGS[scaling], **wanted)):
         torch.library.opcheck(operator, arguments, rtol=0, atol=0)

@@ -19,8 +19,6 @@ from lineal.kernels.plan import (
     plan_sparse,
 )
 
-_NO_KERNEL = "none on a GPU"
-
 
 def backend(device: torch.device) -> ModuleType | None:
     """The module that launches kernels on this CUDA device, or None if none can run there."""
@@ -49,9 +47,7 @@ def describe_matmul(
     gpu = _gpu_or_none(device)
     if gpu is None:
         return f"reference ({device.type})"
-    if scalings[1].is_packed:
-        return _NO_KERNEL
-    m, n, k = *shape[:2], scalings[1].width(shape[2])
+    m, n, k = *shape[:2], scalings[1].elements_in(scalings[1].width(shape[2]))
     return str(plan_matmul(m, n, k, Product(*scalings, dtype, accumulate).over(k), gpu))
 
 
@@ -86,8 +82,6 @@ def describe_grouped_matmul(
     gpu = _gpu_or_none(device)
     if gpu is None:
         return f"reference ({device.type})"
-    if scalings[1].is_packed:
-        return _NO_KERNEL
     return f"grouped {plan_grouped(*shape, Product(*scalings, dtype, accumulate), gpu)}"
 
 

@@ -5,7 +5,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from lineal.core.operand import Operand
-from lineal.kernels.elements import ROTATION_GAIN, decode, follow_previous_kernel, scale_value
+from lineal.kernels.elements import (
+    ROTATION_GAIN,
+    block_scale_value,
+    decode,
+    decode_e2m1,
+    divisor_of,
+    follow_previous_kernel,
+)
 from lineal.kernels.gpu import Gpu
 from lineal.kernels.hadamard import rotated, staged
 from lineal.kernels.launch import Kernel, Options
@@ -27,7 +34,7 @@ def dequantize(operand: Operand, out: Tensor, gpu: Gpu, gate: Tensor | None = No
         Options(4, launch_pdl=overlaps),
         *(data, *data.stride(), scale, *((0, 0) if scale is None else scale.stride())),
         *(out, rows, columns, gate, scaling.rows, scaling.columns, scaling.rotation),
-        *(_TILE_ROWS, _TILE_COLUMNS, gpu.has_fp8, overlaps),
+        *(scaling.elements_in(1), _TILE_ROWS, _TILE_COLUMNS, gpu.has_fp8, overlaps),
     )
 
 
@@ -46,6 +53,7 @@ def _dequantize_kernel(
     BLOCK_ROWS: gl.constexpr,
     BLOCK_COLUMNS: gl.constexpr,
     ROTATION: gl.constexpr,
+    PACKING: gl.constexpr,
     ROWS: gl.constexpr,
     COLUMNS: gl.constexpr,
     HAS_FP8: gl.constexpr,
@@ -68,19 +76,28 @@ def _dequantize_kernel(
         row, run = row.to(gl.int64)[:, None], run.to(gl.int64)[None, :]
         column = run[:, :, None] + within
         inside = (row < rows)[:, :, None] & (column < columns)
-        pointers = data + (row * row_stride)[:, :, None] + column * column_stride
+        pointers = data + (row * row_stride)[:, :, None] + column // PACKING * column_stride
         if ROTATION:
             is_stored = (row < rows)[:, :, None] & (column < gl.cdiv(columns, ROTATION) * ROTATION)
             codes = gl.load(pointers, is_stored, 0).to(gl.float32).to(gl.bfloat16)
             sums = rotated(staged(codes.reshape((ROWS, COLUMNS)))).reshape(codes.shape)
             values = gl.convert_layout(sums, LAYOUT) * (1.0 / ROTATION_GAIN)
+        elif PACKING == 2:
+            values = decode_e2m1(gl.load(pointers, inside) >> (within & 1) * 4).to(gl.float32)
         else:
             values = decode(gl.load(pointers, inside), HAS_FP8).to(gl.float32)
         if scales is not None:
             down = row // BLOCK_ROWS if BLOCK_ROWS else row * 0
             across = run // BLOCK_COLUMNS if BLOCK_COLUMNS else run * 0
             own = scales + down * scale_row_stride + across * scale_column_stride
-            values *= scale_value(gl.load(own, (row < rows) & (run < columns)))[:, :, None]
+            stored = gl.load(own, (row < rows) & (run < columns))
+            scale = block_scale_value(stored, BLOCK_COLUMNS, HAS_FP8)
+            if BLOCK_COLUMNS == 16:
+                own = scales + gl.minimum(row, rows - 1) * scale_row_stride
+                scale = gl.div_rn(
+                    *gl.broadcast(scale, divisor_of(own, scale_column_stride, columns))
+                )
+            values *= scale[:, :, None]
         gl.store(
             out + (row * columns)[:, :, None] + column, values.to(out.dtype.element_ty), inside
         )

@@ -20,7 +20,7 @@ from lineal.core.operand import (
     scale_of,
 )
 from lineal.core.pattern import Pattern
-from lineal.kernels import blocks, gated, matmul, summation
+from lineal.kernels import blocks, fp4, gated, matmul, summation
 from lineal.kernels import grouped as grouped
 from lineal.kernels.dequantize import dequantize as launch_dequantize
 from lineal.kernels.gpu import gpu_for
@@ -48,6 +48,9 @@ from lineal.kernels.softmax import cross_entropy as cross_entropy
 def quantize(
     x: Tensor, rowwise: Operand | None, columnwise: Operand | None, amax_limit: float | None
 ) -> None:
+    if present(rowwise or columnwise).scaling.is_packed:
+        fp4.quantize(x.resolve_neg()[None], rowwise, columnwise, amax_limit)
+        return
     if present(rowwise or columnwise).pattern is None:
         launch_quantize(x.resolve_neg(), rowwise, columnwise, amax_limit, gpu_for(x))
         return
@@ -79,7 +82,7 @@ def quantize_normed_columns(normed: Normed, columnwise: Operand) -> None:
 
 def transpose(operand: Operand, out: Operand) -> None:
     data, _, scaling, _ = operand
-    if scaling.power_of_two or scaling.rotation:
+    if scaling.power_of_two or scaling.run > 1:
         values = data.new_empty((len(data), len(out.data)), dtype=torch.bfloat16)
         dequantize(operand, values)
         quantize(values, None, out, None)

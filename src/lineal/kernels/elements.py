@@ -139,6 +139,14 @@ def decode(code, HAS_FP8: tl.constexpr):
 
 
 @triton.jit
+def decode_e2m1(code):
+    """The low half of each byte to fp16; see `fp4.elements`."""
+    wide = code.to(tl.int32)
+    bits = (wide & 7) << 9 | (wide & 8) << 12
+    return bits.to(tl.uint16).to(tl.float16, bitcast=True) * 16384.0
+
+
+@triton.jit
 def scale_rule(amax_bits, limit, RULE: tl.constexpr):
     """The scale to store (fp32, or an exponent) and its inverse; see `reference._quantized`.
 
@@ -177,6 +185,28 @@ def scale_value(stored):
     else:
         value = stored
     return value
+
+
+@triton.jit
+def block_scale_value(stored, COLUMNS: tl.constexpr, HAS_FP8: tl.constexpr):
+    """The same for any block. Those of 16 columns are NVFP4's, whose scales are E4M3."""
+    return decode(stored, HAS_FP8).to(tl.float32) if COLUMNS == 16 else scale_value(stored)
+
+
+@triton.jit
+def nvfp4_row_bytes(k):
+    """Of the scales for so many columns."""
+    return tl.cdiv(tl.cdiv(k, 16) + 4, 16) * 16
+
+
+@triton.jit
+def divisor_of(scales, step, k):
+    """What ends these rows of NVFP4's scales; see `core.fp4`. It need not be aligned."""
+    end = nvfp4_row_bytes(k)
+    bits = tl.load(scales + tl.cast(end - 1, tl.int64) * step).to(tl.int32)
+    for byte in tl.static_range(2, 5):
+        bits = bits << 8 | tl.load(scales + tl.cast(end - byte, tl.int64) * step).to(tl.int32)
+    return as_float(bits)
 
 
 @triton.jit

@@ -17,6 +17,7 @@ _REMEMBERED_CALLS = 4096
 _GLUON_DTYPES = {
     E4M3: gl.float8e4nv,
     torch.int8: gl.int8,
+    torch.uint8: gl.uint8,
     torch.bfloat16: gl.bfloat16,
     torch.float16: gl.float16,
     torch.float32: gl.float32,

@@ -34,17 +34,19 @@ def product_of(a: Operand, b: Operand, accumulate: str) -> Product:
 def alike(
     a: Operand, b: Operand, write_values: Callable[[Operand, Tensor], None]
 ) -> tuple[Operand, Operand]:
-    """If only one side is rotated, its values stand in for it. fp16 lacks their range."""
-    if a.scaling.rotation == b.scaling.rotation:
+    """If only one side is rotated, or if a has four bits, its values stand in for it. fp16 lacks
+    their range."""
+    if a.scaling.rotation == b.scaling.rotation and not a.scaling.is_packed:
         return a, b
-    turned, other = (a, b) if a.scaling.rotation else (b, a)
+    turned, other = (b, a) if b.scaling.rotation and not a.scaling.is_packed else (a, b)
     if other.data.dtype == torch.float16:
         other = other._replace(data=other.data.float())
-    shape = turned.data.shape if turned.pattern else (turned.shape[0], other.shape[1])
+    columns = min(side.scaling.elements_in(side.shape[1]) for side in (a, b))
+    shape = turned.data.shape if turned.pattern else (turned.shape[0], columns)
     dtype = other.data.dtype if other.scale is None else torch.bfloat16
     values = plain(a.data.new_empty(shape, dtype=dtype), turned.pattern)
     write_values(turned, values.data)
-    return (values, other) if turned is a else (other, values)
+    return alike(*((values, other) if turned is a else (other, values)), write_values)
 
 
 def can_add(addend: Tensor) -> bool:
@@ -88,6 +90,10 @@ def run(
         matmul_few_rows.matmul_nt(a, b, bias, out, plan, **walk)
     elif not isinstance(plan, HopperPlan):
         matmul_portable.matmul_nt(a, b, bias, out, plan, gpu, **walk)
+    elif plan.streams:
+        if plan.element not in BYTES:
+            a = _widened(a, _DTYPES[plan.element], gpu)
+        matmul_hopper.matmul_nt(a, b, bias, out, plan, gpu, **walk)
     elif plan.rebases:
         _run_rebased(a, b, bias, out, plan, gpu, **walk)
     else:

@@ -18,7 +18,10 @@ from lineal.core.operand import Operand
 from lineal.core.pattern import Pattern
 from lineal.kernels.elements import (
     INTEGER_RUN,
+    block_scale_value,
     decode,
+    decode_e2m1,
+    divisor_of,
     finished,
     follow_previous_kernel,
     scale_value,
@@ -54,6 +57,8 @@ class _Config(Constants):
     """The last block column of a sparse b reaches past K."""
     scale_words: bool
     """Byte scales can be read four at a time."""
+    packed: bool
+    """A byte of b has two elements."""
     has_fp8: bool
     overlaps: bool
 
@@ -137,6 +142,7 @@ def _config(
         b_transposed=transposed[1],
         ragged=ragged,
         scale_words=words,
+        packed=b.is_packed,
         has_fp8=gpu.has_fp8,
         overlaps=gpu.family == "hopper",
     )
@@ -203,6 +209,7 @@ def _block_scale(
     OFFSET: tl.constexpr,
     WORDS: tl.constexpr,
     AXIS: tl.constexpr,
+    C: tl.constexpr,
 ):
     """The scales of the step at `start + OFFSET`. Triton fetches WORDS ahead, but never bytes."""
     if COLUMNS == 0:
@@ -213,14 +220,14 @@ def _block_scale(
         scale = scale_value(byte.to(tl.uint8))
     else:
         stored = tl.load(side.scales + (start + OFFSET) // COLUMNS * side.scale_step)
-        scale = tl.expand_dims(scale_value(stored), AXIS)
+        scale = tl.expand_dims(block_scale_value(stored, COLUMNS, C.has_fp8), AXIS)
     return scale
 
 
 @triton.jit
 def _factor(a, b, a_start, b_start, OFFSET: tl.constexpr, WORDS: tl.constexpr, C: tl.constexpr):
-    a_scale = _block_scale(a, a_start, C.a_scale_columns, OFFSET, WORDS, 0)
-    return a_scale * _block_scale(b, b_start, C.b_scale_columns, OFFSET, WORDS, 1)
+    a_scale = _block_scale(a, a_start, C.a_scale_columns, OFFSET, WORDS, 0, C)
+    return a_scale * _block_scale(b, b_start, C.b_scale_columns, OFFSET, WORDS, 1, C)
 
 
 @triton.jit
@@ -228,7 +235,11 @@ def _multiply(total, a, b, a_start, b_start, factor, a_inside, b_inside, C: tl.c
     """Add `C.step` products to each sum. They lie within one scale block of either operand."""
     ELEMENT: tl.constexpr = _element_type(C.element)
     depth = tl.arange(0, C.step)
-    left = _load(b.rows[:, None] + (b_start + depth)[None, :] * b.step, b_inside, C)
+    if C.packed:  # Its rows end with a whole step.
+        codes = tl.load(b.rows[:, None] + (b_start // 2 + tl.arange(0, C.step // 2))[None, :])
+        left = tl.interleave(decode_e2m1(codes), decode_e2m1(codes >> 4))
+    else:
+        left = _load(b.rows[:, None] + (b_start + depth)[None, :] * b.step, b_inside, C)
     right = _load(a.rows[None, :] + (a_start + depth)[:, None] * a.step, a_inside, C)
     left, right = left.to(ELEMENT), right.to(ELEMENT)
     PRECISION: tl.constexpr = "tf32x3" if C.element == "fp32" else None
@@ -307,13 +318,15 @@ def _sum_sparse(a, b, pattern, block_row, k, exists, C: tl.constexpr):
 
 
 @triton.jit
-def _final_factor(a, b, HAS_A: tl.constexpr, HAS_B: tl.constexpr, C: tl.constexpr):
+def _final_factor(a, b, k, HAS_A: tl.constexpr, HAS_B: tl.constexpr, C: tl.constexpr):
     """The scales that span all of K. Their product comes first, so that huge and tiny cancel."""
     factor = tl.full((1, 1), 1.0, tl.float32)
     if HAS_A and C.a_scale_columns == 0:
         factor *= tl.load(a.scales)[None, :]
     if HAS_B and C.b_scale_columns == 0:
         factor *= tl.load(b.scales)[:, None]
+    if C.b_scale_columns == 16:
+        factor *= tl.div_rn(1.0, divisor_of(b.scales, b.scale_step, k))[:, None]
     return factor
 
 
@@ -375,7 +388,7 @@ def _matmul_kernel(
     )
     if C.tile_m <= 16:
         # A short kernel cannot afford to wait for these at its end; a wide tile lacks registers.
-        factor = _final_factor(left, right, a_scales is not None, b_scales is not None, C)
+        factor = _final_factor(left, right, k, a_scales is not None, b_scales is not None, C)
     # Repeating the last token in place of this mask would make every program queue for one line.
     exists = (row < m)[None, :]
 
@@ -385,7 +398,7 @@ def _matmul_kernel(
         total = _sum_sparse(left, right, pattern, block_row, k, exists, C)
 
     if C.tile_m > 16:
-        factor = _final_factor(left, right, a_scales is not None, b_scales is not None, C)
+        factor = _final_factor(left, right, k, a_scales is not None, b_scales is not None, C)
     entries = None if bias is None else tl.load(bias + b_row.to(tl.int64) * bias_stride)[:, None]
     total = finished(total, factor, entries)
     at = row.to(tl.int64)[None, :] * n + column[:, None]
@@ -455,7 +468,7 @@ def _sampled_kernel(
     )
 
     total = _sum_dense(left, right, k, a_inside, b_inside, C)
-    total *= _final_factor(left, right, a_scales is not None, b_scales is not None, C)
+    total *= _final_factor(left, right, k, a_scales is not None, b_scales is not None, C)
     out += slot.to(tl.int64) * (C.block_rows * C.block_columns)
     pointers = out + inner_row[None, :] * C.block_columns + inner_column[:, None]
     tl.store(pointers, tl.where(a_inside & b_inside, total, 0.0).to(out.dtype.element_ty))
@@ -539,7 +552,7 @@ def _groups_kernel(
             right = _segment(right, group, depth, b_scales is not None, C.b_scale_columns)
         exists = (row < end)[None, :]
         total = _sum_dense(left, right, k, exists, None, C)
-        factor = _final_factor(left, right, a_scales is not None, b_scales is not None, C)
+        factor = _final_factor(left, right, k, a_scales is not None, b_scales is not None, C)
         total = finished(total, factor, None if bias is None else tl.load(bias + b_row)[:, None])
         pointers = out + row.to(tl.int64)[None, :] * n + column[:, None]
         tl.store(pointers, total.to(out.dtype.element_ty), exists & (column < n)[:, None])

@@ -90,8 +90,14 @@ class HopperPlan(NamedTuple):
     group: int
     programs: int = 1
     """2 for pairs of tiles, side by side, which share the loading of a."""
+    streams: bool = False
+    """b is read as it is stored, and widened in registers if it must be."""
+    ahead: bool = False
+    warm: int = 0
 
     def __str__(self) -> str:
+        if self.streams:
+            return f"hopper {self.tile_m}x{self.tile_n} {self.element}, streamed"
         element = "fp8 rebased, or bf16" if self.rebases else self.element
         return f"hopper {self.tile_m}x{self.tile_n} {element}{' in pairs' * (self.programs - 1)}"
 
@@ -118,6 +124,8 @@ def plan_matmul(m: int, n: int, k: int, product: Product, gpu: Gpu) -> MatmulPla
     """The plan for a dense [m, k] by a dense [n, k]."""
     if (few_rows := plan_few_rows(m, n, k, product, gpu)) is not None:
         return few_rows
+    if _should_stream(m, product, gpu) and (streamed := _plan_streamed(m, n, product, gpu)):
+        return streamed
     if _is_rowwise_bytes(product, gpu) and gpu.family == "hopper":
         tiles = [tile for tile in _STEP_NANOSECONDS if _suits(m, tile)]
         tile_m = _best_tile(m, n, tiles, gpu)[0]
@@ -147,7 +155,8 @@ def plan_joined(
     if product.a.rotation != product.b.rotation:
         return None
     if isinstance(plan, HopperPlan):
-        return plan if plan.element in BYTES and not plan.rebases else None
+        joins = shares_a if plan.streams else plan.element in BYTES and not plan.rebases
+        return plan if joins else None
     own: list[Any] = [plan_matmul(*shape, k, product, gpu) for shape in shapes]
     # The warps fix the order of the sum, which must not depend on a layer's neighbours.
     if isinstance(plan, FewRowPlan) and shares_a and len({each.warps for each in own}) == 1:
@@ -168,7 +177,7 @@ def plan_gate(m: int, n: int, k: int, product: Product, gpu: Gpu) -> HopperPlan 
         or not isinstance(plan, HopperPlan)
     ):
         return None
-    return plan if plan[1:3] == (256, 128) and plan.element in BYTES else None
+    return plan if plan[1:3] == (256, 128) and plan.element in BYTES and not plan.streams else None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -176,7 +185,7 @@ def plan_few_rows(
     m: int, n: int, k: int, product: Product, gpu: Gpu, quantizes: bool = False
 ) -> FewRowPlan | None:
     """None if the few-row kernel cannot do this. If it `quantizes`, a is of `product.dtype`."""
-    if k % 16 or gpu.family != "hopper" or product.b == UNSCALED:
+    if k % 16 or gpu.family != "hopper" or product.b == UNSCALED or product.b.is_packed:
         return None
     is_integer = _native_element(product, gpu) == "int8"
     if product.a.rotation + product.b.rotation and (quantizes or not is_integer):
@@ -266,6 +275,8 @@ def plan_grouped(m: int, groups: int, n: int, k: int, product: Product, gpu: Gpu
         # Where programs are plenty, few warps each keep a short K from leaving some idle.
         is_plenty = min(m, groups) * n >= _STREAMED_ROWS * gpu.multiprocessors
         return few_rows._replace(tile_n=32, warps=2 if is_plenty else 8, registers=255)
+    if not is_native and (streamed := _plan_streamed(BLOCK, n, product, gpu)):
+        return streamed._replace(walk="grouped", tile_m=BLOCK, tile_n=128, group=_TILE_GROUP)
     element = _hopper_element(product, gpu, rebases=False)
     if element is None:
         plan = _plan_portable("grouped", rows, product, gpu)
@@ -296,11 +307,34 @@ def dense_is_faster(plan: TiledPlan, tokens: int, density: float) -> bool:
 def _most_few_rows(product: Product, gpu: Gpu) -> int:
     """Widening the weight again for each tile of rows pays as long as the other kernels do worse:
     they widen it too, through memory or with few warps, or wait for every block's sum."""
-    if _native_element(product, gpu) not in BYTES:
-        return 128
-    if product.a.power_of_two or product.b.power_of_two:
-        return SHORT_TILE
-    return FEW_ROWS if _spans_rows(product) else 32
+    return FEW_ROWS
+
+
+def _should_stream(m: int, product: Product, gpu: Gpu) -> bool:
+    if _hopper_element(product, gpu, rebases=True) not in BYTES:
+        return True
+    if product.b.power_of_two:
+        return m <= 1024
+    return not _spans_rows(product) and m <= 256
+
+
+def _plan_streamed(m: int, n: int, product: Product, gpu: Gpu) -> HopperPlan | None:
+    a, b, element = product.a, product.b, _native_element(product, gpu)
+    if gpu.family != "hopper" or b == UNSCALED or element == "fp32":
+        return None
+    if a.columns == PROMOTION_DEPTH != b.columns:
+        return None
+    if b.name == "mxfp4" and a != UNSCALED and a.columns == WHOLE and product.accumulate != "exact":
+        element = "fp8"
+    elif a.power_of_two or b.power_of_two or b.is_packed:
+        # Their scales go into the elements, which takes bf16's range.
+        if a == UNSCALED and element == "fp16":
+            return None
+        element = "bf16"
+    promotes = PROMOTION_DEPTH in (a.columns, b.columns) or element == "fp8"
+    tile_m = 32 if m <= 32 else 64 if m <= 128 else 128
+    tile_n = 64 if _tiles(m, n, (tile_m, 64)) <= gpu.multiprocessors else 128
+    return HopperPlan("dense", tile_m, tile_n, element, promotes, False, 2048 // tile_m, 1, True)
 
 
 def _native_element(product: Product, gpu: Gpu) -> str:
@@ -308,13 +342,14 @@ def _native_element(product: Product, gpu: Gpu) -> str:
         return _ELEMENT_NAMES[product.dtype]
     if product.a.element == product.b.element == "int8":
         return "int8"
-    return "fp8" if gpu.has_fp8 and product.accumulate != "exact" else "fp16"
+    is_native = gpu.has_fp8 and product.accumulate != "exact" and not product.b.is_packed
+    return "fp8" if is_native else "fp16"
 
 
 def _hopper_element(product: Product, gpu: Gpu, *, rebases: bool) -> str | None:
     """The type that the Hopper kernel multiplies; None if no 8- or 16-bit one holds both sides."""
     element = _native_element(product, gpu)
-    if gpu.family != "hopper" or element == "fp32":
+    if gpu.family != "hopper" or element == "fp32" or product.a.is_packed or product.b.is_packed:
         return None
     if rebases or not (product.a.power_of_two or product.b.power_of_two):
         return element
@@ -400,7 +435,7 @@ def _plan_portable(
     step = PROMOTION_DEPTH if element in BYTES or streams else 32 if element == "fp32" else 64
     if product.a.power_of_two or product.b.power_of_two:
         step = 32
-    step = min(step, block[1])
+    step = min(step, block[1], product.b.columns or step)
     tile_m = 128 if m > SHORT_TILE else 16 if m <= 16 else 32 if streams else 64
     tile_n = min(block[0], 64)
     # The sums and a partial result must fit the registers.

@@ -12,7 +12,6 @@ from lineal.core.operand import Copies, Operand, empty_operand, plain, scale_of
 from lineal.kernels import tile_plan
 from lineal.ops.dispatch import grouped_backend_for as backend_for
 from lineal.ops.dispatch import operator
-from lineal.ops.no_fp4_kernels import refuse_fp4_on_gpu
 
 _BY_ROW = SCALINGS["row"]
 
@@ -121,7 +120,6 @@ def grouped_matmul_nt(
 ) -> Tensor:
     """Each group's rows of `a` times its matrix in `b`. Unless this `finishes`, the rows after the
     groups stay unwritten."""
-    refuse_fp4_on_gpu(b.data, b.scaling)
     out = a.data.new_empty((a.shape[0], b.shape[0] // groups.number), dtype=dtype)
     backend = backend_for(out, b.data)
     bias = None if bias is None else bias.contiguous()
@@ -188,7 +186,6 @@ def _quantize_rows(
 def _quantize_stack(
     stack: Tensor, scaling: Scaling, rowwise: bool, columnwise: bool, column_amax: Tensor | None
 ) -> list[Tensor]:
-    refuse_fp4_on_gpu(stack, scaling)
     number, rows, columns = stack.shape
     along = empty_operand(number * rows, columns, scaling, stack.device) if rowwise else None
     down = empty_operand(number * columns, rows, scaling, stack.device) if columnwise else None
@@ -207,7 +204,6 @@ def _quantize_and_survey(stack: Tensor) -> list[Tensor]:
 
 @operator()
 def _transpose_stack(operand: Operand, number: int, columns: int) -> list[Tensor]:
-    refuse_fp4_on_gpu(operand.data, operand.scaling)
     rows, scaling = operand.shape[0], operand.scaling.turned
     out = empty_operand(number * columns, rows // number, scaling, operand.data.device)
     backend_for(operand.data).transpose_stack(operand, number, out)

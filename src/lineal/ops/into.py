@@ -6,14 +6,12 @@ from torch import Tensor
 from lineal.core.operand import Copies, Operand, copy_operand, scale_of
 from lineal.kernels.replay import is_direct
 from lineal.ops.dispatch import backend_for
-from lineal.ops.no_fp4_kernels import refuse_fp4_on_gpu
 from lineal.ops.operations import matmul_nt, quantize
 
 
 def quantize_into(x: Tensor, copies: Copies, amax_limit: float | None = None) -> None:
     """Overwrite the given copies, which have one scaling."""
     wanted = [copy for copy in copies if copy is not None]
-    refuse_fp4_on_gpu(x, wanted[0].scaling)
     if is_direct(x) and all(_is_writable(copy) for copy in wanted):
         backend_for(x).quantize(x, *copies, amax_limit)
         for copy in wanted:
@@ -35,7 +33,6 @@ def matmul_nt_into(
     a: Operand, b: Operand, bias: Tensor | None, out: Tensor, accumulate: str
 ) -> None:
     """Write the product to `out`, whose leading dimensions are the rows."""
-    refuse_fp4_on_gpu(out, a.scaling, b.scaling)
     inputs = (a.data, a.scale, b.data, b.scale, bias)
     quantized = a.scale is not None or b.scale is not None
     if quantized and is_direct(out, *inputs) and out.is_contiguous() and not overlaps(out, inputs):

@@ -26,7 +26,6 @@ from lineal.kernels.plan import Product, one_launch_is_faster
 from lineal.kernels.replay import is_direct, is_recording
 from lineal.ops.dispatch import backend_for, operator
 from lineal.ops.grouped import quantize_stack
-from lineal.ops.no_fp4_kernels import refuse_fp4_on_gpu
 
 
 def quantize(
@@ -108,7 +107,6 @@ def transpose(operand: Operand, columns: int) -> Operand:
     if scale is None or pattern is not None or not is_direct(data, scale):
         values = data if scale is None else dequantize(operand, torch.bfloat16, columns)
         return quantize_one(values, scaling.turned, columnwise=True, pattern=pattern)
-    refuse_fp4_on_gpu(data, scaling)
     out = empty_operand(columns, data.shape[0], scaling.turned, data.device)
     backend_for(data).transpose(operand, out)
     return out
@@ -144,7 +142,6 @@ def joined_matmul_nt(
         Matmul(a, b, bias, a.data.new_empty((a.shape[0], b.shape[0]), dtype=dtype))
         for a, b, bias in factors
     ]
-    refuse_fp4_on_gpu(parts[0].out, *[part.b.scaling for part in parts])
     backend = backend_for(*[x for part in parts for x in (part.out, part.b.data)])
     backend.joined_matmul_nt(parts, accumulate)
     return [part.out for part in parts]
@@ -152,7 +149,6 @@ def joined_matmul_nt(
 
 def can_gate(x: Tensor, width: int, product: Product) -> bool:
     """Whether `gated_matmul_nt` is for these tokens, and a gate and an up that have this width."""
-    refuse_fp4_on_gpu(x, product.b)
     backend = backend_for(x) if is_direct(x) else reference
     return backend is not reference and backend.can_gate(x, width, product)
 
@@ -186,7 +182,6 @@ def linear(
     accumulate: str,
 ) -> Tensor:
     """`matmul_nt` of the quantized x, in one launch where that is faster."""
-    refuse_fp4_on_gpu(x, weight.scaling)
     if (
         is_direct(x, weight.data, bias)
         and scaling != UNSCALED
@@ -235,7 +230,6 @@ def _quantize(
     pattern: Pattern | None,
     flat: bool,
 ) -> list[Tensor]:
-    refuse_fp4_on_gpu(x, scaling)
     copies = _empty_copies(x.shape, x.device, scaling, rowwise, columnwise, pattern)
     backend_for(x).quantize(x, *copies, amax_limit)
     return _tensors(copies, flat)
@@ -268,7 +262,6 @@ def _quantize_gated(
 
 @operator()
 def _dequantize(operand: Operand, dtype: torch.dtype) -> Tensor:
-    refuse_fp4_on_gpu(operand.data, operand.scaling)
     *rows, width = operand.data.shape
     out = operand.data.new_empty((*rows, operand.scaling.elements_in(width)), dtype=dtype)
     backend_for(out).dequantize(operand, out)
@@ -284,7 +277,6 @@ def _matmul_nt(
     accumulate: str,
     addend: Tensor | None,
 ) -> Tensor:
-    refuse_fp4_on_gpu(b.data, a.scaling, b.scaling)
     out = a.data.new_empty((a.data.shape[0], b.shape[0]), dtype=dtype)
     backend_for(out, b.data).matmul_nt(a, b, bias, out, accumulate, addend)
     return out

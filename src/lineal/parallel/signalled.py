@@ -11,7 +11,6 @@ from lineal.core import reference
 from lineal.core.formats import ACCUMULATIONS, require_choice
 from lineal.core.operand import Operand
 from lineal.ops.dispatch import backend_for
-from lineal.ops.no_fp4_kernels import refuse_fp4_on_gpu
 from lineal.ops.tensors import QuantizedTensor, check_product, check_product_out, rowwise_operand
 from lineal.parallel.eager import eager
 
@@ -97,7 +96,6 @@ def multiply(
     if out.numel() == 0 or a.data.shape[1] == 0:
         out.zero_()
         return
-    refuse_fp4_on_gpu(out, a.scaling, b.scaling)
     flag = _flag(out.device)
     backend = backend_for(out) if out.is_cuda else reference
     if backend is not reference:

@@ -6,6 +6,7 @@ import torch
 
 from lineal.tools.bench import (
     async_matmul,
+    batches,
     compiled,
     decode,
     experts,
@@ -38,6 +39,7 @@ EXPERTS = experts.Sizes([experts.Shape("Qwen", 128, 128, 4, 2)], 64, 4, MOE_MODE
 TINY = {
     "shapes": partial(shapes.measure, shapes=[(3, 128, 256), (130, 144, 128)]),
     "decode": partial(decode.measure, layers=[(128, 256)]),
+    "batches": partial(batches.measure, layers=[(256, 256)], tokens=(1, 24)),
     "model": partial(model.measure, sizes=model.Sizes(LLAMA, 8, (2,))),
     "compiled": partial(compiled.measure, shape=LLAMA, backend="eager"),
     "startup": partial(startup.measure, shape=LLAMA),

@@ -16,7 +16,7 @@ def timed(microseconds, **more):
     return {"status": "ok", "microseconds": microseconds, **more}
 
 
-@pytest.mark.parametrize("name", ["matmul", "shapes", "block", "quantize", "mlp"])
+@pytest.mark.parametrize("name", ["matmul", "shapes", "block", "quantize", "mlp", "batches"])
 def test_each_suite_passes_its_checks_and_times_ours(bench, suites, name):
     cases = suites[name].measure(bench)
 

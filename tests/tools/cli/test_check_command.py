@@ -57,7 +57,9 @@ def backend(spoil=lambda written: None):
         quantize=spoiling(reference.quantize, lambda given: given[1].data),
         dequantize=reference.dequantize,
         transpose=spoiling(reference.transpose, lambda given: given[1].data),
-        quantize_gated=spoiling(reference.quantize_gated, lambda given: first_copy(given[1][-1][::-1])),
+        quantize_gated=spoiling(
+            reference.quantize_gated, lambda given: first_copy(given[1][-1][::-1])
+        ),
         write_gated=reference.write_gated,
         quantize_normed=spoiling(norm_reference.quantize_normed, lambda given: given[9].data),
         write_norm_gradients=spoiling(

@@ -10,6 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from lineal.kernels.elements import scale_value
+from lineal.kernels.widening import bf16_bits, bytes_of, e4m3_to_bf16, halves_of, times
 
 
 class Side(NamedTuple):
@@ -106,49 +107,25 @@ def unpack(words, DTYPE: gl.constexpr, WIDENS: gl.constexpr):
         )
         x = gl.join(gl.join(first, third), gl.join(second, fourth))
     elif gl.int8 == DTYPE:
-        x = gl.join(gl.join(words, words >> 16), gl.join(words >> 8, words >> 24)).to(DTYPE)
+        x = bytes_of(words)
     elif gl.bfloat16 == DTYPE and WIDENS:
         x = gl.join(words << 16, words & -0x10000).to(gl.float32, bitcast=True)
     elif gl.float32 == DTYPE:
         x = words.to(DTYPE, bitcast=True)
     else:
-        low, high = gl.inline_asm_elementwise(
-            "mov.b32 {$0, $1}, $2;", "=h,=h,r", [words], (gl.int16, gl.int16), is_pure=True, pack=1
-        )
-        x = gl.join(low, high).to(DTYPE, bitcast=True)
+        x = halves_of(words, DTYPE)
     x = x.reshape((x.shape[0], x.shape[1], 4, 32))
     x = gl.convert_layout(x, piece_layout(32, gl.num_warps()), assert_trivial=True)
     return x.to(gl.float32) if WIDENS else x
 
 
 @gluon.jit
-def in_pairs(ASSEMBLY: gl.constexpr, CONSTRAINTS: gl.constexpr, operands):
-    """One instruction for two elements. The results are the bits of 16-bit floats."""
-    return gl.inline_asm_elementwise(ASSEMBLY, CONSTRAINTS, operands, gl.int16, True, pack=2)
-
-
-@gluon.jit
 def operand_of(x, scales, BLOCK: gl.constexpr, ELEMENT: gl.constexpr):
     """[warp, row, 128] for the instruction, with MXFP8's scales multiplied in."""
     if ELEMENT == "bf16" and x.dtype == gl.float16:
-        # An E4M3 value has nothing in the low half of its fp32. A direct conversion is slower.
-        x = in_pairs(
-            """{
-            .reg .b16 low, high;
-            .reg .b32 wide_low, wide_high;
-            mov.b32 {low, high}, $1;
-            cvt.f32.f16 wide_low, low;
-            cvt.f32.f16 wide_high, high;
-            prmt.b32 $0, wide_low, wide_high, 0x7632;
-            }""",
-            "=r,r",
-            (x,),
-        ).to(gl.bfloat16, bitcast=True)
+        x = e4m3_to_bf16(x)
     if BLOCK == 32:
-        bits = scale_value(scales.to(gl.uint8)).to(gl.int32, bitcast=True) >> 16
-        factor = bits.to(gl.int16).to(gl.bfloat16, bitcast=True)
-        x = in_pairs("mul.rn.bf16x2 $0, $1, $2;", "=r,r,r", (x, factor))
-        x = x.to(gl.bfloat16, bitcast=True)
+        x = times(x, bf16_bits(scale_value(scales.to(gl.uint8))))
     # Any order of K gives the sum if both operands have it. In this one no element moves.
     WORD: gl.constexpr = 32 // x.dtype.primitive_bitwidth
     x = x.reshape((x.shape[0], x.shape[1], 4, 32 // WORD, WORD)).permute((0, 1, 3, 2, 4))

@@ -10,7 +10,8 @@ from lineal.kernels.elements import (
     rebase_block,
     scale_rule,
 )
-from lineal.kernels.few_rows.pieces import axis, in_pairs, piece_layout, row_starts, unpack
+from lineal.kernels.few_rows.pieces import axis, piece_layout, row_starts, unpack
+from lineal.kernels.widening import in_pairs
 
 
 @gluon.jit

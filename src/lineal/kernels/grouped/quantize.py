@@ -16,6 +16,7 @@ from triton.experimental.gluon import language as gl
 
 from lineal.core.groups import Groups, Rows
 from lineal.core.operand import Copies, Operand, padded_length, present, scale_of
+from lineal.kernels import fp4
 from lineal.kernels.dequantize import dequantize
 from lineal.kernels.elements import (
     NO_LIMIT,
@@ -60,6 +61,9 @@ def quantize_rows(
 def quantize_stack(
     stack: Tensor, rowwise: Operand | None, columnwise: Operand | None, column_amax: Tensor | None
 ) -> None:
+    if present(rowwise or columnwise).scaling.is_packed:
+        fp4.quantize(stack.resolve_neg(), rowwise, columnwise)
+        return
     if column_amax is None and stack.stride(1) == 1 and stack.stride(2) > 1:
         stack, rowwise, columnwise = stack.mT, columnwise, rowwise
     _quantize(Rows(stack.resolve_neg()), None, (rowwise, columnwise), column_amax)
@@ -67,7 +71,7 @@ def quantize_stack(
 
 def transpose_stack(operand: Operand, number: int, out: Operand) -> None:
     data = operand.data.unflatten(0, (number, -1))
-    if operand.scaling.power_of_two or operand.scaling.rotation:
+    if operand.scaling.power_of_two or operand.scaling.run > 1:
         shape = *data.shape[:2], len(out.data) // number
         values = torch.empty(shape, dtype=torch.bfloat16, device=data.device)
         dequantize(operand, values.flatten(0, 1), gpu_for(data))

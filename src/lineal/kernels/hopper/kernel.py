@@ -8,7 +8,7 @@ from lineal.kernels.elements import finished, scale_value, wait_for_previous_ker
 from lineal.kernels.gated import opened
 from lineal.kernels.groups import Tables, blocks_in_use
 from lineal.kernels.hopper.epilogue import is_pointer, split_columns, store_piece
-from lineal.kernels.hopper.loader import load, warm_cache
+from lineal.kernels.hopper.loader import load, warm_cache, warm_tile
 from lineal.kernels.hopper.pairs import meet
 from lineal.kernels.hopper.shared import (
     Part,
@@ -24,6 +24,7 @@ from lineal.kernels.hopper.shared import (
     release,
     sum_layout,
 )
+from lineal.kernels.hopper.streamed import consume_streamed
 from lineal.kernels.hopper.sums import sum_directly, sum_in_runs, sum_promoted
 from lineal.kernels.hopper.walk import Order, first_turn, next_turn, part_of, tile_of, vectors_of
 from lineal.kernels.patterns import PATTERN_SIZES, pattern_arrays
@@ -175,15 +176,21 @@ def _make_ring(a, b, LOADER_WARPS: gl.constexpr, C: gl.constexpr):
     SCALES: gl.constexpr = 1 if C.combines_scales else 32 * LOADER_WARPS if C.blockwise else 0
     for stage in gl.static_range(C.stages):
         mbarrier.init(full.index(stage), count=1 + SCALES)
-        mbarrier.init(empty.index(stage), count=2 * C.programs)
+        mbarrier.init(empty.index(stage), count=2 * C.programs // C.sharers)
     fence_async_shared()
-    a_scales, b_scales, health = (), (), ()
+    a_scales, b_scales, health, sums = (), (), (), ()
     if C.blockwise:
         a_scales = gl.allocate_shared_memory(gl.float32, [C.stages, C.tile_m], flat_layout())
         b_scales = gl.allocate_shared_memory(gl.float32, [C.stages, C.tile_n], flat_layout())
     if C.walk == "signals":
         health = gl.allocate_shared_memory(gl.float32, [C.stages, 64], flat_layout())
-    return Ring(a_stages, b_stages, full, empty, a_scales, b_scales, health)
+    if C.streams:
+        sums = gl.allocate_shared_memory(
+            gl.int32 if b.dtype == gl.int8 else gl.float32,
+            [2, min(C.tile_m, 32), 64],
+            gl.SwizzledSharedLayout(8, 2, 4, [1, 0]),
+        )
+    return Ring(a_stages, b_stages, full, empty, a_scales, b_scales, health, sums)
 
 
 @gluon.jit
@@ -279,9 +286,12 @@ def matmul_kernel(
     """
     LOADER_WARPS: gl.constexpr = 4 if C.blockwise else 1
     if b_data is not None:
-        warm_cache(b_data, b_pitch, warm_rows, k)
+        if C.warm:
+            warm_tile(b_data, b_pitch, warm_rows, m, k // C.packing, C)
+        else:
+            warm_cache(b_data, b_pitch, warm_rows, k >> (C.packing - 1))
     ring = _make_ring(a, b, LOADER_WARPS, C)
-    if not C.blockwise:
+    if not C.blockwise and C.b_block != 128:
         a_shift, b_shift = gl.to_tensor(0), gl.to_tensor(0)
     a_scales = () if a_scale is None else Vector(a_scale, a_shift, a_stride, a_step)
     b_scales = () if b_scale is None else Vector(b_scale, b_shift, b_stride, b_step)
@@ -315,7 +325,13 @@ def matmul_kernel(
     addends = () if addend is None else (addend,)
     edges = () if out_data is None else (out_data,)
     work = parts, addends, edges, ring, problem
-    if C.programs == 2 and LOADER_WARPS == 1:
+    if C.streams:
+        gl.warp_specialize(
+            [(consume_streamed, (work, 0, C)), (consume_streamed, (work, 1, C)), (load, (work, C))],
+            [4, LOADER_WARPS],
+            [240, 24],
+        )
+    elif C.programs == 2 and LOADER_WARPS == 1:
         # Triton pads the loader to four warps, and the cluster waits for the other three as well.
         gl.warp_specialize(
             [

@@ -41,6 +41,16 @@ def warm_cache(data, pitch, rows, k):
 
 
 @gluon.jit
+def warm_tile(data, pitch, rows, m, size, C: gl.constexpr):
+    """Prefetch the start of this program's first rows of a streamed weight."""
+    LINES: gl.constexpr = C.warm * 64 // C.tile_n
+    thread = gl.arange(0, C.tile_n * LINES, lane_layout(4))
+    row = gl.program_id(0) // gl.cdiv(m, C.tile_m) * C.tile_n + thread // LINES
+    column = thread % LINES * 128
+    prefetch(data + row.to(gl.int64) * pitch + column, (row < rows) & (column < size))
+
+
+@gluon.jit
 def _finish_scale_copies():
     async_copy.commit_group()
     async_copy.wait_group(0)
@@ -138,7 +148,7 @@ def load(work, C: gl.constexpr):
                 copy_to_shared(ring.b_scales.index(stage), b_pointers + block * b_scales.step)
                 async_copy.mbarrier_arrive(arrived, increment_count=False)
             stage, phase = advance(stage, phase, C.stages)
-        for index in gl.static_range(len(addend) * C.tile_n // 64):
+        for index in gl.static_range(0 if C.streams else len(addend) * C.tile_n // 64):
             arrived, slot = ring.full.index(stage), addend_slots(ring, addend[0], C).index(stage)
             mbarrier.wait(ring.empty.index(stage), phase)
             mbarrier.expect(arrived, addend[0].block_type.nbytes)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lineal.core.formats import WHOLE
+from lineal.core.formats import WHOLE, Scaling
 from lineal.core.groups import Groups
 from lineal.core.operand import Matmul, Operand, has_aligned_rows
 from lineal.core.pattern import Pattern
@@ -18,7 +18,7 @@ from lineal.kernels.hopper.shared import Config
 from lineal.kernels.hopper.walk import order_of
 from lineal.kernels.launch import Kernel, Options, Tiled
 from lineal.kernels.patterns import pattern_arguments
-from lineal.kernels.plan import HopperPlan
+from lineal.kernels.plan import BYTES, PROMOTION_DEPTH, HopperPlan
 from lineal.kernels.signals import NO_ARRIVALS, Arrivals
 
 _MATMULS = {1: Kernel(matmul_kernel), 2: PairedKernel(matmul_kernel)}
@@ -27,7 +27,7 @@ _LINE = 128
 _SHARED_BYTES = 227 * 1024
 _FREE_MULTIPROCESSORS = 4
 """Left for the kernels that copy the rows for which a matmul waits."""
-_MOST_STAGES = 6
+_MOST_STAGES, _MOST_STREAMED_STAGES = 6, 16
 _MOST_WARM_ROWS = 16384
 
 
@@ -64,17 +64,21 @@ def matmul_nt(
     outputs = groups.number if groups and plan.walk == "segmented" else 1
     m //= outputs
     blockwise = a.scaling.columns != WHOLE or b.scaling.columns != WHOLE
-    config = _config(
-        plan,
-        a.data.itemsize,
-        pattern.block[1] if pattern and sparse else _LINE,
-        blockwise,
-        blockwise and b.scaling.rows != 1,
-        transposed,
-        (b.scale is not None and not blockwise) + (bias is not None),
-        "" if not joined or activation else "columns" if joined[0].a is a else "rows",
-        activation,
-    )
+    is_aligned = has_aligned_rows(out)
+    if plan.streams:
+        config = _streaming_config(plan, a.scaling, b.scaling, bool(joined), is_aligned)
+    else:
+        config = _config(
+            plan,
+            a.data.itemsize,
+            pattern.block[1] if pattern and sparse else _LINE,
+            blockwise,
+            blockwise and b.scaling.rows != 1,
+            transposed,
+            (b.scale is not None and not blockwise) + (bias is not None),
+            "" if not joined or activation else "columns" if joined[0].a is a else "rows",
+            activation,
+        )
     later: list[Any] = [None] * 15
     if joined:
         span, later[: 1 + 7 * len(joined)] = _later_parts(joined, out, config)
@@ -92,19 +96,21 @@ def matmul_nt(
     warm_rows = (
         min(out.shape[1], _MOST_WARM_ROWS) if tiles * config.programs <= multiprocessors else 0
     )
-    is_aligned = has_aligned_rows(out)
+    if config.warm:
+        warm_rows = out.shape[1]
     programs = min(tiles, multiprocessors // config.programs) * config.programs
     _MATMULS[config.programs](
         *(out.get_device(), programs, Options(4, 1, not waits)),
         _tiled(a.data, plan.tile_m // config.programs, config.depth, transposed[0]),
-        _tiled(b.data, config.out_n, config.depth, transposed[1]),
-        Tiled(out, 64, _LINE // out.itemsize) if is_aligned else out,
+        _tiled(b.data, config.out_n, config.depth // config.packing, transposed[1]),
+        _output(out, config) if is_aligned else out,
         *(*_scales(a), *_scales(b), bias, 0 if bias is None else bias.stride(0), *gate),
         *(*pattern_arguments(pattern), *group_arguments(groups)),
-        *(out if groups and is_aligned else None, *signals),
+        *(out if groups and is_aligned and not plan.streams else None, *signals),
         *(m, n, a.data.shape[not transposed[0]], tiles, *order_of(down, across, group, outputs)),
         *(b.data if warms else None, b.data.stride(0), warm_rows),
-        *(None if addend is None else Tiled(addend, plan.tile_m, 64), *later, config),
+        addend if addend is None or plan.streams else Tiled(addend, plan.tile_m, 64),
+        *(*later, config),
     )
 
 
@@ -140,6 +146,30 @@ def _config(
     )
 
 
+@functools.cache
+def _streaming_config(
+    plan: HopperPlan, a: Scaling, b: Scaling, is_joined: bool, is_aligned: bool
+) -> Config:
+    depth, blockwise = PROMOTION_DEPTH, a.columns != WHOLE
+    packing, sharers = b.elements_in(1), 128 // plan.tile_n
+    stage = depth * (plan.tile_m * (1 if plan.element in BYTES else 2) + plan.tile_n // packing)
+    stage += 4 * (plan.tile_m + plan.tile_n) * blockwise + 16
+    # Each consumer has a piece of sums, the tokens' scales, and the columns' scales and biases.
+    free = _SHARED_BYTES - 1024 - 2 * 4 * (min(plan.tile_m, 32) * 64 + plan.tile_m + 2 * 64)
+    stages = min(free // stage, _MOST_STREAMED_STAGES) // sharers * sharers
+    width = min(plan.tile_m, 128)
+    return Config(
+        *(plan.walk, plan.tile_m, plan.tile_n, plan.tile_m // width, width, depth, depth, stages),
+        *(plan.promotes, blockwise, False, False, False, False, 0, "columns" * is_joined, ""),
+        *(plan.tile_n, 1, True, sharers, packing, 0 if blockwise else b.columns, is_aligned),
+        *(plan.ahead, plan.warm),
+    )
+
+
+def _output(out: Tensor, config: Config) -> Tensor | Tiled:
+    return out if config.streams else Tiled(out, 64, _LINE // out.itemsize)
+
+
 def _later_parts(joined: Sequence[Matmul], first: Tensor, config: Config) -> tuple[int, list[Any]]:
     """The rows or columns that all the products span in whole tiles, and the kernel's arguments."""
     side = config.joins != "rows"
@@ -148,7 +178,7 @@ def _later_parts(joined: Sequence[Matmul], first: Tensor, config: Config) -> tup
     for a, b, bias, out in joined:
         scale, _, _, step = _scales(b if side else a)
         rows = tile if side else tile // config.programs
-        tiled = Tiled((a, b)[side].data, rows, config.depth), Tiled(out, 64, _LINE // out.itemsize)
+        tiled = Tiled((a, b)[side].data, rows, config.depth // config.packing), _output(out, config)
         arguments += [*tiled, scale, step, bias, out.shape[side], start]  # type: ignore[list-item]
         start += -(-out.shape[side] // tile) * tile
     return start, arguments

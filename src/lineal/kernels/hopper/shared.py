@@ -48,6 +48,18 @@ class Config(Constants):
     """The output's columns in a tile."""
     programs: int
     """1, or 2 whose tiles lie side by side and share the loading of a."""
+    streams: bool = False
+    """The consumers are those of `streamed`. Their `parts` each have `width` of a's rows."""
+    sharers: int = 1
+    """Consumers that take the steps of one sum in turn."""
+    packing: int = 1
+    """Elements in a byte of b."""
+    b_block: int = 0
+    """Columns under one of b's scales, if the consumers fetch those themselves."""
+    is_aligned: bool = True
+    """Whether the output's rows are."""
+    ahead: bool = False
+    warm: int = 0
 
 
 class Ring(NamedTuple):
@@ -59,6 +71,8 @@ class Ring(NamedTuple):
     b_scales: Any
     health: Any
     """At a tile's first stage: 1, or NaN if the wait for its rows expired."""
+    sums: Any
+    """Where streaming consumers turn their sums."""
 
 
 class Problem(NamedTuple):

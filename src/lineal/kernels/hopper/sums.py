@@ -89,7 +89,7 @@ def _wait(PENDING: gl.constexpr, totals):
 
 
 @gluon.jit
-def _in_order(ASSEMBLY: gl.constexpr, CONSTRAINTS: gl.constexpr, operands):
+def in_order(ASSEMBLY: gl.constexpr, CONSTRAINTS: gl.constexpr, operands):
     """Arithmetic that stays where it is written. Moved up, it would wait for shared memory
     between two multiplies; moved down, it would keep two partial results in registers."""
     return gl.inline_asm_elementwise(
@@ -171,11 +171,11 @@ def sum_promoted(ring, stage, phase, steps, never, AT: gl.constexpr, C: gl.const
             if C.blockwise:
                 factor = a_scales[part]
                 if not C.combines_scales:
-                    factor = _in_order("mul.rn.f32 $0, $1, $2;", "=f,f,f", (factor, b_scale))
+                    factor = in_order("mul.rn.f32 $0, $1, $2;", "=f,f,f", (factor, b_scale))
                 operands = (partial, factor, totals[part])
-                updated += (_in_order("fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", operands),)
+                updated += (in_order("fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", operands),)
             else:
-                updated += (_in_order("add.rn.f32 $0, $1, $2;", "=f,f,f", (partial, totals[part])),)
+                updated += (in_order("add.rn.f32 $0, $1, $2;", "=f,f,f", (partial, totals[part])),)
         totals = updated
         stage, phase = next_stage, next_phase
     if AHEAD:

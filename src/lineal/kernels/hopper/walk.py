@@ -96,6 +96,8 @@ def tile_of(index, problem, C: gl.constexpr):
     entry, steps = 0, _count(problem.k, C.depth)
     if C.walk == "dense":
         steps = gl.maximum(steps, 1)  # It is; knowing so, the compiler clears the sums only once.
+    if C.sharers == 2:
+        steps += steps & 1  # Each keeps to every other stage. Past K there are zeros.
     if C.walk == "sampled":
         slot = gl.load(problem.pattern.walk + index)
         row = gl.load(problem.pattern.rows + slot) * C.tile_m
@@ -179,5 +181,5 @@ def step_of(step, tile, problem, C: gl.constexpr):
             depth += tile.entry
         if C.walk == "grouped":
             row += tile.group * problem.n
-        b_at = (depth, row) if C.b_transposed else (row, depth)
+        b_at = (depth, row) if C.b_transposed else (row, depth >> (C.packing - 1))
     return depth, b_at

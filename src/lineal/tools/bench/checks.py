@@ -34,7 +34,8 @@ def reference_copy(matrix: Tensor, scaling: Scaling) -> Operand:
 
 
 def reference_values(operand: Operand, dtype: torch.dtype) -> Tensor:
-    values = torch.empty(operand.data.shape, dtype=dtype, device=operand.data.device)
+    *rows, width = operand.data.shape
+    values = operand.data.new_empty((*rows, operand.scaling.elements_in(width)), dtype=dtype)
     reference.dequantize(operand, values)
     return values
 

@@ -9,7 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from lineal.core.operand import Operand, scale_of
+from lineal.core.recipe import Recipe
 from lineal.tools.bench.timing import Call
+
+_HUMMING_FP8 = {"dtype": "float8e4m3"}
+HUMMING_WEIGHTS = {
+    "fp8": _HUMMING_FP8,
+    "mxfp4": {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
+}
 
 
 def scaled_mm(a: Operand, b: Operand, *, fast: bool = False) -> Call:
@@ -41,6 +48,16 @@ def fbgemm_grouped_matmul(a: Operand, b: Operand, sizes: Tensor) -> Call:
     stack, scales = b.data.unflatten(0, (len(sizes), -1)), scale_of(b).view(len(sizes), -1)
     arguments = (a.data, stack, scale_of(a).view(-1), scales, sizes)
     return lambda: [torch.ops.fbgemm.f8f8bf16_rowwise_grouped_stacked(*arguments)]
+
+
+def humming_linear(plain: nn.Linear, recipe: Recipe) -> nn.Module:
+    kinds = dict(HUMMING_WEIGHTS[recipe.format]), None if recipe.weight_only else dict(_HUMMING_FP8)
+    layer: Any = importlib.import_module("humming.layer").HummingLayer(
+        plain.out_features, plain.in_features, *kinds, torch_dtype=plain.weight.dtype
+    )
+    layer.to(plain.weight.device).load_from_unquantized(plain.weight.data)
+    layer.transform()
+    return layer
 
 
 def liger_experts(layer: Any, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:

@@ -19,7 +19,8 @@ from lineal.tools.bench.tables import Table
 
 KIND = "lineal bench"
 VERSION = 2
-_PACKAGES = ("triton", "torchao", "fbgemm-gpu-genai", "liger-kernel", "transformers", "peft")
+_PEERS = ("torchao", "fbgemm-gpu-genai", "liger-kernel", "humming-kernels")
+_PACKAGES = ("triton", *_PEERS, "transformers", "peft")
 
 
 class Report(TypedDict):

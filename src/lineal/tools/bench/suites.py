@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from lineal.tools.bench import (
     async_matmul,
+    batches,
     compiled,
     decode,
     experts,
@@ -40,6 +41,7 @@ SUITES = {
     "quantize": Suite(quantize.measure, quantize.tables),
     "mlp": Suite(mlp.measure, mlp.tables),
     "decode": Suite(decode.measure, decode.tables),
+    "batches": Suite(batches.measure, batches.tables),
     "model": Suite(model.measure, model.tables),
     "compiled": Suite(compiled.measure, compiled.tables),
     "startup": Suite(startup.measure, startup.tables),

@@ -80,6 +80,9 @@ def contest(
         for name, change in {**ours, **peers}.items()
     ]
     case = bench.contest(title, contenders, llama.ROUNDS, weigh=True)
+    # NaN draws less power, so a model that went astray on the way would look faster.
+    for name in ours.keys() & steps.keys():
+        check(steps[name]())
     return case, {name: s for name, s in steps.items() if case["entries"][name]["status"] == "ok"}
 
 

@@ -93,4 +93,8 @@ PROBES: tuple[Probe, ...] = (
     RowsProbe("int8", "gradient"),
     *(GroupedProbe("int8", "int8", sizes) for sizes in (FEW_EACH, MANY_EACH)),
     SegmentedProbe("int8"),
+    *(QuantizeProbe(name) for name in ("mxfp4", "nvfp4")),
+    MatmulProbe("row", "mxfp4", SMALL, bias=True),
+    MatmulProbe("none", "nvfp4", SOME, addend=True),
+    GroupedProbe("row", "mxfp4", SOME_EACH),
 )

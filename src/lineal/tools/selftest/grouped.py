@@ -146,7 +146,10 @@ class StackProbe:
     def launch(self, backend: ModuleType, device: torch.device) -> Verify:
         (n, k), scaling = self.shape, SCALINGS[self.scaling]
         matrix = random_matrix(3 * n, k, torch.bfloat16, device)
-        along, down = (poisoned_copy(3 * a, b, scaling, device) for a, b in ((n, k), (k, n)))
+        along = poisoned_copy(3 * n, k, scaling, device)
+        down = poisoned_copy(
+            3 * k, n, scaling.turned if self.source == "frozen" else scaling, device
+        )
         values = matrix
         if self.source == "frozen":
             along = operand_of(matrix, self.scaling)
@@ -160,8 +163,13 @@ class StackProbe:
             backend.grouped.quantize_stack(matrix.view(3, n, k), along, down, None)
 
         def verify() -> None:
-            verify_bits(along, matrix)
-            verify_bits(down, values.view(3, n, k).mT.flatten(0, 1))
+            turned = values.view(3, n, k).mT.flatten(0, 1)
+            for copy, source in ((along, matrix), (down, turned)):
+                # Each matrix has a divisor of its own.
+                height = len(source) // (3 if copy.scaling.has_divisor else 1)
+                for first in range(0, len(source), height):
+                    rows = reference.part(copy, first, first + height)
+                    verify_bits(rows, source[first : first + height])
 
         return verify
 

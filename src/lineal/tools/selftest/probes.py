@@ -89,7 +89,7 @@ class TransposeProbe:
 
     def launch(self, backend: ModuleType, device: torch.device) -> Verify:
         source = operand_of(random_matrix(300, 400, torch.bfloat16, device), self.scaling)
-        copy = poisoned_copy(400, 300, source.scaling, device)
+        copy = poisoned_copy(400, 300, source.scaling.turned, device)
         backend.transpose(source, copy)
         return lambda: verify_bits(copy, reference_values(source, torch.bfloat16)[:, :400].T)
 
