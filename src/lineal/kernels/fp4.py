@@ -36,9 +36,9 @@ def quantize(
             amax = torch.zeros(number, dtype=torch.int32, device=stack.device)
         for data in [None] * copy.scaling.has_divisor + [copy.data]:
             _QUANTIZE(
-                *(stack.get_device(), programs, Options(4), matrices, *matrices.stride()),
-                *(rows, columns, data, copy.data.stride(0), scale, *scale.stride(), amax),
-                min(float(limit or NO_LIMIT), NO_LIMIT),
+                *(stack.get_device(), programs, Options(4)),
+                *(matrices, *matrices.stride(), rows, columns, data, copy.data.stride(0)),
+                *(scale, *scale.stride(), amax, min(float(limit or NO_LIMIT), NO_LIMIT)),
                 *(copy.scaling.columns, _ROWS, _COLUMNS, gpu_for(stack).has_fp8),
             )
 

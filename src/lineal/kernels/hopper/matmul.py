@@ -160,9 +160,17 @@ def _streaming_config(
     width = min(plan.tile_m, 128)
     return Config(
         *(plan.walk, plan.tile_m, plan.tile_n, plan.tile_m // width, width, depth, depth, stages),
-        *(plan.promotes, blockwise, False, False, False, False, 0, "columns" * is_joined, ""),
-        *(plan.tile_n, 1, True, sharers, packing, 0 if blockwise else b.columns, is_aligned),
-        *(plan.ahead, plan.warm),
+        promotes=plan.promotes,
+        blockwise=blockwise,
+        joins="columns" if is_joined else "",
+        out_n=plan.tile_n,
+        streams=True,
+        sharers=sharers,
+        packing=packing,
+        b_block=0 if blockwise else b.columns,
+        is_aligned=is_aligned,
+        ahead=plan.ahead,
+        warm=plan.warm,
     )
 
 

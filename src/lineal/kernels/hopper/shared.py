@@ -33,20 +33,20 @@ class Config(Constants):
     promotes: bool
     blockwise: bool
     """Scales change along K, so they travel through the ring."""
-    shared_b_scale: bool
-    combines_scales: bool
+    shared_b_scale: bool = False
+    combines_scales: bool = False
     """The loader multiplies a's scales by b's shared one, which saves the consumers 12 %. It must
     wait for their loads, and only the long steps of a tall, dense tile hide that."""
-    a_transposed: bool
-    b_transposed: bool
-    buffers: int
-    joins: str
+    a_transposed: bool = False
+    b_transposed: bool = False
+    buffers: int = 0
+    joins: str = ""
     """"rows" or "columns": the side along which several products lie one after another."""
-    activation: str
+    activation: str = ""
     """With one, the left half of a tile is the first product's and the right half the second's."""
-    out_n: int
+    out_n: int = 0
     """The output's columns in a tile."""
-    programs: int
+    programs: int = 1
     """1, or 2 whose tiles lie side by side and share the loading of a."""
     streams: bool = False
     """The consumers are those of `streamed`. Their `parts` each have `width` of a's rows."""

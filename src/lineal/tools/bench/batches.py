@@ -1,7 +1,7 @@
 """The suite `batches`: one frozen layer on a server's token counts, beside Humming."""
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from functools import cache, partial
@@ -49,7 +49,11 @@ def measure(
     host, cases = replace(bench, timer=host_timer) if bench.timed else bench, []
     for index, (inputs, outputs) in enumerate(layers):
         plain = nn.Linear(inputs, outputs, bias=False, device=bench.device, dtype=torch.bfloat16)
-        changes = {PLAIN: unchanged, **_OURS, **_HUMMING}
+        changes: dict[str, Callable[[nn.Linear], nn.Module]] = {
+            PLAIN: unchanged,
+            **_OURS,
+            **_HUMMING,
+        }
         sides = {name: cache(partial(_copies, bench, plain, changes[name])) for name in changes}
         for count in tokens:
             x, shape = bench.normal(count, inputs), f"{count}, {outputs}, {inputs}"
@@ -100,7 +104,7 @@ def _copies(
 
 
 def _contenders(
-    sides: dict[str, Callable[[], list[nn.Module]]], x: Tensor, expected: Tensor, *, graph: bool
+    sides: Mapping[str, Callable[[], list[nn.Module]]], x: Tensor, expected: Tensor, *, graph: bool
 ) -> list[Contender]:
     def calls(layers: Callable[[], list[nn.Module]]) -> list[Call]:
         return [partial(_forward, layer, x) for layer in layers()[: None if graph else 1]]

@@ -13,7 +13,7 @@ from lineal.core.recipe import Recipe
 from lineal.tools.bench.timing import Call
 
 _HUMMING_FP8 = {"dtype": "float8e4m3"}
-HUMMING_WEIGHTS = {
+HUMMING_WEIGHTS: dict[str, dict[str, Any]] = {
     "fp8": _HUMMING_FP8,
     "mxfp4": {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
 }
