@@ -311,6 +311,18 @@ def test_token_counts_from_1_to_4096_need_at_most_seven_plans(pair):
     assert len(plans) <= 7
 
 
+@pytest.mark.parametrize("pair", [("1x128", "128x128"), ("none", "row"), ("row", "mxfp4")])
+def test_a_streamed_sum_is_split_alike_whether_or_not_its_layer_is_joined(pair):
+    product = plan.Product(*(SCALINGS[name] for name in pair), torch.bfloat16, "precise")
+    gpu, joined = Gpu("hopper", 132), 0
+    for m, widths in itertools.product(range(17, 257, 13), [(4096, 1024, 1024), (14336, 14336)]):
+        if together := plan.plan_joined(tuple((m, n) for n in widths), 4096, True, product, gpu):
+            alone = {plan.plan_matmul(m, n, 4096, product, gpu).tile_n for n in widths}
+            assert alone == {together.tile_n}
+            joined += 1
+    assert joined
+
+
 def test_a_training_step_has_two_quantizers_and_seven_matmuls_for_all_token_counts():
     def binaries_for(counts):
         with offline.compiling_for(90) as binaries:

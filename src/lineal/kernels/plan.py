@@ -154,14 +154,14 @@ def plan_joined(
     plan = plan_matmul(m, n, k, product, gpu)
     if product.a.rotation != product.b.rotation:
         return None
-    if isinstance(plan, HopperPlan):
-        joins = shares_a if plan.streams else plan.element in BYTES and not plan.rebases
-        return plan if joins else None
+    if isinstance(plan, HopperPlan) and not plan.streams:
+        return plan if plan.element in BYTES and not plan.rebases else None
     own: list[Any] = [plan_matmul(*shape, k, product, gpu) for shape in shapes]
-    # The warps fix the order of the sum, which must not depend on a layer's neighbours.
-    if isinstance(plan, FewRowPlan) and shares_a and len({each.warps for each in own}) == 1:
-        return own[widths.index(max(widths))]
-    return None
+    if not shares_a or any(isinstance(each, PortablePlan) for each in (plan, *own)):
+        return None
+    # These fix the order of the sum, which must not depend on a layer's neighbours.
+    orders = {each.warps if isinstance(each, FewRowPlan) else each.tile_n for each in own}
+    return own[widths.index(max(widths))] if len(orders) == 1 else None
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,3 +1,4 @@
+import dataclasses
 import sys
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -55,6 +56,20 @@ def test_a_wrong_loss_with_right_gradients_is_caught(bench, suites, monkeypatch)
     monkeypatch.setattr(training, "fused", lowered)
     with pytest.raises(WrongResult, match="the first loss is"):
         suites["step"].measure(bench)
+
+
+def test_a_model_that_goes_astray_while_it_is_timed_is_caught(bench, suites):
+    def timer(calls, check, graph):
+        def sample():
+            if isinstance(calls[0], training.Step):
+                calls[0].model.lm_head.weight.data.fill_(torch.nan)
+            return 10.0
+
+        return sample
+
+    pytest.importorskip("transformers")
+    with pytest.raises(WrongResult, match="the loss is nan"):
+        suites["int8"].measure(dataclasses.replace(bench, timer=timer))
 
 
 def test_steps_that_ruin_the_weights_are_caught(bench, suites, monkeypatch):

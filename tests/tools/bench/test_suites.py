@@ -16,7 +16,7 @@ def timed(microseconds, **more):
     return {"status": "ok", "microseconds": microseconds, **more}
 
 
-@pytest.mark.parametrize("name", ["matmul", "shapes", "block", "quantize", "mlp", "batches"])
+@pytest.mark.parametrize("name", ["matmul", "shapes", "block", "quantize", "mlp"])
 def test_each_suite_passes_its_checks_and_times_ours(bench, suites, name):
     cases = suites[name].measure(bench)
 
@@ -177,6 +177,20 @@ def test_decode_counts_the_bytes_of_each_format_against_the_copy(bench, suites):
     assert len(entries) == len(host["entries"]) == 1 + 8 + 1
     cases[0]["entries"][quantize.COPY] = timed(10.0, bytes=4 * entries["bf16"]["bytes"])
     assert decode.tables(cases)[0].rows[0][:2] == ["bf16", "10.0 (25%)"]
+
+
+def test_batches_sums_up_each_side_and_leaves_a_gap_for_one_that_did_not_run(bench, suites):
+    cases = suites["batches"].measure(bench)
+    assert [case["name"] for case in cases[2:]] == ["24, 256, 256", "24, 256, 256, host"]
+    cases[2]["entries"]["lineal mxfp4"] = timed(4.0)
+    cases[2]["entries"]["Humming mxfp4"] = {"status": "missing", "reason": ""}
+    cases.append(
+        {"name": "48, 256, 256", "entries": {"bf16": timed(4.0), "lineal mxfp4": timed(10.0)}}
+    )
+    rows = {row[0]: row[1:] for row in suites["batches"].tables(cases)[0].rows}
+
+    assert rows["lineal mxfp4"] == ["1.00x", "2.50x", "0.40x", "1.00x", "0.40x"]
+    assert rows["Humming mxfp4"][-2:] == rows["lineal fp8"][-2:] == ["-", "-"]
 
 
 def test_a_model_that_fuse_left_alone_is_not_timed_as_fused(bench, suites, monkeypatch):

@@ -66,7 +66,9 @@ def matmul_nt(
     blockwise = a.scaling.columns != WHOLE or b.scaling.columns != WHOLE
     is_aligned = has_aligned_rows(out)
     if plan.streams:
-        config = _streaming_config(plan, a.scaling, b.scaling, bool(joined), is_aligned)
+        # A single row can have an aligned stride and any length.
+        in_vectors = is_aligned and n % 4 == 0
+        config = _streaming_config(plan, a.scaling, b.scaling, bool(joined), in_vectors)
     else:
         config = _config(
             plan,
@@ -169,7 +171,7 @@ def _streaming_config(
         packing=packing,
         b_block=0 if blockwise else b.columns,
         is_aligned=is_aligned,
-        ahead=plan.ahead,
+        ahead=plan.ahead and stages >= 2 * sharers,
         warm=plan.warm,
     )
 
