@@ -62,8 +62,7 @@ LAYER_PAIRS = [
 ]
 """The scalings that layers multiply. One scale a tensor compiles as one a row does."""
 FEW_ROW_SHAPES = [(m, n, 4368) for m in (3, 13) for n in (200, 2330, 4300)]
-FEW_ROW_SHAPES += [(27, 200, 4368), (45, 200, 4368)]
-RAGGED = [(13, 208, 910), (50, 3600, 910)]
+RAGGED = [(13, 208, 910), (50, 3600, 910), (250, 3600, 910)]
 
 
 def quantize_probes():
@@ -111,7 +110,7 @@ def fused_probes():
 
 def one_launch_probes():
     sides = [("row", "row"), ("tensor", "tensor"), ("1x128", "128x128"), ("mx-rebased", "mx")]
-    for (a, b), shape in itertools.product(sides, FEW_ROW_SHAPES[:6]):
+    for (a, b), shape in itertools.product(sides, FEW_ROW_SHAPES):
         yield OneLaunchProbe(a, b, shape)
     for (a, b), dtype, m in itertools.product(sides[::3], DTYPES[1:], (1, 16)):
         yield OneLaunchProbe(a, b, (m, 4300, 9232), dtype)

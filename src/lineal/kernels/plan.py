@@ -4,6 +4,7 @@ The figures come from an H100 SXM.
 """
 
 import functools
+import itertools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ BYTES = ("fp8", "int8")
 IN_RUNS = "in runs"
 """The way to accumulate more integer products than an int32 is sure to hold."""
 FEW_ROWS = 16
-"""The most that one tile of the few-row kernel takes, and that it quantizes itself."""
+"""The most that the few-row kernel takes."""
 SHORT_TILE = 64
 """Up to here a matmul only streams its weight, and the Hopper kernel's 128 rows would idle."""
 PROMOTION_DEPTH = 128
@@ -40,6 +41,8 @@ _TILE_GROUP = 8
 """Tile rows of 256 that are in flight together. With 16 tile columns they form a square."""
 _STREAMED_ROWS = 256
 """Rows of weights that give a multiprocessor 16 warps of the few-row kernel, at 2 a program."""
+_REBASED_TOKENS = 1024
+"""Beyond these, a pass that rebases an MXFP8 weight costs less than multiplying in bf16."""
 _DENSIFY_TOKENS = 700
 """Building a dense weight from its blocks takes as long as multiplying it by this many tokens."""
 _SPARSE_EFFICIENCY = {
@@ -93,7 +96,9 @@ class HopperPlan(NamedTuple):
     streams: bool = False
     """b is read as it is stored, and widened in registers if it must be."""
     ahead: bool = False
+    """A streamed step's weights are widened while the step before it multiplies."""
     warm: int = 0
+    """Lines of a streamed tile that its own program prefetches, for each of 64 rows."""
 
     def __str__(self) -> str:
         if self.streams:
@@ -105,8 +110,6 @@ class HopperPlan(NamedTuple):
 class FewRowPlan(NamedTuple):
     tile_m: int
     tile_n: int
-    stacks: bool
-    """There is more than one tile of rows."""
     element: str
     warps: int
     registers: int
@@ -124,8 +127,8 @@ def plan_matmul(m: int, n: int, k: int, product: Product, gpu: Gpu) -> MatmulPla
     """The plan for a dense [m, k] by a dense [n, k]."""
     if (few_rows := plan_few_rows(m, n, k, product, gpu)) is not None:
         return few_rows
-    if _should_stream(m, product, gpu) and (streamed := _plan_streamed(m, n, product, gpu)):
-        return streamed
+    if _should_stream(m, product, gpu) and (plans := streamed_plans(product, gpu)):
+        return min(plans, key=lambda plan: _streamed_nanoseconds(plan, m, n, product.b, gpu))
     if _is_rowwise_bytes(product, gpu) and gpu.family == "hopper":
         tiles = [tile for tile in _STEP_NANOSECONDS if _suits(m, tile)]
         tile_m = _best_tile(m, n, tiles, gpu)[0]
@@ -190,9 +193,7 @@ def plan_few_rows(
     is_integer = _native_element(product, gpu) == "int8"
     if product.a.rotation + product.b.rotation and (quantizes or not is_integer):
         return None
-    if product.accumulate == IN_RUNS or m > (
-        FEW_ROWS if quantizes else _most_few_rows(product, gpu)
-    ):
+    if product.accumulate == IN_RUNS or m > FEW_ROWS:
         return None
     folds = product.a.power_of_two or product.b.power_of_two
     element = "int8" if is_integer else "bf16" if folds else "fp16"
@@ -200,12 +201,6 @@ def plan_few_rows(
         element = _ELEMENT_NAMES[product.dtype]
         if element == "fp32" or (folds and element == "fp16"):
             return None
-    if m > 32:
-        # Scales of 128 columns need registers for a partial sum.
-        promotes = PROMOTION_DEPTH in (product.a.columns, product.b.columns)
-        return FewRowPlan(32, 32 if promotes else 64, True, element, 8, 255)
-    if m > FEW_ROWS:
-        return FewRowPlan(16, 32, True, element, 8, 128)
     # The warps fix the order of the sum, so they must not depend on who quantizes.
     warps = 16 if n <= 32 * gpu.multiprocessors else 8
     is_wide = quantizes and product.dtype == torch.float32
@@ -217,7 +212,7 @@ def plan_few_rows(
         is_light = not quantizes and product.a != UNSCALED and _spans_rows(product)
     # 32 warps on a multiprocessor hide memory best. With 16, a wider tile keeps as much in flight.
     tile_n = 16 if is_light or is_wide or n <= 16 * gpu.multiprocessors else 32
-    return FewRowPlan(8 if m <= 8 else 16, tile_n, False, element, warps, 64 if is_light else 128)
+    return FewRowPlan(8 if m <= 8 else 16, tile_n, element, warps, 64 if is_light else 128)
 
 
 def one_launch_is_faster(m: int, weights: int, scaling: Scaling, *, is_eager: bool) -> bool:
@@ -270,13 +265,14 @@ def plan_grouped(m: int, groups: int, n: int, k: int, product: Product, gpu: Gpu
     leaves room for the larger ones."""
     rows, is_native = -(-2 * m // groups), _hopper_element(product, gpu, rebases=False) in BYTES
     few_rows = plan_few_rows(min(rows, FEW_ROWS), n, k, product, gpu)
-    # The Hopper kernel streams short groups well, but not if it must first widen every weight.
+    # The Hopper kernel streams short groups well, but multiplies 128 rows for each.
     if few_rows is not None and rows <= (FEW_ROWS if is_native else SHORT_TILE):
         # Where programs are plenty, few warps each keep a short K from leaving some idle.
         is_plenty = min(m, groups) * n >= _STREAMED_ROWS * gpu.multiprocessors
         return few_rows._replace(tile_n=32, warps=2 if is_plenty else 8, registers=255)
-    if not is_native and (streamed := _plan_streamed(BLOCK, n, product, gpu)):
-        return streamed._replace(walk="grouped", tile_m=BLOCK, tile_n=128, group=_TILE_GROUP)
+    for streamed in [] if is_native else streamed_plans(product, gpu):
+        if streamed[1:3] == (BLOCK, 128):
+            return streamed._replace(walk="grouped", group=_TILE_GROUP)
     element = _hopper_element(product, gpu, rebases=False)
     if element is None:
         plan = _plan_portable("grouped", rows, product, gpu)
@@ -304,37 +300,48 @@ def dense_is_faster(plan: TiledPlan, tokens: int, density: float) -> bool:
     return tokens > SHORT_TILE and density / efficiency > 1 + _DENSIFY_TOKENS / tokens
 
 
-def _most_few_rows(product: Product, gpu: Gpu) -> int:
-    """Widening the weight again for each tile of rows pays as long as the other kernels do worse:
-    they widen it too, through memory or with few warps, or wait for every block's sum."""
-    return FEW_ROWS
-
-
-def _should_stream(m: int, product: Product, gpu: Gpu) -> bool:
-    if _hopper_element(product, gpu, rebases=True) not in BYTES:
-        return True
-    if product.b.power_of_two:
-        return m <= 1024
-    return not _spans_rows(product) and m <= 256
-
-
-def _plan_streamed(m: int, n: int, product: Product, gpu: Gpu) -> HopperPlan | None:
+def streamed_plans(product: Product, gpu: Gpu) -> list[HopperPlan]:
+    """One for each tile that can stream b; none if no 8- or 16-bit type holds both sides."""
     a, b, element = product.a, product.b, _native_element(product, gpu)
     if gpu.family != "hopper" or b == UNSCALED or element == "fp32":
-        return None
-    if a.columns == PROMOTION_DEPTH != b.columns:
-        return None
+        return []
+    if a.columns == PROMOTION_DEPTH != b.columns or product.accumulate == IN_RUNS:
+        return []
     if b.name == "mxfp4" and a != UNSCALED and a.columns == WHOLE and product.accumulate != "exact":
         element = "fp8"
     elif a.power_of_two or b.power_of_two or b.is_packed:
         # Their scales go into the elements, which takes bf16's range.
         if a == UNSCALED and element == "fp16":
-            return None
+            return []
         element = "bf16"
     promotes = PROMOTION_DEPTH in (a.columns, b.columns) or element == "fp8"
-    tile_m = 32 if m <= 32 else 64 if m <= 128 else 128
-    tile_n = 64 if _tiles(m, n, (tile_m, 64)) <= gpu.multiprocessors else 128
-    return HopperPlan("dense", tile_m, tile_n, element, promotes, False, 2048 // tile_m, 1, True)
+    # Each tile is one more kernel to compile, and scales along K already bring three.
+    tiles = list(itertools.product((32, 64, 128)[a.columns != WHOLE :], (64, 128)))
+    tiles += [(256, 128)] * (element == "fp8" and b.is_packed)
+    return [
+        HopperPlan("dense", m, n, element, promotes, False, _TILE_GROUP * 256 // m, streams=True)
+        for m, n in tiles
+    ]
+
+
+def _should_stream(m: int, product: Product, gpu: Gpu) -> bool:
+    """Else the weight would be widened through memory, or its tiles would be too few."""
+    if _hopper_element(product, gpu, rebases=True) not in BYTES:
+        return True
+    if product.b.power_of_two and not product.b.rebased:
+        return m <= _REBASED_TOKENS
+    return not _spans_rows(product) and m <= 256
+
+
+def _streamed_nanoseconds(plan: HopperPlan, m: int, n: int, b: Scaling, gpu: Gpu) -> float:
+    """For 128 of K. A model from the chip's rates: the slowest of multiplying, feeding the ring
+    and a consumer's own step sets the pace."""
+    itemsize = 1 if plan.element in BYTES else 2
+    multiplying = plan.tile_m * plan.tile_n * itemsize / 54
+    feeding = plan.tile_m * itemsize + plan.tile_n / b.elements_in(1)
+    stepping = plan.tile_n * (2.5 if itemsize == 2 or b.is_packed else 1.5)
+    waves = -(-_tiles(m, n, plan[1:3]) // gpu.multiprocessors)
+    return waves * (max(multiplying, 1.3 * feeding, stepping) + 0.1 * feeding + 40)
 
 
 def _native_element(product: Product, gpu: Gpu) -> str:

@@ -33,7 +33,6 @@ class _Config(Constants):
 
     tile_m: int
     tile_n: int
-    stacks: bool
     element: str
     a_block_rows: int
     a_block: int
@@ -66,7 +65,7 @@ def matmul_nt(
         later += [*weight[:2], own_bias, own_out, own_out.shape[1], across * plan.tile_n]
         across += -(-own_out.shape[1] // plan.tile_n)
     later += [None] * 6 * (2 - len(joined))
-    tiles = (len(groups.blocks) if groups else -(-m // plan.tile_m)) * across
+    tiles = (len(groups.blocks) if groups else 1) * across
     _MATMUL(
         *(out.get_device(), tiles, Options(plan.warps, 1, True, plan.registers)),
         *(*_side(a), *_side(b), bias, 0 if bias is None else bias.stride(0), out),
@@ -77,7 +76,7 @@ def matmul_nt(
 @functools.cache
 def _config(plan: FewRowPlan, a: Scaling, b: Scaling, quantizes: bool) -> _Config:
     return _Config(
-        *(plan.tile_m, plan.tile_n, plan.stacks, plan.element),
+        *(plan.tile_m, plan.tile_n, plan.element),
         *(a.rows, a.columns, b.rows, b.columns),
         *(a.rule if quantizes else "none", quantizes and a.rebased),
     )
@@ -261,11 +260,7 @@ def _few_row_kernel(
     """
     a_scales = () if a_scale is None else (a_scale,)
     if spans is None:
-        # Neighbouring programs read the same weight, and all but the first find it in L2.
-        down = gl.cdiv(m, C.tile_m) if C.stacks else 1
-        first_row = gl.program_id(0) % down * C.tile_m
-        first_column = gl.program_id(0) // down * C.tile_n
-        start = 0
+        first_column, start = gl.program_id(0) * C.tile_n, 0
         if second is not None and first_column >= second_start:
             b_data, b_scale, out, n, start = (
                 second,
@@ -281,7 +276,7 @@ def _few_row_kernel(
             if bias is not None:
                 bias = third_bias
         first_column -= start
-        a = Side(a_data, a_pitch, a_scales, a_scale_stride, a_scale_step, first_row, m)
+        a = Side(a_data, a_pitch, a_scales, a_scale_stride, a_scale_step, 0, m)
         b = Side(b_data, b_pitch, (b_scale,), b_scale_stride, b_scale_step, first_column, n)
         _warm_cache(a, b, k, C)
         wait_for_previous_kernel()

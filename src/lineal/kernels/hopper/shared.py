@@ -60,6 +60,7 @@ class Config(Constants):
     """Whether the output's rows are."""
     ahead: bool = False
     warm: int = 0
+    """As in the plan."""
 
 
 class Ring(NamedTuple):

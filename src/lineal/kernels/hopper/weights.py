@@ -74,6 +74,8 @@ def _as_operand(x, SUMS: gl.constexpr):
 
 @gluon.jit
 def unpacked(weight, SUMS: gl.constexpr):
+    """Bytes that outlive a step travel as words, with their signs flipped. The assembler would
+    merge a plain copy with the running multiply's registers, and then wait for each one."""
     if weight.dtype == gl.int32:
         x = _as_operand(widening.bytes_of(weight), SUMS)
         x = gl.inline_asm_elementwise(
