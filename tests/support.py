@@ -16,7 +16,9 @@ every_format = pytest.mark.parametrize("format", FORMATS)
 
 FEW_ROWS, MANY_ROWS = 16, 256
 """Row counts on either side of the GPU's switch from the few-row kernel to the large one."""
-both_kernels = pytest.mark.parametrize("rows", [FEW_ROWS, MANY_ROWS])
+_UNSTREAMED_ROWS = [1100] if torch.cuda.is_available() else []
+"""Only from here do all scales along K take the large kernel."""
+every_kernel = pytest.mark.parametrize("rows", [FEW_ROWS, MANY_ROWS, *_UNSTREAMED_ROWS])
 
 TOLERANCE = 2.0**-9
 DOMINATED_TOLERANCE = 2.0**-6

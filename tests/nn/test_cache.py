@@ -15,8 +15,8 @@ from support import (
     FORMATS,
     assert_all,
     assert_same_results,
-    both_kernels,
     every_format,
+    every_kernel,
     mlp,
     ones,
     ones_layer,
@@ -106,7 +106,7 @@ def test_every_order_of_calls_matches_a_layer_without_cache(format, scoped, chan
 
 
 @every_format
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize("mode", MODES[:2])
 def test_training_after_validation_has_its_gradient(format, rows, mode, device):
     x = ones(rows, 128, device=device)

@@ -7,8 +7,8 @@ import torch
 from support import (
     assert_all,
     assert_same_bits,
-    both_kernels,
     every_format,
+    every_kernel,
     ones,
     ones_layer,
     varied,
@@ -32,7 +32,7 @@ def captured(function):
 
 
 @every_format
-@both_kernels
+@every_kernel
 def test_a_replay_sees_a_new_weight_whatever_reuse_was_promised(format, rows, device):
     x = ones(rows, 128, device=device)
     for flag, scoped in ((None, False), (False, False), (None, True)):
@@ -47,7 +47,7 @@ def test_a_replay_sees_a_new_weight_whatever_reuse_was_promised(format, rows, de
 
 
 @every_format
-@both_kernels
+@every_kernel
 def test_two_captured_microbatches_add_their_gradients(format, rows, device):
     layer, x = ones_layer(format, device), ones(rows, 128, device=device).requires_grad_()
     dy = torch.ones_like(x)
@@ -66,7 +66,7 @@ def test_two_captured_microbatches_add_their_gradients(format, rows, device):
 
 
 @every_format
-@both_kernels
+@every_kernel
 def test_a_frozen_layer_replays_on_new_input_and_a_loaded_weight(format, rows, device):
     layer, other = (lineal.freeze(varied_layer(format, device)) for _ in range(2))
     x = varied(rows, 128, device=device)
@@ -78,7 +78,7 @@ def test_a_frozen_layer_replays_on_new_input_and_a_loaded_weight(format, rows, d
         assert_same_bits(y, other(x))
 
 
-@both_kernels
+@every_kernel
 def test_each_replay_chooses_its_own_mxfp8_path(rows, device):
     layer, x = ones_layer("mxfp8", device).requires_grad_(False), ones(rows, 128, device=device)
     layer.weight[:, 0] = 0

@@ -13,8 +13,8 @@ from support import (
     assert_layer_product,
     assert_same_bits,
     assert_same_results,
-    both_kernels,
     every_format,
+    every_kernel,
     held_bytes,
     mlp,
     ones,
@@ -61,7 +61,7 @@ def test_gradients_pass_through_a_requantized_transpose(format, weight_only, dev
 
 
 @every_format
-@both_kernels
+@every_kernel
 def test_a_residual_connection_gets_both_gradients(format, rows, device):
     layer, x = lineal.freeze(ones_layer(format, device)), ones(rows, 128, device=device)
     assert (training_step(lambda x: x + layer(x), x, [], x)[1] == 129).all()

@@ -18,8 +18,8 @@ from support import (
     assert_same_results,
     assert_same_values,
     assert_training_step,
-    both_kernels,
     every_format,
+    every_kernel,
     held_bytes,
     laid_out,
     mlp,
@@ -58,7 +58,7 @@ def check_step(tensors, recipe):
 
 
 @every_format
-@both_kernels
+@every_kernel
 def test_all_three_matmuls_match_float64(format, rows, device, family):
     check_step(problem(rows, 256, 128, device), Recipe(format))
 
@@ -113,7 +113,7 @@ def test_the_format_none_is_torch_s_own_linear(device):
 
 
 @every_format
-@both_kernels
+@every_kernel
 def test_the_output_has_the_same_bits_with_and_without_autograd(format, rows, device):
     layer, x = varied_layer(format, device), varied(rows, 128, device=device)
     with torch.no_grad():
@@ -164,7 +164,7 @@ def test_empty_sizes_train_as_torch_does(format, shape, device):
 
 
 @every_format
-@both_kernels
+@every_kernel
 def test_zeros_give_zero_and_right_gradients(format, rows, device):
     layer, x = ones_layer(format, device), ones(rows, 128, device=device)
     dy = torch.ones_like(x)
@@ -179,7 +179,7 @@ def test_zeros_give_zero_and_right_gradients(format, rows, device):
 
 
 @every_format
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
 def test_a_loss_scaler_sees_an_overflow_in_the_gradient(format, rows, poison, device):
     layer, x = ones_layer(format, device), ones(rows, 128, device=device)
@@ -191,7 +191,7 @@ def test_a_loss_scaler_sees_an_overflow_in_the_gradient(format, rows, poison, de
         assert_all(gradient[1:], math.nan if format == "fp8-tensor" else value)
 
 
-@both_kernels
+@every_kernel
 def test_an_mxfp8_outlier_does_not_flush_the_other_blocks(rows, device, family):
     layer, x = ones_layer("mxfp8", device), ones(rows, 128, device=device)
     with torch.no_grad():
@@ -202,7 +202,7 @@ def test_an_mxfp8_outlier_does_not_flush_the_other_blocks(rows, device, family):
 
 
 @every_format
-@both_kernels
+@every_kernel
 def test_a_weight_without_gradient_passes_one_to_its_input(format, rows, device):
     layer, x = ones_layer(format, device).requires_grad_(False), ones(rows, 128, device=device)
     _, dx = training_step(lambda x: x + layer(x), x, [], torch.ones_like(x))

@@ -10,8 +10,8 @@ from support import (
     assert_all,
     assert_same_bits,
     assert_same_results,
-    both_kernels,
     every_format,
+    every_kernel,
     mlp,
     ones,
     ones_layer,
@@ -47,7 +47,7 @@ def test_the_recipe_can_be_changed(device):
 
 
 @every_format
-@both_kernels
+@every_kernel
 def test_two_microbatches_add_their_gradients(format, rows, device):
     layer = ones_layer(format, device)
     for _ in range(2):

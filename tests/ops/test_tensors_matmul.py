@@ -18,8 +18,8 @@ from support import (
     assert_matmul,
     assert_same_bits,
     assert_same_values,
-    both_kernels,
     every_format,
+    every_kernel,
     laid_out,
     moved,
     ones,
@@ -45,7 +45,7 @@ def product(x, weight, format, bias=None, **options):
 
 
 @every_format
-@both_kernels
+@every_kernel
 def test_every_element_is_within_the_tolerance(format, rows, device, family):
     x, weight = varied(rows, 1024, device="cpu"), varied(384, 1024, device="cpu")
     a, b = operands_from_cpu(x, weight, format, device)
@@ -84,7 +84,7 @@ def test_any_shape_is_within_the_tolerance(format, device, m, n, k):
 
 
 @every_format
-@both_kernels
+@every_kernel
 def test_one_signed_data_over_a_long_sum_is_within_the_tolerance(format, rows, device, family):
     x, weight = torch.rand(rows, 16384).to(BF16), torch.rand(128, 16384).to(BF16)
     a, b = operands_from_cpu(x, weight, format, device)
@@ -92,7 +92,7 @@ def test_one_signed_data_over_a_long_sum_is_within_the_tolerance(format, rows, d
 
 
 @every_format
-@both_kernels
+@every_kernel
 def test_a_dominant_product_is_within_the_wider_tolerance(format, rows, device, family):
     x, weight = (torch.rand(n, 128).to(device, BF16) for n in (rows, 128))
     x[:, 0] = weight[:, 0] = 100
@@ -101,7 +101,7 @@ def test_a_dominant_product_is_within_the_wider_tolerance(format, rows, device, 
 
 
 @every_format
-@both_kernels
+@every_kernel
 def test_small_integers_with_power_of_two_scales_are_exact(format, rows, device):
     a, b = operands_from_cpu(torch.ones(rows, 384), torch.ones(256, 384), format, device)
     for q in (a, b):
@@ -112,7 +112,7 @@ def test_small_integers_with_power_of_two_scales_are_exact(format, rows, device)
 
 
 @every_format
-@both_kernels
+@every_kernel
 def test_exact_accumulation_loses_no_more_than_fp32_does(format, rows, device):
     x, weight = torch.rand(rows, 384), torch.rand(256, 384)
     x[:, :32] *= 2.0**-7
@@ -123,7 +123,7 @@ def test_exact_accumulation_loses_no_more_than_fp32_does(format, rows, device):
 
 
 @every_format
-@both_kernels
+@every_kernel
 def test_fast_accumulation_is_within_the_tolerance_on_normal_data(format, rows, device):
     x, weight = randn(rows, 1024, device="cpu"), randn(384, 1024, device="cpu")
     a, b = operands_from_cpu(x, weight, format, device)
@@ -134,7 +134,7 @@ def test_fast_accumulation_is_within_the_tolerance_on_normal_data(format, rows, 
 @pytest.mark.parametrize(
     ("left", "right"), list(itertools.permutations([*FORMATS[:4], "plain"], 2))
 )
-@both_kernels
+@every_kernel
 def test_operands_may_differ_in_format(left, right, rows, device):
     x, weight = varied(rows, 384, device="cpu"), varied(256, 384, device="cpu")
     a, b = (
@@ -153,7 +153,7 @@ def test_blocks_of_either_role_may_stand_on_either_side(roles, device, family):
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float16, torch.float32], ids=str)
-@both_kernels
+@every_kernel
 def test_a_plain_operand_is_used_as_it_is(dtype, rows, device):
     # Each element lies just under a tie of bf16, so a detour through it loses 2^-8 of the sum.
     x = torch.full((rows, 128), 1 + 2.0**-8 - 2.0**-10, device=device).to(dtype)
@@ -171,7 +171,7 @@ def test_unquantized_operands_of_two_dtypes_work(device):
     assert_matmul(y, a, b, bias)
 
 
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 def test_out_dtype_and_a_strided_bias_of_another_dtype_are_honoured(dtype, rows, device):
     a, b = operands(varied(rows, 128, device=device), varied(128, 128, device=device), "fp8")
@@ -192,7 +192,7 @@ def test_a_transposed_weight_gives_the_bits_of_its_contiguous_copy(format, devic
 
 
 @every_format
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize("layout", ["transposed", "sliced", "stepped", "offset"])
 def test_data_and_scales_may_have_any_strides(format, rows, layout, device):
     a, b = operands(varied(rows, 128, device=device), varied(128, 128, device=device), format)
@@ -203,7 +203,7 @@ def test_data_and_scales_may_have_any_strides(format, rows, layout, device):
     assert_same_bits(lineal.matmul_nt(a, b), expected)
 
 
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_plain_operand_may_have_any_strides(rows, layout, device):
     x = laid_out(varied(rows, 128, device=device), layout)
@@ -212,7 +212,7 @@ def test_a_plain_operand_may_have_any_strides(rows, layout, device):
 
 
 @every_format
-@both_kernels
+@every_kernel
 def test_out_full_of_nan_leaves_no_trace(format, rows, device, family):
     out = ones(rows, 128, device=device) * math.nan
     y = product(ones(rows, 128, device=device), ones(128, 128, device=device), format, out=out)
@@ -231,7 +231,7 @@ def test_out_may_be_a_view_and_nothing_beside_it_is_written(rows, layout, device
     assert (~out._base.isnan()).sum() == out.numel()
 
 
-@both_kernels
+@every_kernel
 def test_out_may_be_an_operand(rows, device):
     x, b = varied(rows, 128, device=device), lineal.quantize(varied(128, 128, device=device))
     expected = lineal.matmul_nt(x, b)
@@ -247,7 +247,7 @@ def test_a_backward_that_saved_out_notices_the_write(device):
 
 
 @pytest.mark.parametrize("format", ["mxfp8", "mxfp8-ocp"])
-@both_kernels
+@every_kernel
 def test_bytes_after_the_mxfp8_scales_are_not_read(format, rows, device, family):
     x, weight = ones(rows, 160, device="cpu"), ones(128, 160, device="cpu")
     a, b = operands_from_cpu(x, weight, format, device)
@@ -259,7 +259,7 @@ def test_bytes_after_the_mxfp8_scales_are_not_read(format, rows, device, family)
 
 
 @every_format
-@both_kernels
+@every_kernel
 def test_zeros_give_zero(format, rows, device, family):
     x, weight = ones(rows, 128, device=device), ones(128, 128, device=device)
     x[3] = 0
@@ -270,7 +270,7 @@ def test_zeros_give_zero(format, rows, device, family):
 
 
 @every_format
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
 def test_nan_or_infinity_spoils_just_the_outputs_it_feeds(format, rows, poison, device, family):
     x, weight = ones(rows, 128, device=device), ones(128, 128, device=device)
@@ -287,7 +287,7 @@ def test_nan_or_infinity_spoils_just_the_outputs_it_feeds(format, rows, poison, 
 
 
 @every_format
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize(("left", "right"), [(1e-30, 1), (1e30, 1), (1e30, 1e-30), (1e-30, 1e30)])
 def test_tiny_and_huge_values_survive(format, rows, left, right, device, family):
     x, weight = ones(rows, 128, device=device) * left, ones(128, 128, device=device) * right
@@ -298,7 +298,7 @@ def test_tiny_and_huge_values_survive(format, rows, left, right, device, family)
 
 
 @pytest.mark.parametrize("format", ["mxfp8", "mxfp8-ocp"])
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize("side", ["a", "b"])
 def test_an_mxfp8_outlier_does_not_flush_the_other_blocks(format, rows, side, device, family):
     x, weight = ones(rows, 128, device=device), ones(128, 128, device=device)
@@ -310,7 +310,7 @@ def test_an_mxfp8_outlier_does_not_flush_the_other_blocks(format, rows, side, de
     assert_all(y[1:], 127)
 
 
-@both_kernels
+@every_kernel
 def test_mxfp8_blocks_of_very_different_size_are_within_the_tolerance(rows, device, family):
     # The sizes cancel, so that every block matters to the sum.
     sizes = torch.exp2(torch.randint(-40, 40, (32,)).float()).repeat_interleave(32)
@@ -366,7 +366,7 @@ def test_an_output_past_two_to_the_31_elements_is_filled(device):
 
 @pytest.mark.gpu
 @every_format
-@both_kernels
+@every_kernel
 def test_work_runs_on_the_current_stream(format, rows, device):
     x, weight = ones(rows, 128, device=device), ones(128, 128, device=device)
     product(x, weight, format)
@@ -382,7 +382,7 @@ def test_work_runs_on_the_current_stream(format, rows, device):
 
 @pytest.mark.gpu
 @every_format
-@both_kernels
+@every_kernel
 def test_the_host_never_waits_for_the_gpu(format, rows, device):
     x, weight = ones(rows, 128, device=device), ones(128, 128, device=device)
     product(x, weight, format)
@@ -396,7 +396,7 @@ def test_the_host_never_waits_for_the_gpu(format, rows, device):
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @every_format
-@both_kernels
+@every_kernel
 def test_work_runs_on_the_device_of_its_tensors(format, rows):
     y = product(ones(rows, 128, device="cuda:1"), ones(128, 128, device="cuda:1"), format)
     assert (y.device.index, torch.cuda.current_device()) == (1, 0)

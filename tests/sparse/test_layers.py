@@ -20,8 +20,8 @@ from support import (
     assert_layer_product,
     assert_same_bits,
     assert_same_results,
-    both_kernels,
     every_format,
+    every_kernel,
     held_bytes,
     laid_out,
     randn,
@@ -56,7 +56,7 @@ def test_edges_may_cut_a_block(device, format):
 
 @pytest.mark.parametrize("format", ["none", "fp8"])
 class TestEmptyParts:
-    @both_kernels
+    @every_kernel
     def test_empty_block_rows_and_columns(self, device, format, rows):
         mask = torch.ones(4, 6, dtype=torch.bool)
         mask[0] = mask[3] = mask[:, 0] = mask[:, 4] = False
