@@ -41,6 +41,7 @@ from lineal.tools.selftest.probes import (
     OneLaunchProbe,
     QuantizeBlocksProbe,
     QuantizeProbe,
+    ReplayProbe,
     SumProbe,
     TransposeProbe,
 )
@@ -230,7 +231,10 @@ def probes_for(family):
         if (chosen := plan_of(probe, gpu)) is not None:
             distinct.setdefault((chosen, scalings), probe)
     if family != "hopper":
-        own = [p for p in PROBES if not isinstance(p, MatmulProbe) or p.a == "int8" or "fp4" in p.b]
+        # There these are plain matmuls.
+        covered = JoinedProbe | GatedMatmulProbe | OneLaunchProbe | ReplayProbe | MatmulProbe
+        own = [p for p in PROBES if not isinstance(p, covered)]
+        own += [p for p in PROBES if type(p) is MatmulProbe and (p.a == "int8" or "fp4" in p.b)]
         return [*own, *distinct.values()]
     mixed = [("row", "mx"), ("mx", "128x128"), ("tensor", "1x128"), ("1x128", "none")]
     extra = [MatmulProbe(a, b, shape) for a, b in mixed for shape in (FEW, SMALL)]
