@@ -63,6 +63,8 @@ LAYER_PAIRS = [
 ]
 """The scalings that layers multiply. One scale a tensor compiles as one a row does."""
 FEW_ROW_SHAPES = [(m, n, 4368) for m in (3, 13) for n in (200, 2330, 4300)]
+PLAIN_MATMULS = (JoinedProbe, GatedMatmulProbe, OneLaunchProbe, ReplayProbe)
+"""Off Hopper these launch the matmul that other probes compile. A GPU still runs them."""
 RAGGED = [(13, 208, 910), (50, 3600, 910), (250, 3600, 910)]
 
 
@@ -231,10 +233,7 @@ def probes_for(family):
         if (chosen := plan_of(probe, gpu)) is not None:
             distinct.setdefault((chosen, scalings), probe)
     if family != "hopper":
-        # There these are plain matmuls.
-        covered = JoinedProbe | GatedMatmulProbe | OneLaunchProbe | ReplayProbe | MatmulProbe
-        own = [p for p in PROBES if not isinstance(p, covered)]
-        own += [p for p in PROBES if type(p) is MatmulProbe and (p.a == "int8" or "fp4" in p.b)]
+        own = [p for p in PROBES if not isinstance(p, MatmulProbe) or p.a == "int8" or "fp4" in p.b]
         return [*own, *distinct.values()]
     mixed = [("row", "mx"), ("mx", "128x128"), ("tensor", "1x128"), ("1x128", "none")]
     extra = [MatmulProbe(a, b, shape) for a, b in mixed for shape in (FEW, SMALL)]
@@ -263,11 +262,13 @@ def probes_for(family):
     )
 
 
-def cases(families):
+def cases(families, plain_off_hopper=()):
+    """Off Hopper, probes of the given kinds are left out."""
     return [
         pytest.param(key, probe, id=f"{key}: {probe}")
         for key, family in families.items()
         for probe in probes_for(family)
+        if family == "hopper" or not isinstance(probe, plain_off_hopper)
     ]
 
 
@@ -284,7 +285,7 @@ def test_the_probes_cover_every_format():
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the kernels in the next test")
-@pytest.mark.parametrize(("capability", "probe"), cases(offline.FAMILY))
+@pytest.mark.parametrize(("capability", "probe"), cases(offline.FAMILY, PLAIN_MATMULS))
 def test_it_compiles_without_spills_and_fits_shared_memory(capability, probe, monkeypatch):
     with offline.compiling_for(capability) as binaries, offline.without_data():
         launch(probe, torch.device("cpu"), monkeypatch)
