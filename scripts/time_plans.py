@@ -11,12 +11,12 @@ import itertools
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from lineal import ops
-from lineal.core.formats import FORMATS, UNSCALED, Scaling
+from lineal.core.formats import FORMATS, Scaling
 from lineal.core.operand import Operand
+from lineal.core.recipe import Recipe, activation_scaling, weight_scaling
 from lineal.kernels import matmul
 from lineal.kernels.gpu import Gpu, gpu_for
 from lineal.kernels.plan import MatmulPlan, Product, plan_matmul, streamed_plans
@@ -43,8 +43,8 @@ def candidates(
 
 
 def measure(bench: Bench, recipe: str, m: int, n: int, k: int) -> Case:
-    of_x, of_weight = FORMATS[recipe.removesuffix(_WEIGHT_ONLY)]
-    of_x = UNSCALED if recipe.endswith(_WEIGHT_ONLY) else of_x.for_matmul()
+    settings = Recipe(recipe.removesuffix(_WEIGHT_ONLY), weight_only=recipe.endswith(_WEIGHT_ONLY))
+    of_x, of_weight = activation_scaling(settings), weight_scaling(settings)
     x, weight = bench.normal(m, k), bench.normal(n, k)
     a, b = ops.quantize_one(x, of_x), ops.quantize_one(weight, of_weight)
     plains = [weight.clone() for _ in range(bench.copies_past_cache(weight.nbytes))]
@@ -53,7 +53,7 @@ def measure(bench: Bench, recipe: str, m: int, n: int, k: int) -> Case:
     ]
     calls = [partial(_plain, x, each) for each in plains]
     contenders = [Contender(batches.PLAIN, calls.copy, unquantized_check(x, weight))]
-    check = product_check(a if of_x != UNSCALED else _with_unit_scale(x), b)
+    check = product_check(a, b)
     for name, plan in candidates(m, n, k, matmul.product_of(a, b, "precise"), gpu_for(x)):
         calls = [partial(_planned, x, of_x, each, plan) for each in copies]
         contenders.append(Contender(name, calls.copy, check))
@@ -68,10 +68,6 @@ def line_of(case: Case) -> str:
         for name, entry in case["entries"].items()
     ]
     return " | ".join([case["name"], *cells[1:]])
-
-
-def _with_unit_scale(x: Tensor) -> Operand:
-    return Operand(x, x.new_ones((1, 1), dtype=torch.float32), FORMATS["fp8-tensor"].activation)
 
 
 def _plain(x: Tensor, weight: Tensor) -> list[Tensor]:

@@ -23,7 +23,7 @@ from lineal.kernels.hopper.shared import (
     release,
     sum_layout,
 )
-from lineal.kernels.hopper.sums import in_order
+from lineal.kernels.hopper.sums import promoted
 from lineal.kernels.hopper.walk import first_turn, next_turn, part_of, tile_of, vectors_of
 from lineal.kernels.hopper.weights import block_scales, unpacked, warm_scales, weight_operand
 
@@ -36,16 +36,12 @@ def _next_stage(stage, phase, C: gl.constexpr):
 
 
 @gluon.jit
-def _promoted(total, partial, factor, ring, stage, PART: gl.constexpr, C: gl.constexpr):
-    """`factor` holds the weight's scale for this step, unless that travels through the ring."""
-    SUMS: gl.constexpr = total.type.layout
+def _with_tokens(factor, ring, stage, PART: gl.constexpr, SUMS: gl.constexpr, C: gl.constexpr):
+    """The weight's scales for this step, times the tokens' if those change along K too."""
     if C.blockwise:
         of_tokens = ring.a_scales.index(stage).slice(PART * C.width, C.width)
         factor = (factor[0] * of_tokens.load(gl.SliceLayout(0, SUMS))[None, :],)
-    if len(factor) == 0:
-        return in_order("add.rn.f32 $0, $1, $2;", "=f,f,f", (partial, total))
-    else:
-        return in_order("fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", (partial, factor[0], total))
+    return factor
 
 
 @gluon.jit
@@ -83,7 +79,8 @@ def _sum(ring, stage, phase, steps, b_scales, left, n, k, HALF: gl.constexpr, C:
             if part + 1 == C.parts and not C.blockwise:
                 release(ring, stage, True, C)
             if C.promotes:
-                partial, sums = sums, _promoted(totals[part], sums, factor, ring, stage, part, C)
+                both = _with_tokens(factor, ring, stage, part, SUMS, C)
+                partial, sums = sums, promoted(totals[part], sums, both)
             updated += (sums,)
         if C.blockwise:
             release(ring, stage, True, C)
@@ -101,12 +98,11 @@ def _both_consumers():
 @gluon.jit
 def _turned(piece, buffers, HALF: gl.constexpr, ROWS: gl.constexpr, C: gl.constexpr):
     """This consumer's tokens of a piece, as rows. Sharers add up half of them each."""
+    buffers.index(HALF).store(piece.permute((1, 0)))
     if C.sharers == 1:
-        buffers.index(HALF).store(piece.permute((1, 0)))
         return buffers.index(HALF).load(ROWS)
     else:
         HEIGHT: gl.constexpr = piece.shape[1] // 2
-        buffers.index(HALF).store(piece.permute((1, 0)))
         _both_consumers()
         total = buffers.index(0).slice(HALF * HEIGHT, HEIGHT).load(ROWS)
         total += buffers.index(1).slice(HALF * HEIGHT, HEIGHT).load(ROWS)

@@ -89,12 +89,21 @@ def _wait(PENDING: gl.constexpr, totals):
 
 
 @gluon.jit
-def in_order(ASSEMBLY: gl.constexpr, CONSTRAINTS: gl.constexpr, operands):
+def _in_order(ASSEMBLY: gl.constexpr, CONSTRAINTS: gl.constexpr, operands):
     """Arithmetic that stays where it is written. Moved up, it would wait for shared memory
     between two multiplies; moved down, it would keep two partial results in registers."""
     return gl.inline_asm_elementwise(
         ASSEMBLY, CONSTRAINTS, operands, gl.float32, is_pure=False, pack=1
     )
+
+
+@gluon.jit
+def promoted(total, partial, factor):
+    """`total` plus `partial`, times the `factor` if that tuple holds one."""
+    if len(factor) == 0:
+        return _in_order("add.rn.f32 $0, $1, $2;", "=f,f,f", (partial, total))
+    else:
+        return _in_order("fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", (partial, factor[0], total))
 
 
 @gluon.jit
@@ -168,14 +177,11 @@ def sum_promoted(ring, stage, phase, steps, never, AT: gl.constexpr, C: gl.const
                 _end_basic_block(never)
             if part + 1 == C.parts and not AHEAD:
                 release(ring, stage, True, C)
-            if C.blockwise:
-                factor = a_scales[part]
-                if not C.combines_scales:
-                    factor = in_order("mul.rn.f32 $0, $1, $2;", "=f,f,f", (factor, b_scale))
-                operands = (partial, factor, totals[part])
-                updated += (in_order("fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", operands),)
-            else:
-                updated += (in_order("add.rn.f32 $0, $1, $2;", "=f,f,f", (partial, totals[part])),)
+            factor = (a_scales[part],) if C.blockwise else ()
+            if C.blockwise and not C.combines_scales:
+                scales = a_scales[part], b_scale
+                factor = (_in_order("mul.rn.f32 $0, $1, $2;", "=f,f,f", scales),)
+            updated += (promoted(totals[part], partial, factor),)
         totals = updated
         stage, phase = next_stage, next_phase
     if AHEAD:

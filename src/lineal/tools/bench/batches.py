@@ -14,8 +14,9 @@ from lineal.tools.bench import peers
 from lineal.tools.bench.changes import converted, unchanged
 from lineal.tools.bench.checks import segment_check
 from lineal.tools.bench.contest import CONTROL, Bench, Case, Contender
+from lineal.tools.bench.decode import HOST, PLAIN, calls_of, host_table
 from lineal.tools.bench.memory import held_bytes
-from lineal.tools.bench.tables import Table, ratio_cell, row_name, side_by_side, speedup
+from lineal.tools.bench.tables import Table, ratio_cell, row_name, speedup
 from lineal.tools.bench.timing import Call, host_timer
 
 LAYERS: Sequence[tuple[int, int]] = (
@@ -24,7 +25,6 @@ LAYERS: Sequence[tuple[int, int]] = (
 )
 """Inputs and outputs, from Llama 3 8B and Qwen2.5 7B and 14B. The host is timed on the first."""
 FEW_TOKENS, TOKENS = (1, 16), (24, 48, 96, 160, 256, 400, 900)
-PLAIN = "bf16"
 _RECIPES = (
     *map(Recipe, ("fp8", "int8", "fp8-block", "mxfp8", "mxfp4", "nvfp4")),
     *(Recipe(format, weight_only=True) for format in ("fp8", "mxfp4")),
@@ -37,7 +37,6 @@ _HUMMING = {
     for recipe in _RECIPES
     if recipe.format in peers.HUMMING_WEIGHTS
 }
-_HOST = ", host"
 
 
 @torch.no_grad()
@@ -60,13 +59,12 @@ def measure(
             cases.append(bench.contest(shape, _contenders(sides, x, plain(x), graph=True), 5))
             if index == 0:
                 contenders = _contenders(sides, x, plain(x), graph=False)
-                cases.append(host.contest(shape + _HOST, contenders, 5))
+                cases.append(host.contest(shape + HOST, contenders, 5))
     return cases
 
 
 def tables(cases: Sequence[Case]) -> list[Table]:
-    hosts = [case for case in cases if case["name"].endswith(_HOST)]
-    graphs = [case for case in cases if not case["name"].endswith(_HOST)]
+    graphs = [case for case in cases if not case["name"].endswith(HOST)]
     counts = sorted({_tokens(case) for case in graphs})
 
     def summary(name: str, wanted: Sequence[int], reduce: Callable[[list[float]], float]) -> str:
@@ -84,10 +82,9 @@ def tables(cases: Sequence[Case]) -> list[Table]:
         for name in (*_OURS, *_HUMMING, CONTROL)
     ]
     title = "One frozen layer in a CUDA graph: speed against bf16, geometric mean over the layers"
-    host = side_by_side("Host time of one eager call: µs (speed against nn.Linear)", hosts, PLAIN)
     return [
         Table(title, ["tokens", *map(str, counts), span, f"worst from {span}"], rows),
-        host._replace(header=["M, N, K", *(case["name"].removesuffix(_HOST) for case in hosts)]),
+        host_table(cases),
     ]
 
 
@@ -107,14 +104,10 @@ def _contenders(
     sides: Mapping[str, Callable[[], list[nn.Module]]], x: Tensor, expected: Tensor, *, graph: bool
 ) -> list[Contender]:
     def calls(layers: Callable[[], list[nn.Module]]) -> list[Call]:
-        return [partial(_forward, layer, x) for layer in layers()[: None if graph else 1]]
+        return calls_of(layers(), x, graph=graph)
 
     check = segment_check({"the output": expected})
     return [
         Contender(name, partial(calls, layers), check, name in _OURS, graph)
         for name, layers in sides.items()
     ]
-
-
-def _forward(layer: nn.Module, x: Tensor) -> list[Tensor]:
-    return [layer(x)]

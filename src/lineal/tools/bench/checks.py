@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from lineal.core import reference
-from lineal.core.formats import SCALINGS, Scaling
-from lineal.core.operand import Operand, empty_operand
+from lineal.core.formats import Scaling
+from lineal.core.operand import Operand, empty_operand, plain
 
 Check = Callable[[Sequence[Tensor]], None]
 """Raises `WrongResult` unless the tensors that a call returned are right."""
@@ -34,6 +34,8 @@ def reference_copy(matrix: Tensor, scaling: Scaling) -> Operand:
 
 
 def reference_values(operand: Operand, dtype: torch.dtype) -> Tensor:
+    if operand.scale is None:
+        return operand.data.to(dtype, copy=True)
     *rows, width = operand.data.shape
     values = operand.data.new_empty((*rows, operand.scaling.elements_in(width)), dtype=dtype)
     reference.dequantize(operand, values)
@@ -59,8 +61,7 @@ def product_check(a: Operand, b: Operand) -> Check:
 
 
 def unquantized_check(a: Tensor, b: Tensor) -> Check:
-    one = torch.ones((1, 1), device=a.device)
-    return product_check(*(Operand(x, one, SCALINGS["tensor"]) for x in (a, b)))
+    return product_check(plain(a), plain(b))
 
 
 def bits_check(expected: dict[str, Tensor]) -> Check:

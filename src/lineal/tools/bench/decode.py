@@ -27,7 +27,7 @@ RECIPES = tuple(
     for weight_only in (False, True)
     for format in MEASURED_FORMATS
 )
-_GRAPH, _HOST = ", CUDA graph", ", host"
+_GRAPH, HOST = ", CUDA graph", ", host"
 
 
 @torch.no_grad()
@@ -45,13 +45,13 @@ def measure(bench: Bench, layers: Sequence[tuple[int, int]] = LAYERS) -> list[Ca
             x, shape = bench.normal(tokens, inputs), f"{tokens}, {outputs}, {inputs}"
             cases.append(bench.contest(shape + _GRAPH, _contenders(copies, x, graph=True)))
             if index == 0:
-                cases.append(host.contest(shape + _HOST, _contenders(copies, x, graph=False)))
+                cases.append(host.contest(shape + HOST, _contenders(copies, x, graph=False)))
     return cases
 
 
 def tables(cases: Sequence[Case]) -> list[Table]:
     limit = bandwidth(cases[0]["entries"][COPY])
-    graphs, hosts = graph_cases(cases), host_cases(cases)
+    graphs = graph_cases(cases)
     names = list(graphs[0]["entries"])
 
     def streamed(case: Case, name: str) -> str:
@@ -59,15 +59,20 @@ def tables(cases: Sequence[Case]) -> list[Table]:
         share = f" ({bandwidth(entry) / limit:.0%})" if entry["status"] == "ok" else ""
         return time_cell(entry) + share
 
-    host = side_by_side("Host time of one eager call: µs (speed against nn.Linear)", hosts, PLAIN)
     return [
         Table(
             f"One frozen layer in a CUDA graph: µs (share of a device copy's {limit:.2f} TB/s)",
             ["M, N, K", *(case["name"].removesuffix(_GRAPH) for case in graphs)],
             [[row_name(graphs[0], n), *(streamed(case, n) for case in graphs)] for n in names],
         ),
-        host._replace(header=["M, N, K", *(case["name"].removesuffix(_HOST) for case in hosts)]),
+        host_table(cases),
     ]
+
+
+def host_table(cases: Sequence[Case]) -> Table:
+    hosts = host_cases(cases)
+    table = side_by_side("Host time of one eager call: µs (speed against nn.Linear)", hosts, PLAIN)
+    return table._replace(header=["M, N, K", *(case["name"].removesuffix(HOST) for case in hosts)])
 
 
 def graph_cases(cases: Sequence[Case]) -> list[Case]:
@@ -75,20 +80,21 @@ def graph_cases(cases: Sequence[Case]) -> list[Case]:
 
 
 def host_cases(cases: Sequence[Case]) -> list[Case]:
-    return [case for case in cases if case["name"].endswith(_HOST)]
+    return [case for case in cases if case["name"].endswith(HOST)]
+
+
+def calls_of(layers: Sequence[nn.Module], x: Tensor, *, graph: bool) -> list[Call]:
+    """A graph takes the copies in turn, so that each weight is cold. The host needs only one."""
+    return [partial(_forward, layer, x) for layer in (layers if graph else layers[:1])]
 
 
 def _contenders(copies: dict[str, list[nn.Module]], x: Tensor, *, graph: bool) -> list[Contender]:
     expected = copies[PLAIN][0](x)
     check = segment_check({"the output": expected})
-
-    def calls(layers: list[nn.Module]) -> list[Call]:
-        return [partial(_forward, layer, x) for layer in (layers if graph else layers[:1])]
-
     return [
         Contender(
             name,
-            partial(calls, layers),
+            partial(calls_of, layers, x, graph=graph),
             check,
             ours=name != PLAIN,
             graph=graph,

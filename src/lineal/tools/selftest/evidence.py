@@ -60,10 +60,7 @@ def _verify_steps(copy: Operand, source: Tensor, slack: float) -> None:
 def verify_product(
     got: Tensor, a: Operand, b: Operand, bias: Tensor | None, pattern: Pattern | None
 ) -> None:
-    left, right = (
-        side.data.double() if side.scale is None else reference_values(side, torch.float64)
-        for side in (a, b)
-    )
+    left, right = (reference_values(side, torch.float64) for side in (a, b))
     depth, error = min(left.shape[1], right.shape[1]), ACCUMULATION_ERROR
     if a.scaling.rotation and b.scaling.rotation:
         left, right, error = *(side.data.double() * scale_of(side) for side in (a, b)), 2.0**-21
