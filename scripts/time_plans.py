@@ -1,4 +1,4 @@
-"""Time every streamed plan beside the chosen one, on a Hopper GPU: the costs of `kernels/plan`.
+"""Time every candidate plan beside the chosen one, on a Hopper GPU: the data of `kernels/costs`.
 
     python scripts/time_plans.py fp8-block mxfp4 fp8+weight_only --layers 4096x4096 --tokens 64 256
 
@@ -19,14 +19,13 @@ from lineal.core.operand import Operand
 from lineal.core.recipe import Recipe, activation_scaling, weight_scaling
 from lineal.kernels import matmul
 from lineal.kernels.gpu import Gpu, gpu_for
-from lineal.kernels.plan import MatmulPlan, Product, plan_matmul, streamed_plans
+from lineal.kernels.plan import FEW_ROWS, MatmulPlan, Product, candidate_plans, plan_matmul
 from lineal.tools.bench import batches, runner
 from lineal.tools.bench.checks import product_check, unquantized_check
 from lineal.tools.bench.contest import Bench, Case, Contender
 from lineal.tools.bench.tables import ratio_cell, speedup
 
 _WEIGHT_ONLY = "+weight_only"
-_WARM_LINES = (0, 8)
 _ROUNDS = 2
 
 
@@ -35,11 +34,9 @@ def candidates(
 ) -> Iterator[tuple[str, MatmulPlan]]:
     chosen = plan_matmul(m, n, k, product, gpu)
     yield f"chosen {chosen}", chosen
-    for plan in streamed_plans(product, gpu):
-        widens = product.a.element != product.b.element or plan.element not in ("fp8", "int8")
-        for ahead, warm in itertools.product((False, True)[: 1 + widens], _WARM_LINES):
-            name = f"{plan.tile_m}x{plan.tile_n}" + " ahead" * ahead + " warm" * bool(warm)
-            yield name, plan._replace(ahead=ahead, warm=warm)
+    for plan in candidate_plans(product, gpu):
+        if plan.tile_m < 3 * max(m, FEW_ROWS):
+            yield f"{plan}{', dealt' * plan.deals}{', twins' * (plan.tenants > 1)}", plan
 
 
 def measure(bench: Bench, recipe: str, m: int, n: int, k: int) -> Case:

@@ -57,7 +57,7 @@ def device():
 def family(request, monkeypatch):
     """Run the test once on each family of kernels that this device can run."""
     if request.param == "hopper":
-        # An output as small as a test's would go to the portable kernel whatever its rows.
+        # An output as small as a test's would take the smallest tile whatever its rows.
         monkeypatch.setattr(
             "lineal.kernels.dispatch.plan_matmul",
             lambda m, n, *rest: plan_matmul(m, n if m <= FEW_ROWS else max(n, 6144), *rest),

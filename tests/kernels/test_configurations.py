@@ -153,7 +153,8 @@ def streamed_probes():
     yield QuantizeProbe("nvfp4", (33, 250), True, dtype=torch.float32)
     yield from (TransposeProbe("mxfp4"), StackProbe("nvfp4", "together"))
     yield StackProbe("mxfp4", "frozen")
-    yield from (MatmulProbe("row", "mxfp4", shape) for shape in (FEW, LARGE))
+    yield MatmulProbe("row", "mxfp4", LARGE)
+    yield JoinedProbe("none", "row", (40, 9216), (200, 72, 72), bias=True)
     yield MatmulProbe("row", "mxfp4", (70, 3601, 250), dtype=torch.float32, uneven=True)
     yield MatmulProbe("none", "mxfp4", SMALL, dtype=torch.float16)
     yield JoinedProbe("row", "nvfp4", (100, 400), (1800, 200, 440), bias=True)
@@ -284,6 +285,14 @@ def test_the_probes_cover_every_format():
     assert probed >= {side.name for side in sides} - {"none"}
 
 
+def test_the_check_covers_every_way_to_stream():
+    dense = [p for p in PROBES if isinstance(p, MatmulProbe) and p.walk == "dense"]
+    plans = [plan_of(probe, Gpu("hopper", 132)) for probe in dense]
+    streamed = [each for each in plans if getattr(each, "streams", False)]
+    for choice in ("splits", "deals", "rebases", "tenants", "tile_n"):
+        assert len({getattr(each, choice) for each in streamed}) == 2, choice
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the kernels in the next test")
 @pytest.mark.parametrize(("capability", "probe"), cases(offline.FAMILY, PLAIN_MATMULS))
 def test_it_compiles_without_spills_and_fits_shared_memory(capability, probe, monkeypatch):
@@ -313,18 +322,6 @@ def test_token_counts_from_1_to_4096_need_at_most_seven_plans(pair):
     product = plan.Product(*(SCALINGS[name] for name in pair), torch.bfloat16, "precise")
     plans = {plan.plan_matmul(m, 4096, 4096, product, Gpu("hopper", 132)) for m in range(1, 4097)}
     assert len(plans) <= 7
-
-
-@pytest.mark.parametrize("pair", [("1x128", "128x128"), ("none", "row"), ("row", "mxfp4")])
-def test_a_streamed_sum_is_split_alike_whether_or_not_its_layer_is_joined(pair):
-    product = plan.Product(*(SCALINGS[name] for name in pair), torch.bfloat16, "precise")
-    gpu, joined = Gpu("hopper", 132), 0
-    for m, widths in itertools.product(range(17, 257, 13), [(4096, 1024, 1024), (14336, 14336)]):
-        if together := plan.plan_joined(tuple((m, n) for n in widths), 4096, True, product, gpu):
-            alone = {plan.plan_matmul(m, n, 4096, product, gpu).tile_n for n in widths}
-            assert alone == {together.tile_n}
-            joined += 1
-    assert joined
 
 
 def test_a_training_step_has_two_quantizers_and_seven_matmuls_for_all_token_counts():

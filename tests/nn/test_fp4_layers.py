@@ -156,7 +156,7 @@ def test_an_adapter_trains_through_the_weight_and_a_merge_keeps_it(format, size,
 
     update = (b @ a).detach().double()
     change = model.merge_and_unload()[0].weight.double() - before
-    assert (change * update).sum() / update.square().sum() == pytest.approx(1, abs=0.02)
+    assert float((change * update).sum() / update.square().sum()) == pytest.approx(1, abs=0.02)
     assert error(before + change, before + update) < (0.06 if size < 0.01 else 0.2)
 
 
@@ -167,7 +167,7 @@ def test_small_updates_survive_after_unfreeze(format):
     assert_same_bits(layer(x), y)
     update = torch.randn_like(before) * before.std() / 50
     change = rounded(layer.weight + update, format) - before
-    assert (change * update).sum() / update.square().sum() == pytest.approx(1, abs=0.1)
+    assert float((change * update).sum() / update.square().sum()) == pytest.approx(1, abs=0.1)
 
 
 def test_sparsity_is_refused_with_its_cure(format):

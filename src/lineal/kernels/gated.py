@@ -16,8 +16,7 @@ from lineal.core.operand import Copies, Operand, present, scale_of
 from lineal.kernels.elements import NO_LIMIT, follow_previous_kernel, magnitude_bits, prefetch
 from lineal.kernels.gpu import Gpu
 from lineal.kernels.launch import Kernel, Options
-from lineal.kernels.plan import FEW_ROWS
-from lineal.kernels.tile_plan import plan_gated, plan_strips
+from lineal.kernels.tile_plan import SHORT_BATCH, plan_gated, plan_strips
 from lineal.kernels.tiles import (
     SCALE_STRIDES,
     copy_arguments,
@@ -60,7 +59,7 @@ def quantize_gated(
     scaling = present(rowwise or columnwise).scaling
     inputs = 1 + (gate.merged or gate.second is not None) + (gate.dh is not None)
     needs_tiles = columnwise is not None or is_halved or len(sums) > 0
-    plan = plan_gated(columns, scaling, needs_tiles, rows <= FEW_ROWS, gpu, inputs, count)
+    plan = plan_gated(columns, scaling, needs_tiles, rows <= SHORT_BATCH, gpu, inputs, count)
     config, down = tile_config(plan, scaling, gpu), -(-rows // plan.rows)
     launch = gate.first.get_device(), down * -(-columns // plan.columns)
     options = Options(plan.warps, 1, config.overlaps, plan.registers)

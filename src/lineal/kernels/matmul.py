@@ -20,8 +20,9 @@ from lineal.kernels.dequantize import dequantize
 from lineal.kernels.few_rows import matmul as matmul_few_rows
 from lineal.kernels.gpu import Gpu
 from lineal.kernels.hopper import matmul as matmul_hopper
+from lineal.kernels.hopper.deal import dealt
 from lineal.kernels.plan import BYTES, FewRowPlan, HopperPlan, MatmulPlan, Product
-from lineal.kernels.rebase import rebase
+from lineal.kernels.rebase import rebase, survey
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -90,12 +91,14 @@ def run(
         matmul_few_rows.matmul_nt(a, b, bias, out, plan, **walk)
     elif not isinstance(plan, HopperPlan):
         matmul_portable.matmul_nt(a, b, bias, out, plan, gpu, **walk)
-    elif plan.streams:
-        if plan.element not in BYTES:
-            a = _widened(a, _DTYPES[plan.element], gpu)
-        matmul_hopper.matmul_nt(a, b, bias, out, plan, gpu, **walk)
     elif plan.rebases:
         _run_rebased(a, b, bias, out, plan, gpu, **walk)
+    elif plan.streams:
+        if plan.deals:
+            a = dealt(a, _DTYPES[plan.element])
+        elif plan.element not in BYTES:
+            a = _widened(a, _DTYPES[plan.element], gpu)
+        matmul_hopper.matmul_nt(a, b, bias, out, plan, gpu, **walk)
     else:
         if plan.element not in BYTES:
             a, b = (_widened(side, _DTYPES[plan.element], gpu) for side in (a, b))
@@ -115,12 +118,14 @@ def _run_rebased(
 ) -> None:
     """MXFP8. Both paths are launched, and a flag on the device lets exactly one of them work."""
     uneven = torch.zeros(1, dtype=torch.int32, device=out.device)
-    a, b = rebase(a, uneven), rebase(b, uneven)
+    if plan.streams:
+        survey(b, uneven)
+    a, b = rebase(a, uneven), b if plan.streams else rebase(b, uneven)
     # Where all of a row's scales are equal, the first one stands for them.
     by_row: Scaling = SCALINGS["row"]
     matmul_hopper.matmul_nt(
         a._replace(scaling=by_row),
-        b._replace(scaling=by_row),
+        b if plan.streams else b._replace(scaling=by_row),
         bias,
         out,
         plan,
@@ -128,8 +133,12 @@ def _run_rebased(
         gate=(uneven, 0),
         **walk,
     )
-    a, b = (_widened(side, torch.bfloat16, gpu, uneven) for side in (a, b))
     plan = plan._replace(promotes=False, programs=1)
+    if plan.streams:
+        a = dealt(a, torch.bfloat16, uneven)
+        plan = plan._replace(element="bf16", tile_m=128, deals=True)
+    else:
+        a, b = (_widened(side, torch.bfloat16, gpu, uneven) for side in (a, b))
     matmul_hopper.matmul_nt(a, b, bias, out, plan, gpu, gate=(uneven, 1), **walk)
 
 

@@ -5,6 +5,7 @@ The figures come from an H100 SXM.
 
 import functools
 import itertools
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ import torch
 from lineal.core.formats import UNSCALED, WHOLE, Scaling
 from lineal.core.groups import BLOCK
 from lineal.core.reference import INTEGER_DEPTH
+from lineal.kernels import costs
 from lineal.kernels.gpu import Gpu
 
 BYTES = ("fp8", "int8")
@@ -27,22 +29,20 @@ PROMOTION_DEPTH = 128
 """Products that the FP8 instruction may sum before fp32 takes over."""
 _HOST_BOUND_WEIGHTS = 32 << 20
 """An H100 streams this many in the time that its host spends on a replayed call."""
-_STEP_NANOSECONDS = {
-    (16, 64): (130, 180),
-    (32, 64): (165, 210),
-    (64, 64): (205, 230),
-    (128, 64): (200, 380),
-    (128, 128): (300, 380),
-    (256, 128): (585, 650),
-}
-"""What a tile takes for 128 of K in FP8: on an idle GPU, and while every multiprocessor has one.
-The first three are the portable kernel's."""
+_STEP_NANOSECONDS = {128: (300, 380), 256: (585, 650)}
+"""What a tile of so many rows takes for 128 of K in FP8: on an idle GPU, and on a full one."""
+_STREAMED_TOKENS = 1024
+"""Beyond these, a weight that the tensor cores take as it is gains nothing from streaming."""
+_MOST_PLANS, _MOST_SERVING_PLANS = 7, 11
+"""For one weight at all token counts, and for a recipe made for serving. Each is a kernel to
+compile, which takes seconds."""
+_TILE_TOKENS, _SMALL_TOKENS = (16, 32, 64, 96, 128, 160, 192, 256), 96
+"""Of streamed tiles, and the most that leave registers for a quantizer."""
+_SAMPLED_TOKENS = (8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 400, 512, 640, 768, 1024)
 _TILE_GROUP = 8
 """Tile rows of 256 that are in flight together. With 16 tile columns they form a square."""
 _STREAMED_ROWS = 256
 """Rows of weights that give a multiprocessor 16 warps of the few-row kernel, at 2 a program."""
-_REBASED_TOKENS = 1024
-"""Beyond these, a pass that rebases an MXFP8 weight costs less than multiplying in bf16."""
 _DENSIFY_TOKENS = 700
 """Building a dense weight from its blocks takes as long as multiplying it by this many tokens."""
 _SPARSE_EFFICIENCY = {
@@ -95,16 +95,21 @@ class HopperPlan(NamedTuple):
     """2 for pairs of tiles, side by side, which share the loading of a."""
     streams: bool = False
     """b is read as it is stored, and widened in registers if it must be."""
-    ahead: bool = False
-    """A streamed step's weights are widened while the step before it multiplies."""
-    warm: int = 0
-    """Lines of a streamed tile that its own program prefetches, for each of 64 rows."""
+    splits: bool = False
+    """Two programs each take half of a streamed tile's K."""
+    deals: bool = False
+    """A pass widens a, and gives its columns the order in which b's codes are cheapest to load."""
+    registers: int | None = None
+    """A thread's mean. 128 leave room on a multiprocessor for a quantizer, and 80 for a twin."""
+
+    @property
+    def tenants(self) -> int:
+        return 2 if self.registers == 80 else 1
 
     def __str__(self) -> str:
-        if self.streams:
-            return f"hopper {self.tile_m}x{self.tile_n} {self.element}, streamed"
         element = "fp8 rebased, or bf16" if self.rebases else self.element
-        return f"hopper {self.tile_m}x{self.tile_n} {element}{' in pairs' * (self.programs - 1)}"
+        words = f"hopper {self.tile_m}x{self.tile_n} {element}", " in pairs" * (self.programs - 1)
+        return "".join(words) + ", streamed" * self.streams + " in halves" * self.splits
 
 
 class FewRowPlan(NamedTuple):
@@ -127,14 +132,12 @@ def plan_matmul(m: int, n: int, k: int, product: Product, gpu: Gpu) -> MatmulPla
     """The plan for a dense [m, k] by a dense [n, k]."""
     if (few_rows := plan_few_rows(m, n, k, product, gpu)) is not None:
         return few_rows
-    if _should_stream(m, product, gpu) and (plans := streamed_plans(product, gpu)):
-        return min(plans, key=lambda plan: _streamed_nanoseconds(plan, m, n, product.b, gpu))
-    if _is_rowwise_bytes(product, gpu) and gpu.family == "hopper":
-        tiles = [tile for tile in _STEP_NANOSECONDS if _suits(m, tile)]
-        tile_m = _best_tile(m, n, tiles, gpu)[0]
-        if tile_m <= SHORT_TILE:
-            return _plan_portable("dense", tile_m, product, gpu)
-    elif m <= SHORT_TILE:
+    # In a weight's gradient K counts the tokens, and planning for each count would take long.
+    if (m <= _STREAMED_TOKENS or _must_stream(product, gpu)) and (
+        plans := _few_plans(n, 1 << (k - 1).bit_length(), product, gpu)
+    ):
+        return min(plans, key=lambda plan: _nanoseconds(plan, m, n, k, product, gpu))
+    if m <= SHORT_TILE:
         return _plan_portable("dense", m, product, gpu)
     if (hopper := _plan_hopper("dense", m, n, product, gpu)) is not None:
         return hopper
@@ -157,14 +160,13 @@ def plan_joined(
     plan = plan_matmul(m, n, k, product, gpu)
     if product.a.rotation != product.b.rotation:
         return None
-    if isinstance(plan, HopperPlan) and not plan.streams:
-        return plan if plan.element in BYTES and not plan.rebases else None
-    own: list[Any] = [plan_matmul(*shape, k, product, gpu) for shape in shapes]
-    if not shares_a or any(isinstance(each, PortablePlan) for each in (plan, *own)):
+    if isinstance(plan, FewRowPlan) and shares_a:
+        # The warps fix the order of the sum, and decoding keeps its bits when layers are joined.
+        own: list[Any] = [plan_matmul(*shape, k, product, gpu) for shape in shapes]
+        return own[widths.index(max(widths))] if len({each.warps for each in own}) == 1 else None
+    if not isinstance(plan, HopperPlan) or plan.rebases:
         return None
-    # These fix the order of the sum, which must not depend on a layer's neighbours.
-    orders = {each.warps if isinstance(each, FewRowPlan) else each.tile_n for each in own}
-    return own[widths.index(max(widths))] if len(orders) == 1 else None
+    return plan if (shares_a if plan.streams else plan.element in BYTES) else None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -270,15 +272,14 @@ def plan_grouped(m: int, groups: int, n: int, k: int, product: Product, gpu: Gpu
         # Where programs are plenty, few warps each keep a short K from leaving some idle.
         is_plenty = min(m, groups) * n >= _STREAMED_ROWS * gpu.multiprocessors
         return few_rows._replace(tile_n=32, warps=2 if is_plenty else 8, registers=255)
-    for streamed in [] if is_native else streamed_plans(product, gpu):
-        if streamed[1:3] == (BLOCK, 128):
-            return streamed._replace(walk="grouped", group=_TILE_GROUP)
+    if not is_native and (streamed := _plan_streamed(product, gpu)) is not None:
+        return streamed._replace(walk="grouped")
     element = _hopper_element(product, gpu, rebases=False)
     if element is None:
         plan = _plan_portable("grouped", rows, product, gpu)
         return plan._replace(tile_k=plan.step) if rows > FEW_ROWS else plan  # Else it spills.
     blocks = max(m // BLOCK, groups)
-    tile_n = _best_tile(n, blocks * BLOCK, _large_tiles(product), gpu)[0]
+    tile_n = _best_height(n, blocks * BLOCK, product, gpu)
     promotes = _promotes(product, element, folds=True)
     return HopperPlan("grouped", BLOCK, tile_n, element, promotes, False, _TILE_GROUP)
 
@@ -289,7 +290,7 @@ def plan_segmented(groups: int, m: int, n: int, product: Product, gpu: Gpu) -> T
     element = _hopper_element(product, gpu, rebases=False)
     if element is None:
         return _plan_portable("segmented", 128, product, gpu)
-    tile_m = _best_tile(m, groups * n, _large_tiles(product), gpu)[0]
+    tile_m = _best_height(m, groups * n, product, gpu)
     promotes = _promotes(product, element, folds=True)
     return HopperPlan("segmented", tile_m, 128, element, promotes, False, _TILE_GROUP)
 
@@ -300,48 +301,127 @@ def dense_is_faster(plan: TiledPlan, tokens: int, density: float) -> bool:
     return tokens > SHORT_TILE and density / efficiency > 1 + _DENSIFY_TOKENS / tokens
 
 
-def streamed_plans(product: Product, gpu: Gpu) -> list[HopperPlan]:
-    """One for each tile that can stream b; none if no 8- or 16-bit type holds both sides."""
+def candidate_plans(product: Product, gpu: Gpu) -> list[HopperPlan]:
+    """Every plan that may serve up to a few waves of tiles; none if b cannot be streamed."""
+    if (plain := _plan_streamed(product, gpu)) is None:
+        return []
+    is_widened = plain.element not in BYTES or product.b.is_packed
+    plans = []
+    for tile_m, tile_n, splits in itertools.product(_TILE_TOKENS, (64, 128), (False, True)):
+        plan = plain._replace(tile_m=tile_m, tile_n=tile_n, splits=splits)
+        if tile_m > _most_tokens(plan, product) or (tile_m == 16 and not product.b.is_packed):
+            continue
+        plans.append(plan if is_widened or tile_m > _SMALL_TOKENS else plan._replace(registers=128))
+        if is_widened and tile_m <= 32:
+            plans.append(plan._replace(registers=80))
+        if (
+            plain.element not in BYTES
+            and not (plain.deals or product.b.is_packed)
+            and tile_m >= 128
+        ):
+            plans.append(plan._replace(deals=True))
+    if _is_rebased(product) and not product.b.rebased:
+        shifted = plain._replace(element="fp8", promotes=True, rebases=True, deals=False)
+        plans += [shifted._replace(tile_m=tile_m) for tile_m in (128, 160, 256)]
+    plans = [plan._replace(group=_TILE_GROUP * 256 // plan.tile_m) for plan in plans]
+    return plans if _must_stream(product, gpu) else plans + _tiled_plans(product, gpu)
+
+
+@functools.lru_cache(maxsize=1024)
+def _few_plans(n: int, k: int, product: Product, gpu: Gpu) -> tuple[HopperPlan, ...]:
+    """Those that long batches take anyway, and then whichever gains most over all token counts."""
+    candidates, has_few_rows = candidate_plans(product, gpu), not product.b.is_packed
+    counts, chosen = [m for m in _SAMPLED_TOKENS if m > FEW_ROWS * has_few_rows], []
+    if _must_stream(product, gpu):
+        counts += [2048, 8192]
+    elif candidates:
+        long = (_plan_hopper("dense", m, n, product, gpu) for m in range(1152, 4097, 128))
+        chosen = [plan for plan in dict.fromkeys(long) if plan is not None]
+    times = {
+        plan: [_nanoseconds(plan, m, n, k, product, gpu) for m in counts]
+        for plan in (*candidates, *chosen)
+    }
+
+    def cost(plans: Iterable[HopperPlan]) -> float:
+        return math.prod(map(min, zip(*(times[plan] for plan in plans), strict=True)))
+
+    only_serves = product.a == UNSCALED or product.b.is_packed
+    room = (_MOST_SERVING_PLANS if only_serves else _MOST_PLANS) - 2 * has_few_rows - len(chosen)
+    for _ in range(room * bool(candidates)):
+        chosen.append(min(candidates, key=lambda plan: cost([*chosen, plan])))
+    for index in range(len(chosen) - room, len(chosen)) if candidates else ():
+        # An early choice had to serve all counts.
+        others = chosen[:index] + chosen[index + 1 :]
+        chosen[index] = min(candidates, key=lambda plan: cost([*others, plan]))
+    return tuple(dict.fromkeys(chosen))
+
+
+def _plan_streamed(product: Product, gpu: Gpu) -> HopperPlan | None:
+    """For square tiles; None if no 8- or 16-bit type holds both sides."""
     a, b, element = product.a, product.b, _native_element(product, gpu)
     if gpu.family != "hopper" or b == UNSCALED or element == "fp32":
-        return []
+        return None
     if a.columns == PROMOTION_DEPTH != b.columns or product.accumulate == IN_RUNS:
-        return []
+        return None
     if b.name == "mxfp4" and a != UNSCALED and a.columns == WHOLE and product.accumulate != "exact":
         element = "fp8"
     elif a.power_of_two or b.power_of_two or b.is_packed:
         # Their scales go into the elements, which takes bf16's range.
         if a == UNSCALED and element == "fp16":
-            return []
+            return None
         element = "bf16"
     promotes = PROMOTION_DEPTH in (a.columns, b.columns) or element == "fp8"
-    # Each tile is one more kernel to compile, and scales along K already bring three.
-    tiles = list(itertools.product((32, 64, 128)[a.columns != WHOLE :], (64, 128)))
-    tiles += [(256, 128)] * (element == "fp8" and b.is_packed)
-    return [
-        HopperPlan("dense", m, n, element, promotes, False, _TILE_GROUP * 256 // m, streams=True)
-        for m, n in tiles
-    ]
+    deals = element not in BYTES and a != UNSCALED and not b.is_packed
+    plan = HopperPlan("dense", 128, 128, element, promotes, False, _TILE_GROUP)
+    return plan._replace(streams=True, deals=deals)
 
 
-def _should_stream(m: int, product: Product, gpu: Gpu) -> bool:
-    """Else the weight would be widened through memory, or its tiles would be too few."""
-    if _hopper_element(product, gpu, rebases=True) not in BYTES:
-        return True
-    if product.b.power_of_two and not product.b.rebased:
-        return m <= _REBASED_TOKENS
-    return not _spans_rows(product) and m <= 256
+def _most_tokens(plan: HopperPlan, product: Product) -> int:
+    """That a streamed tile's registers and stages hold."""
+    if plan.element not in BYTES and plan.promotes:
+        return 128
+    if plan.tile_n == 64 or product.a.columns == PROMOTION_DEPTH:
+        return 160
+    return 256 if plan.element in BYTES else 192
 
 
-def _streamed_nanoseconds(plan: HopperPlan, m: int, n: int, b: Scaling, gpu: Gpu) -> float:
-    """For 128 of K. A model from the chip's rates: the slowest of multiplying, feeding the ring
-    and a consumer's own step sets the pace."""
-    itemsize = 1 if plan.element in BYTES else 2
-    multiplying = plan.tile_m * plan.tile_n * itemsize / 54
-    feeding = plan.tile_m * itemsize + plan.tile_n / b.elements_in(1)
-    stepping = plan.tile_n * (2.5 if itemsize == 2 or b.is_packed else 1.5)
-    waves = -(-_tiles(m, n, plan[1:3]) // gpu.multiprocessors)
-    return waves * (max(multiplying, 1.3 * feeding, stepping) + 0.1 * feeding + 40)
+def _tiled_plans(product: Product, gpu: Gpu) -> list[HopperPlan]:
+    """Those of `_plan_hopper`, for a single tile, a single wave and many."""
+    sizes = (128, 128), (256, 128 * gpu.multiprocessors), (1 << 16, 1 << 16)
+    return [plan for size in sizes if (plan := _plan_hopper("dense", *size, product, gpu))]
+
+
+def _must_stream(product: Product, gpu: Gpu) -> bool:
+    """Else b would be widened or rebased through memory."""
+    is_shifted = product.b.power_of_two and not product.b.rebased
+    return is_shifted or _hopper_element(product, gpu, rebases=_is_rebased(product)) not in BYTES
+
+
+def _is_rebased(product: Product) -> bool:
+    both_mx = product.a.power_of_two and product.b.power_of_two and not product.b.is_packed
+    return both_mx and product.accumulate != "exact"
+
+
+def _nanoseconds(plan: HopperPlan, m: int, n: int, k: int, product: Product, gpu: Gpu) -> float:
+    is_narrow, b = plan.element in BYTES, product.b
+    if plan.rebases:
+        way = "shifted"
+    elif b.is_packed:
+        way = "four to eight" if is_narrow else "four to sixteen"
+    elif not is_narrow:
+        way = "dealt in blocks" if b.power_of_two else "dealt"
+        way = way if plan.deals else "eight to sixteen"
+    elif plan.streams:
+        way = "bytes" if _spans_rows(product) else "blocks"
+    else:
+        way = "tiled" if _spans_rows(product) else "tiled in blocks"
+    ways = 1 + plan.splits
+    tiles = _tiles(m, n, (plan.tile_m, plan.tile_n * plan.programs)) * plan.programs
+    work = costs.Work(
+        *(plan.tile_m, plan.tile_n, tiles * ways, k / 128 / ways, plan.splits, plan.tenants > 1),
+        *(2 - is_narrow, 1 / b.elements_in(1), n * k),
+    )
+    return costs.nanoseconds(work, costs.RATES[way], gpu.multiprocessors)
 
 
 def _native_element(product: Product, gpu: Gpu) -> str:
@@ -381,42 +461,30 @@ def _is_rowwise_bytes(product: Product, gpu: Gpu) -> bool:
     return _spans_rows(product) and _native_element(product, gpu) in BYTES
 
 
-def _large_tiles(product: Product) -> list[tuple[int, int]]:
-    """Runs take registers for sums of both kinds."""
-    return [(128, 128)] + [(256, 128)] * (product.accumulate != IN_RUNS)
-
-
 def _tiles(m: int, n: int, tile: tuple[int, int]) -> int:
     return -(-m // tile[0]) * -(-n // tile[1])
 
 
-def _suits(m: int, tile: tuple[int, int]) -> bool:
-    """The copy engine is slow to fill rows past the edge, and a narrow tile cannot hide that."""
-    return tile[0] <= SHORT_TILE or (m >= 128 if tile[1] == 64 else m > SHORT_TILE)
-
-
-def _best_tile(m: int, n: int, tiles: Iterable[tuple[int, int]], gpu: Gpu) -> tuple[int, int]:
+def _best_height(m: int, n: int, product: Product, gpu: Gpu) -> int:
     """Tiles run in waves, and a wave that leaves multiprocessors idle is a little quicker."""
 
-    def nanoseconds(tile: tuple[int, int]) -> float:
-        idle, busy = _STEP_NANOSECONDS[tile]
-        waves, rest = divmod(_tiles(m, n, tile), gpu.multiprocessors)
-        return waves * busy + (idle + (busy - idle) * (rest / gpu.multiprocessors) ** 2) * (
-            rest > 0
-        )
+    def nanoseconds(height: int) -> float:
+        idle, busy = _STEP_NANOSECONDS[height]
+        waves, rest = divmod(_tiles(m, n, (height, 128)), gpu.multiprocessors)
+        last = idle + (busy - idle) * (rest / gpu.multiprocessors) ** 2
+        return waves * busy + last * (rest > 0)
 
-    return min(tiles, key=nanoseconds)
+    # Runs take registers for sums of both kinds.
+    return 128 if product.accumulate == IN_RUNS else min(_STEP_NANOSECONDS, key=nanoseconds)
 
 
 def _plan_hopper(walk: str, m: int, n: int, product: Product, gpu: Gpu) -> HopperPlan | None:
-    both_mx = product.a.power_of_two and product.b.power_of_two
-    rebases = both_mx and product.accumulate != "exact"
+    rebases = _is_rebased(product)
     element = _hopper_element(product, gpu, rebases=rebases)
     if element is None:
         return None
     promotes = _promotes(product, element, folds=True)
-    narrow = walk == "dense" and _is_rowwise_bytes(product, gpu) and _suits(m, (128, 64))
-    tile_m, tile_n = _best_tile(m, n, [(128, 64)] * narrow + _large_tiles(product), gpu)
+    tile_m, tile_n = _best_height(m, n, product, gpu), 128
     # Promotion and INT8 need parts of 128 columns. Otherwise one wide instruction reads least.
     has_parts = promotes or element == "int8"
     if tile_m == 256 and not has_parts and _tiles(m, n, (128, 256)) <= _tiles(m, n, (256, 128)):
@@ -464,6 +532,4 @@ def _plan_portable(
         return plan._replace(tile_k=256, stages=6)
     if m > SHORT_TILE:
         return plan
-    if gpu.family == "hopper" and _is_rowwise_bytes(product, gpu):
-        return plan._replace(stages=6)  # Two programs fit a multiprocessor.
     return plan._replace(tile_k=4 * step if step == 32 and m <= 16 else 2 * step)

@@ -11,8 +11,7 @@ from lineal.kernels.elements import NO_LIMIT, decode, follow_previous_kernel
 from lineal.kernels.gpu import Gpu
 from lineal.kernels.launch import Kernel, Options
 from lineal.kernels.norm import load_statistics, normed
-from lineal.kernels.plan import FEW_ROWS
-from lineal.kernels.tile_plan import plan_quantize
+from lineal.kernels.tile_plan import SHORT_BATCH, plan_quantize
 from lineal.kernels.tiles import (
     SCALE_STRIDES,
     copy_arguments,
@@ -48,7 +47,7 @@ def quantize(
         x, rowwise, columnwise = x.T, columnwise, rowwise
     scaling = present(rowwise or columnwise).scaling
     rows, columns = x.shape
-    plan = plan_quantize(columns, scaling, columnwise is not None, rows <= FEW_ROWS, gpu)
+    plan = plan_quantize(columns, scaling, columnwise is not None, rows <= SHORT_BATCH, gpu)
     config = tile_config(plan, scaling, gpu, given_scale is not None)
     device, programs = x.get_device(), -(-rows // plan.rows) * -(-columns // plan.columns)
     options = Options(plan.warps, 1, config.overlaps, plan.registers)

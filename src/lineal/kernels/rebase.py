@@ -12,6 +12,8 @@ _OPTIONS = Options(4, launch_pdl=True)
 _REBASE_BLOCKS = 128
 """Blocks for each program: 32 bytes a thread."""
 _SURVEY_ROWS, _SURVEY_BLOCKS = 16, 128
+_MOST_SHIFTS = gl.constexpr(7)
+"""A block's largest code is over 224, so it stays over 1, as `reference.rebase` demands."""
 
 
 def rebase(operand: Operand, uneven: Tensor) -> Operand:
@@ -20,11 +22,7 @@ def rebase(operand: Operand, uneven: Tensor) -> Operand:
     data, scale = operand.data, scale_of(operand)
     rows, blocks = scale.shape
     if operand.scaling.rebased:
-        programs = -(-rows // _SURVEY_ROWS) * -(-blocks // _SURVEY_BLOCKS)
-        _SURVEY(
-            *(data.get_device(), programs, _OPTIONS),
-            *(scale, *scale.stride(), rows, blocks, uneven, _SURVEY_ROWS, _SURVEY_BLOCKS),
-        )
+        survey(operand, uneven)
         return operand
     out = empty_operand(rows, data.shape[1], operand.scaling.for_matmul(), data.device)
     _REBASE(
@@ -33,6 +31,19 @@ def rebase(operand: Operand, uneven: Tensor) -> Operand:
         *(out.data, out.data.stride(0), out.scale, uneven, _REBASE_BLOCKS),
     )
     return out
+
+
+def survey(operand: Operand, uneven: Tensor) -> None:
+    """Sets `uneven` to 1 if a rebased operand has two scales in a row. Any other will be shifted
+    within each 128 columns, so it must have no scales too far apart there."""
+    scale = scale_of(operand)
+    rows, blocks = scale.shape
+    programs = -(-rows // _SURVEY_ROWS) * -(-blocks // _SURVEY_BLOCKS)
+    _SURVEY(
+        *(scale.get_device(), programs, _OPTIONS),
+        *(scale, *scale.stride(), rows, blocks, uneven),
+        *(operand.scaling.rebased, _SURVEY_ROWS, _SURVEY_BLOCKS),
+    )
 
 
 @gluon.jit(do_not_specialize=["scale_row_stride"])
@@ -89,18 +100,23 @@ def _survey_kernel(
     rows,
     blocks,
     uneven,
+    REBASED: gl.constexpr,
     ROWS: gl.constexpr,
     BLOCKS: gl.constexpr,
 ):
-    """Compare a tile of scales with the first of their rows."""
     follow_previous_kernel(True)
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0])
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [1, 32], [4, 1], [1, 0])
     parts = gl.cdiv(blocks, BLOCKS)
     row = gl.program_id(0) // parts * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
     block = gl.program_id(0) % parts * BLOCKS + gl.arange(0, BLOCKS, gl.SliceLayout(0, LAYOUT))
     row, block = gl.minimum(row, rows - 1), gl.minimum(block, blocks - 1)
     starts = scales + row.to(gl.int64)[:, None] * row_stride
-    differs = gl.load(starts + block.to(gl.int64)[None, :] * column_stride) != gl.load(starts)
+    exponents = gl.load(starts + block.to(gl.int64)[None, :] * column_stride).to(gl.int32)
+    if REBASED:
+        differs = exponents != gl.load(starts)
+    else:
+        steps = exponents.reshape((ROWS, BLOCKS // 4, 4))
+        differs = gl.max(steps, 2) - gl.min(steps, 2) > _MOST_SHIFTS
     gl.store(uneven, 1, gl.max(gl.max(differs.to(gl.int32), 1), 0) != 0)
 
 

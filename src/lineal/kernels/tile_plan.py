@@ -18,6 +18,8 @@ LONGEST_SURVEYED_ROW = 16384
 """The same, beside the amax of each column."""
 LONGEST_SUMMED_ROW = 8192
 """The same, beside its gradient and two sums for each column."""
+SHORT_BATCH = 256
+"""Up to so many rows, square tiles are too few to fill the GPU."""
 RESIDENT_WARPS = 16
 """On a multiprocessor, at 128 registers a thread."""
 SURVEYED_WEIGHTS = 8 << 20

@@ -3,9 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from lineal.kernels.elements import scale_value
-
-_E5M2_GAIN = gl.constexpr(2.0**13)
+E5M2_GAIN = gl.constexpr(2.0**13)
 _E5M2_SHIFTS = gl.constexpr(26)
 """Times the gain, E2M1's values are E5M2's largest. They stay normal if halved this often."""
 
@@ -68,27 +66,53 @@ def times(x, bits):
 
 
 @gluon.jit
-def _picked(low, high, nibbles):
-    """Each of the first four nibbles picks one of eight bytes."""
+def largest_byte(words):
+    pair = gl.inline_asm_elementwise(
+        "max.u16x2 $0, $1, $2;", "=r,r,r", (words, words << 8), gl.uint32, is_pure=True, pack=1
+    )
+    return (gl.maximum(pair, pair << 16) >> 24).to(gl.int32)
+
+
+@gluon.jit
+def shifted_words(words, shifts):
+    """Four E4M3 codes in each word, halved so often and rounded."""
+    factors = gl.maximum(15 - shifts, 0) * 0x04000400
     return gl.inline_asm_elementwise(
-        "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", (low, high, nibbles), gl.int32, True, pack=1
+        """{
+        .reg .b16 low, high;
+        .reg .b32 first, second;
+        mov.b32 {low, high}, $1;
+        cvt.rn.f16x2.e4m3x2 first, low;
+        cvt.rn.f16x2.e4m3x2 second, high;
+        mul.rn.f16x2 first, first, $2;
+        mul.rn.f16x2 second, second, $2;
+        cvt.rn.satfinite.e4m3x2.f16x2 low, first;
+        cvt.rn.satfinite.e4m3x2.f16x2 high, second;
+        mov.b32 $0, {low, high};
+        }""",
+        "=r,r,r",
+        (words, factors),
+        gl.int32,
+        is_pure=True,
+        pack=1,
     )
 
 
 @gluon.jit
-def e5m2_tables(exponents):
-    """For MXFP4's scales [row, block]: each block's E5M2 codes of 2, 3, 4 and 6 under one scale
-    for the row, and that scale. A block that is too far below the row's largest becomes zero."""
-    largest = gl.max(exponents.to(gl.int32), 1)
-    shifts = largest[:, None] - exponents.to(gl.int32)
-    tables = gl.where(shifts > _E5M2_SHIFTS, 0, 0x7A787674 - shifts * 0x04040404)
-    return tables, scale_value(largest.to(gl.uint8)) * (1 / _E5M2_GAIN)
+def picked(low, high, nibbles):
+    """Each of the first four nibbles picks one of eight bytes."""
+    operands = low, gl.to_tensor(high), gl.to_tensor(nibbles)
+    return gl.inline_asm_elementwise(
+        "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", operands, gl.int32, is_pure=True, pack=1
+    )
 
 
 @gluon.jit
-def e2m1_to_e5m2(codes, tables):
-    """Each 16 bits give a word of four elements."""
+def e2m1_to_e5m2(codes, shifts):
+    """Each 16 bits give a word of four elements, times the gain and halved so often. A block that
+    would not stay normal becomes zero."""
     codes = codes.to(gl.uint16, bitcast=True).to(gl.int32)
-    small = gl.maximum(tables - 0x08080A00, 0) & -0x100  # 0, 0.5, 1 and 1.5
-    signs = _picked(codes << 4, codes, gl.full_like(codes, 0x5140)) & -0x7F7F7F80  # 0x80808080
-    return _picked(small, tables, codes & 0x7777) | signs
+    large = gl.where(shifts > _E5M2_SHIFTS, 0, 0x7A787674 - shifts * 0x04040404)  # 2, 3, 4 and 6
+    small = gl.where(shifts > _E5M2_SHIFTS, 0, 0x72706C00 - shifts * 0x04040400)  # 0 to 1.5
+    signs = picked(codes << 4, codes, 0x5140) & -0x7F7F7F80  # 0x80808080
+    return picked(small, large, codes & 0x7777) | signs

@@ -9,7 +9,7 @@ from lineal.kernels.gated import opened
 from lineal.kernels.groups import Tables, blocks_in_use
 from lineal.kernels.hopper.epilogue import is_pointer, split_columns, store_piece
 from lineal.kernels.hopper.loader import load, warm_cache, warm_tile
-from lineal.kernels.hopper.pairs import meet
+from lineal.kernels.hopper.pairs import meet, stand_by
 from lineal.kernels.hopper.shared import (
     Part,
     Problem,
@@ -24,6 +24,7 @@ from lineal.kernels.hopper.shared import (
     release,
     sum_layout,
 )
+from lineal.kernels.hopper.split import consume_split
 from lineal.kernels.hopper.streamed import consume_streamed
 from lineal.kernels.hopper.sums import sum_directly, sum_in_runs, sum_promoted
 from lineal.kernels.hopper.walk import Order, first_turn, next_turn, part_of, tile_of, vectors_of
@@ -164,7 +165,7 @@ def _consume(work, HALF: gl.constexpr, C: gl.constexpr):
 def _make_ring(a, b, LOADER_WARPS: gl.constexpr, C: gl.constexpr):
     A_ROWS: gl.constexpr = a.block_type.shape[0] * C.programs
     a_stages = gl.allocate_shared_memory(
-        a.dtype, [C.stages, A_ROWS, a.block_type.shape[1]], a.layout
+        a.dtype, [C.stages * (C.parts if C.streams else 1), A_ROWS, a.block_type.shape[1]], a.layout
     )
     B_ROWS: gl.constexpr = b.block_type.shape[0] * (C.tile_n // C.out_n)
     b_stages = gl.allocate_shared_memory(
@@ -180,11 +181,13 @@ def _make_ring(a, b, LOADER_WARPS: gl.constexpr, C: gl.constexpr):
     fence_async_shared()
     a_scales, b_scales, health, sums = (), (), (), ()
     if C.blockwise:
-        a_scales = gl.allocate_shared_memory(gl.float32, [C.stages, C.tile_m], flat_layout())
+        a_scales = gl.allocate_shared_memory(
+            gl.float32, [C.stages, max(C.tile_m, C.span)], flat_layout()
+        )
         b_scales = gl.allocate_shared_memory(gl.float32, [C.stages, C.tile_n], flat_layout())
     if C.walk == "signals":
         health = gl.allocate_shared_memory(gl.float32, [C.stages, 64], flat_layout())
-    if C.streams:
+    if C.streams and not C.splits:
         sums = gl.allocate_shared_memory(
             gl.int32 if b.dtype == gl.int8 else gl.float32,
             [2, min(C.tile_m, 32), 64],
@@ -212,7 +215,7 @@ _LATER = ("second", "third")
     do_not_specialize=[
         *("a_shift", "a_stride", "a_step", "b_shift", "b_stride", "b_step", "bias_stride"),
         *("runs_if", "number", "chunk_rows", "pivot", "m", "n", "k", "tiles", *PATTERN_SIZES),
-        *(*Order._fields, "b_pitch", "warm_rows", "first_size"),
+        *(*Order._fields, "b_pitch", "warmth", "first_size"),
         *(f"{part}_{name}" for part in _LATER for name in ("step", "size", "start")),
     ],
     do_not_specialize_on_alignment=[
@@ -261,7 +264,7 @@ def matmul_kernel(
     per_output,
     b_data,
     b_pitch,
-    warm_rows,
+    warmth,
     addend,
     first_size,
     second,
@@ -285,16 +288,18 @@ def matmul_kernel(
     A `second` and a `third` stand in for a or b in further products, and m or n spans them all.
     """
     LOADER_WARPS: gl.constexpr = 4 if C.blockwise else 1
-    if b_data is not None:
-        if C.warm:
-            warm_tile(b_data, b_pitch, warm_rows, m, k // C.packing, C)
-        else:
-            warm_cache(b_data, b_pitch, warm_rows, k >> (C.packing - 1))
-    ring = _make_ring(a, b, LOADER_WARPS, C)
+    order = Order(height, band, per_band, per_height, per_last_height, per_output)
     if not C.blockwise and C.b_block != 128:
         a_shift, b_shift = gl.to_tensor(0), gl.to_tensor(0)
     a_scales = () if a_scale is None else Vector(a_scale, a_shift, a_stride, a_step)
     b_scales = () if b_scale is None else Vector(b_scale, b_shift, b_stride, b_step)
+    if b_data is not None:
+        if C.streams:
+            known = Problem(m, first_size if C.joins != "" else n, k, tiles, order, (), (), ())
+            warm_tile(b_data, b_pitch, b_scales, warmth, known, C)
+        else:
+            warm_cache(b_data, b_pitch, warmth, k)
+    ring = _make_ring(a, b, LOADER_WARPS, C)
     biases = () if bias is None else Vector(bias, gl.to_tensor(0), bias_stride, gl.to_tensor(0))
     pattern, signals, groups = (), (), ()
     if spans is not None:
@@ -309,7 +314,6 @@ def matmul_kernel(
         tiles = gl.where(gl.load(gate) == runs_if, tiles, 0)
     if C.walk == "grouped":
         tiles = blocks_in_use(groups) * gl.cdiv(n, C.tile_n)
-    order = Order(height, band, per_band, per_height, per_last_height, per_output)
     problem = Problem(m, n, k, tiles, order, pattern, signals, groups)
     sizes = first_size if C.joins == "rows" else m, first_size if C.joins == "columns" else n
     first = Part(a, b, out, a_scales, b_scales, biases, *sizes, gl.to_tensor(0))
@@ -325,11 +329,29 @@ def matmul_kernel(
     addends = () if addend is None else (addend,)
     edges = () if out_data is None else (out_data,)
     work = parts, addends, edges, ring, problem
-    if C.streams:
+    if C.splits and LOADER_WARPS == 1:
+        gl.warp_specialize(
+            [
+                (consume_split, (work, 0, C)),
+                (consume_split, (work, 1, C)),
+                (load, (work, C)),
+                (stand_by, ()),
+                (stand_by, ()),
+            ],
+            [4, 1, 1, 2],
+            [C.registers, 24, 24, 24],
+        )
+    elif C.splits:
+        gl.warp_specialize(
+            [(consume_split, (work, 0, C)), (consume_split, (work, 1, C)), (load, (work, C))],
+            [4, LOADER_WARPS],
+            [C.registers, 24],
+        )
+    elif C.streams:
         gl.warp_specialize(
             [(consume_streamed, (work, 0, C)), (consume_streamed, (work, 1, C)), (load, (work, C))],
             [4, LOADER_WARPS],
-            [240, 24],
+            [C.registers, 24],
         )
     elif C.programs == 2 and LOADER_WARPS == 1:
         # Triton pads the loader to four warps, and the cluster waits for the other three as well.

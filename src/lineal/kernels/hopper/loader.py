@@ -7,7 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from lineal.kernels.compat import barrier, copy_to_shared, tma_load
 from lineal.kernels.elements import prefetch, start_next_kernel
-from lineal.kernels.hopper.pairs import for_both, meet
+from lineal.kernels.hopper.pairs import for_both, meet, stand_by
 from lineal.kernels.hopper.shared import (
     addend_slots,
     advance,
@@ -41,13 +41,19 @@ def warm_cache(data, pitch, rows, k):
 
 
 @gluon.jit
-def warm_tile(data, pitch, rows, m, size, C: gl.constexpr):
-    """Prefetch the start of this program's first rows of a streamed weight."""
-    LINES: gl.constexpr = C.warm * 64 // C.tile_n
-    thread = gl.arange(0, C.tile_n * LINES, lane_layout(4))
-    row = gl.program_id(0) // gl.cdiv(m, C.tile_m) * C.tile_n + thread // LINES
-    column = thread % LINES * 128
-    prefetch(data + row.to(gl.int64) * pitch + column, (row < rows) & (column < size))
+def warm_tile(data, pitch, scales, length, problem, C: gl.constexpr):
+    """Prefetch the start of this program's first rows of a streamed weight, and of their scales."""
+    tile, thread = tile_of(first_turn(C)[0], problem, C), gl.arange(0, 128, lane_layout(4))
+    if C.b_block > 0:
+        pointers = entry_pointers(scales, tile.column, problem.n, 128, lane_layout(4))
+        wanted = (thread < C.tile_n) & (tile.entry < problem.k)
+        prefetch(pointers + (tile.entry // C.b_block).to(gl.int64) * scales.step, wanted)
+    for first in range(0, length, 512):
+        for down in gl.static_range(C.tile_n // 32):
+            row = tile.column + 32 * down + thread // 4
+            column = tile.entry // C.packing + first + thread % 4 * 128
+            wanted = (row < problem.n) & (column < problem.k // C.packing)
+            prefetch(data + row.to(gl.int64) * pitch + column, wanted)
 
 
 @gluon.jit
@@ -84,6 +90,7 @@ def load(work, C: gl.constexpr):
     if SIGNALS:
         deadline = deadline_after(problem.signals.seconds)
     SIDES: gl.constexpr = C.tile_n // C.out_n
+    PIECES: gl.constexpr = C.parts if C.streams else C.programs
     b_slots = ring.b
     if SIDES == 2:
         b_slots = ring.b._reinterpret(ring.b.dtype, [2 * C.stages, C.out_n, C.depth], ring.b.layout)
@@ -108,7 +115,7 @@ def load(work, C: gl.constexpr):
             barrier()
         if C.blockwise:
             of_b = vectors_of(part, tile, problem, C)[1]
-            a_pointers = entry_pointers(a_scales, tile.row, part.m, C.tile_m, LANES)
+            a_pointers = entry_pointers(a_scales, tile.row, part.m, ring.a_scales.shape[1], LANES)
         if C.combines_scales:
             b_pointer = from_row(of_b, gl.minimum(tile.column, part.n - 1)).base
         if COPIES_SCALES:
@@ -126,11 +133,15 @@ def load(work, C: gl.constexpr):
                     second = b_pointer + gl.where(tile.column + C.width < part.n, of_b.stride, 0)
                     second_scale = gl.load(second + block * b_scales.step)
             mbarrier.wait(ring.empty.index(stage), phase)
-            mbarrier.expect(arrived, C.programs * a.block_type.nbytes + SIDES * b.block_type.nbytes)
+            mbarrier.expect(arrived, PIECES * a.block_type.nbytes + SIDES * b.block_type.nbytes)
             if C.programs == 2:
                 half = a_halves.index(2 * stage + rank)
                 for_both()
                 tma_load(a, (tile.row + rank * HALF, depth), arrived, half)
+            elif C.streams:
+                for piece in gl.static_range(PIECES):
+                    slot = ring.a.index(PIECES * stage + piece)
+                    tma_load(a, (tile.row + piece * C.width, depth), arrived, slot)
             else:
                 tma_load(a, a_at, arrived, ring.a.index(stage))
             tma_load(b, b_at, arrived, b_slots.index(SIDES * stage))
@@ -164,6 +175,8 @@ def load(work, C: gl.constexpr):
         start_next_kernel()
     if COPIES_SCALES:
         _finish_scale_copies()
+    if C.splits:
+        stand_by()
     if C.programs == 2:
         # The other program's consumers must have made their last arrivals before this one ends.
         for _stage in range(C.stages):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lineal.core.formats import WHOLE, Scaling
 from lineal.core.groups import Groups
-from lineal.core.operand import Matmul, Operand, has_aligned_rows
+from lineal.core.operand import Matmul, Operand, has_aligned_rows, scale_of
 from lineal.core.pattern import Pattern
 from lineal.kernels.gpu import Gpu
 from lineal.kernels.groups import group_arguments
@@ -21,13 +21,15 @@ from lineal.kernels.patterns import pattern_arguments
 from lineal.kernels.plan import BYTES, PROMOTION_DEPTH, HopperPlan
 from lineal.kernels.signals import NO_ARRIVALS, Arrivals
 
-_MATMULS = {1: Kernel(matmul_kernel), 2: PairedKernel(matmul_kernel)}
+_SINGLE, _PAIRED = Kernel(matmul_kernel), PairedKernel(matmul_kernel)
 _LINE = 128
 """Bytes in a row of a stage or of a staged piece of output: the widest swizzle."""
 _SHARED_BYTES = 227 * 1024
 _FREE_MULTIPROCESSORS = 4
 """Left for the kernels that copy the rows for which a matmul waits."""
-_MOST_STAGES, _MOST_STREAMED_STAGES = 6, 16
+_MOST_STAGES, _MOST_STREAMED_STAGES = 6, 12
+_SHARES = {None: (_SHARED_BYTES, 240), 128: (208 * 1024, 176), 80: (113 * 1024, 104)}
+"""A program's shared memory and a consumer's registers, by the plan's `registers`."""
 _MOST_WARM_ROWS = 16384
 
 
@@ -68,7 +70,8 @@ def matmul_nt(
     if plan.streams:
         # A single row can have an aligned stride and any length.
         in_vectors = is_aligned and n % 4 == 0
-        config = _streaming_config(plan, a.scaling, b.scaling, bool(joined), in_vectors)
+        words = all(_has_scale_words(side, a.data.shape[1]) for side in (b, *(p.b for p in joined)))
+        config = _streaming_config(plan, a.scaling, b.scaling, bool(joined), in_vectors, words)
     else:
         config = _config(
             plan,
@@ -93,24 +96,27 @@ def matmul_nt(
     if waits:
         multiprocessors = max(multiprocessors - _FREE_MULTIPROCESSORS, 1)
         group = max(min(group, signals.chunk_rows // plan.tile_m), 1)
-    # Only a single wave is short enough to feel its start.
-    warms = plan.walk == "dense" and gate[0] is None and not transposed[1]
-    warm_rows = (
-        min(out.shape[1], _MOST_WARM_ROWS) if tiles * config.programs <= multiprocessors else 0
-    )
-    if config.warm:
-        warm_rows = out.shape[1]
-    programs = min(tiles, multiprocessors // config.programs) * config.programs
-    _MATMULS[config.programs](
-        *(out.get_device(), programs, Options(4, 1, not waits)),
-        _tiled(a.data, plan.tile_m // config.programs, config.depth, transposed[0]),
+    warms = plan.walk == "dense" and not gate[1] and not transposed[1]
+    if plan.streams:
+        # Few tokens leave the memory bus idle for longest, if the weight needs no widening.
+        warmth = 1024 if down == 1 and plan.registers == 128 else 512
+    else:  # Only a single wave is short enough to feel its start.
+        is_short = tiles * config.programs <= multiprocessors
+        warmth = min(out.shape[1], _MOST_WARM_ROWS) * is_short
+    programs = min(tiles, multiprocessors * plan.tenants // config.programs) * config.programs
+    a_rows = config.width if plan.streams else plan.tile_m // config.programs
+    (_PAIRED if plan.splits or plan.programs == 2 else _SINGLE)(
+        out.get_device(),
+        2 * tiles if plan.splits else programs,
+        Options(4, 1, not waits, plan.registers),
+        _tiled(a.data, a_rows, config.depth, transposed[0]),
         _tiled(b.data, config.out_n, config.depth // config.packing, transposed[1]),
         _output(out, config) if is_aligned else out,
         *(*_scales(a), *_scales(b), bias, 0 if bias is None else bias.stride(0), *gate),
         *(*pattern_arguments(pattern), *group_arguments(groups)),
         *(out if groups and is_aligned and not plan.streams else None, *signals),
         *(m, n, a.data.shape[not transposed[0]], tiles, *order_of(down, across, group, outputs)),
-        *(b.data if warms else None, b.data.stride(0), warm_rows),
+        *(b.data if warms else None, b.data.stride(0), warmth),
         addend if addend is None or plan.streams else Tiled(addend, plan.tile_m, 64),
         *(*later, config),
     )
@@ -150,30 +156,44 @@ def _config(
 
 @functools.cache
 def _streaming_config(
-    plan: HopperPlan, a: Scaling, b: Scaling, is_joined: bool, is_aligned: bool
+    plan: HopperPlan, a: Scaling, b: Scaling, is_joined: bool, is_aligned: bool, words: bool
 ) -> Config:
     depth, blockwise = PROMOTION_DEPTH, a.columns != WHOLE
     packing, sharers = b.elements_in(1), 128 // plan.tile_n
     stage = depth * (plan.tile_m * (1 if plan.element in BYTES else 2) + plan.tile_n // packing)
-    stage += 4 * (plan.tile_m + plan.tile_n) * blockwise + 16
+    span = 1 << (plan.tile_m - 1).bit_length()
+    stage += 4 * (span + plan.tile_n) * blockwise + 16
     # Each consumer has a piece of sums, the tokens' scales, and the columns' scales and biases.
-    free = _SHARED_BYTES - 1024 - 2 * 4 * (min(plan.tile_m, 32) * 64 + plan.tile_m + 2 * 64)
+    shared, registers = _SHARES[plan.registers]
+    # Each consumer has a piece of sums, the tokens' scales, and the columns' scales and biases.
+    free = shared - 1024 - 2 * 4 * (min(plan.tile_m, 32) * 64 + span + 2 * 64) * (not plan.splits)
     stages = min(free // stage, _MOST_STREAMED_STAGES) // sharers * sharers
-    width = min(plan.tile_m, 128)
+    width = min(plan.tile_m & -plan.tile_m, 128)
     return Config(
         *(plan.walk, plan.tile_m, plan.tile_n, plan.tile_m // width, width, depth, depth, stages),
         promotes=plan.promotes,
         blockwise=blockwise,
+        shared_b_scale=blockwise and b.rows != 1,
         joins="columns" if is_joined else "",
         out_n=plan.tile_n,
         streams=True,
         sharers=sharers,
         packing=packing,
         b_block=0 if blockwise else b.columns,
+        scale_words=words,
+        scales_columns=not blockwise and (b.columns == WHOLE or b.name == "nvfp4"),
         is_aligned=is_aligned,
-        ahead=plan.ahead and stages >= 2 * sharers,
-        warm=plan.warm,
+        splits=plan.splits,
+        deals=plan.deals,
+        span=span,
+        registers=registers,
     )
+
+
+def _has_scale_words(operand: Operand, k: int) -> bool:
+    scale, blocks = scale_of(operand), -(-k // (operand.scaling.columns or k))
+    is_aligned = scale.stride(0) % 4 == scale.data_ptr() % 4 == blocks % 4 == 0
+    return is_aligned and scale.itemsize == scale.stride(1) == 1
 
 
 def _output(out: Tensor, config: Config) -> Tensor | Tiled:

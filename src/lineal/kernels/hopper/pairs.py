@@ -1,4 +1,4 @@
-"""Two programs as a cluster: each loads half of the tile that both need, and sends it to both.
+"""Two programs as a cluster. They split a sum, or each loads half of a tile and sends it to both.
 
 Triton can do that only from 3.8 on, and only if every layout spans both programs. So the kernel is
 written for one, and marks the two kinds of instruction that must reach the other. They are
@@ -57,6 +57,24 @@ def meet():
     )
 
 
+@gluon.jit
+def arrive():
+    instruction("barrier.cluster.arrive.relaxed.aligned; // $0")
+
+
+@gluon.jit
+def wait():
+    instruction("barrier.cluster.wait.aligned; // $0")
+
+
+@gluon.jit
+def stand_by():
+    """A pair that splits K meets twice at its end, which counts the warps without sums too."""
+    arrive()
+    wait()
+    arrive()
+
+
 class PairedKernel(Kernel):
     """Programs 2i and 2i + 1 are a pair. The binary says so, and is launched like any other."""
 
@@ -75,7 +93,7 @@ def paired(ptx: str) -> str:
     ptx, entries = re.subn(r"(?m)^\.reqntid .*$", r"\g<0>\n.reqnctapercluster 2", ptx)
     ptx, copies = _COPY.subn(_MULTICAST, ptx)
     ptx, arrivals = _ARRIVAL.subn(_ARRIVALS, ptx)
-    if not (entries and copies and arrivals) or _MARK in ptx:
+    if not entries or bool(copies) != bool(arrivals) or _MARK in ptx:
         raise RuntimeError(
             "this Triton writes the matmul in another way than lineal expects; upgrade lineal, or "
             "install Triton 3.6 to 3.8"

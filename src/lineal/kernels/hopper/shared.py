@@ -56,11 +56,19 @@ class Config(Constants):
     """Elements in a byte of b."""
     b_block: int = 0
     """Columns under one of b's scales, if the consumers fetch those themselves."""
+    scale_words: bool = False
+    """Those scales can be read four at a time."""
+    scales_columns: bool = False
+    """b has a scale that spans K."""
     is_aligned: bool = True
     """Whether the output's rows are."""
-    ahead: bool = False
-    warm: int = 0
+    splits: bool = False
+    deals: bool = False
     """As in the plan."""
+    span: int = 0
+    """The power of two that holds `tile_m`."""
+    registers: int = 240
+    """A consumer's."""
 
 
 class Ring(NamedTuple):

@@ -56,13 +56,13 @@ def sum_directly(ring, stage, phase, steps, AT: gl.constexpr, C: gl.constexpr):
             started += (
                 warpgroup_mma(rows, _columns(ring, stage, AT[1], C), totals[part], is_async=True),
             )
-        waited = _wait(C.parts, started)
+        running = waited(C.parts, started)
         totals = ()
         for part in gl.static_range(C.parts):
-            totals += (warpgroup_mma_init(waited[part]),)
+            totals += (warpgroup_mma_init(running[part]),)
         release(ring, _before(stage, C), step > 0, C)
         stage, phase = advance(stage, phase, C.stages)
-    results = _wait(0, totals)
+    results = waited(0, totals)
     release(ring, _before(stage, C), steps > 0, C)
     return results, stage, phase
 
@@ -81,7 +81,7 @@ def sum_in_runs(ring, stage, phase, steps, AT: gl.constexpr, C: gl.constexpr):
 
 
 @gluon.jit
-def _wait(PENDING: gl.constexpr, totals):
+def waited(PENDING: gl.constexpr, totals):
     if len(totals) == 1:
         return (warpgroup_mma_wait(PENDING, totals),)
     else:
@@ -125,7 +125,7 @@ def _load_scales(ring, stage, AT: gl.constexpr, SUMS: gl.constexpr, C: gl.conste
 
 
 @gluon.jit
-def _end_basic_block(never):
+def end_basic_block(never):
     """A loop that never runs. The assembler moves no instruction up past it."""
     gl.inline_asm_elementwise(
         "{ .reg .pred p; setp.ne.u32 p, $1, 0; L: @p nanosleep.u32 0; @p bra.uni L; } // $0",
@@ -174,7 +174,7 @@ def sum_promoted(ring, stage, phase, steps, never, AT: gl.constexpr, C: gl.const
             if C.blockwise and C.parts == 2 and part == (0 if C.shared_b_scale else 1):
                 # Else other work lands between the multiplies and stalls them, by 3 to 9 %.
                 # Row scales and short tiles gain nothing from this.
-                _end_basic_block(never)
+                end_basic_block(never)
             if part + 1 == C.parts and not AHEAD:
                 release(ring, stage, True, C)
             factor = (a_scales[part],) if C.blockwise else ()

@@ -18,7 +18,7 @@ class Tile(NamedTuple):
     out_row: Any
     out_column: Any
     entry: Any
-    """The pattern's first entry for this tile, or where its segment of K begins."""
+    """The pattern's first entry for this tile, or where its segment or half of K begins."""
     steps: Any
     out_end: Any
     """With groups, the rows from here on are another's."""
@@ -62,8 +62,8 @@ def _divide(x, reciprocal):
 @gluon.jit
 def first_turn(C: gl.constexpr):
     """The index of this program's first tile, and the distance to its next."""
-    index = gl.program_id(0) >> (C.programs - 1)
-    return index, 2 // C.programs * gl.num_programs(0) - 2 * index - 1
+    index = gl.program_id(0) >> (C.programs - 1 + C.splits)
+    return index, 2 // (C.programs + C.splits) * gl.num_programs(0) - 2 * index - 1
 
 
 @gluon.jit
@@ -96,8 +96,12 @@ def tile_of(index, problem, C: gl.constexpr):
     entry, steps = 0, _count(problem.k, C.depth)
     if C.walk == "dense":
         steps = gl.maximum(steps, 1)  # It is; knowing so, the compiler clears the sums only once.
+    if C.splits:
+        steps = _count(steps, 2)
     if C.sharers == 2:
         steps += steps & 1  # Each keeps to every other stage. Past K there are zeros.
+    if C.splits:
+        entry = gl.program_id(0) % 2 * steps * C.depth
     if C.walk == "sampled":
         slot = gl.load(problem.pattern.walk + index)
         row = gl.load(problem.pattern.rows + slot) * C.tile_m
@@ -177,7 +181,7 @@ def step_of(step, tile, problem, C: gl.constexpr):
             b_at = (slot * C.tile_n, within)
     else:
         depth, row = step * C.depth, tile.column
-        if C.walk == "segmented":
+        if C.walk == "segmented" or C.splits:
             depth += tile.entry
         if C.walk == "grouped":
             row += tile.group * problem.n

@@ -1,69 +1,136 @@
 """64 rows of a streamed weight, from a stage to the instruction's first operand.
 
-Four neighbouring threads share a row. Each loads a quarter of its scales, and passes them on.
+Loads and shuffles share one pipe with the copy engine and the tensor cores, and it sets the pace.
+So a thread gets all of a row's scales for a step in one word, and works out every block's itself.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from lineal.kernels import widening
-from lineal.kernels.elements import block_scale_value, prefetch
-from lineal.kernels.hopper.shared import entry_pointers, lane_layout
+from lineal.kernels.elements import block_scale_value
+from lineal.kernels.hopper.shared import from_row
+
+_QUAD = gl.constexpr(4)
+"""The neighbouring threads that share a row. Each loads the scales of one step for all."""
 
 
 @gluon.constexpr_function
-def _unit_layout(units):
-    """[row, unit], where a unit gives one register of the operand."""
-    across = [[0, 4 << bit] for bit in range(units.bit_length() - 3)]
-    lanes = [[0, int(units > 1)], [0, 2 * int(units > 1)], [1, 0], [2, 0], [4, 0]]
-    return gl.DistributedLinearLayout([[8, 0], *across], lanes, [[16, 0], [32, 0]], [], [64, units])
+def _unit_layout(groups):
+    """[row, group, thread of the quad], where a unit gives one register of the operand."""
+    across = [[0, 1 << bit, 0] for bit in range(groups.bit_length() - 1)]
+    lanes = [[0, 0, 1], [0, 0, 2], [1, 0, 0], [2, 0, 0], [4, 0, 0]]
+    warps = [[16, 0, 0], [32, 0, 0]]
+    return gl.DistributedLinearLayout([*across, [8, 0, 0]], lanes, warps, [], [64, groups, 4])
+
+
+@gluon.constexpr_function
+def _flat_layout(groups, spread):
+    """The same as [row, unit]; unless `spread`, all four threads have the group's one unit."""
+    first = 4 if spread else 1
+    across = [[0, first << bit] for bit in range(groups.bit_length() - 1)]
+    lanes = [[0, int(spread)], [0, 2 * int(spread)], [1, 0], [2, 0], [4, 0]]
+    shape = [64, groups * first]
+    return gl.DistributedLinearLayout([*across, [8, 0]], lanes, [[16, 0], [32, 0]], [], shape)
 
 
 @gluon.jit
-def block_scales(vector, first, n, step, k, C: gl.constexpr):
-    """The stored scales [row, block] of a step, if they change along K and skip the ring."""
-    if C.b_block == 0:
-        return ()
-    else:
-        BLOCKS: gl.constexpr = C.depth // C.b_block
-        LAYOUT: gl.constexpr = _unit_layout(BLOCKS)
-        rows = entry_pointers(vector, first, n, 64, gl.SliceLayout(1, LAYOUT))[:, None]
-        block = step * BLOCKS + gl.arange(0, BLOCKS, gl.SliceLayout(0, LAYOUT))[None, :]
-        return (gl.load(rows + block.to(gl.int64) * vector.step, block * C.b_block < k, 0),)
+def _place_in_quad():
+    """Triton takes this, and what follows from it, to be the same in all four threads."""
+    return gl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], gl.int32, True, pack=1) & 3
 
 
 @gluon.jit
-def warm_scales(vector, first, n, k, C: gl.constexpr):
-    """Scales are loaded one step ahead, which hides L2's latency but not the memory's."""
+def load_batch(source, taken, SUMS: gl.constexpr, C: gl.constexpr):
+    """The rows' stored scales for four steps from the `taken`th, if they change along K and skip
+    the ring. One step is too short to hide their loading. Past K any scale suits the zeros."""
+    vector, first, n, start, k = source
+    batch = ()
     if C.b_block > 0:
-        LINE: gl.constexpr = 1024 // vector.base.dtype.element_ty.primitive_bitwidth
-        rows, blocks = entry_pointers(vector, first, n, 64, lane_layout(4)), gl.cdiv(k, C.b_block)
-        for block in range(0, blocks + LINE - 1, LINE):
-            pointers = rows + gl.minimum(block, blocks - 1).to(gl.int64) * vector.step
-            prefetch(pointers, gl.full_like(pointers.to(gl.int64), 1))
+        BLOCKS: gl.constexpr = C.depth // C.b_block
+        # From the tile's own start, offsets fit 32 bits. That saves registers.
+        base = from_row(vector, gl.minimum(first, n - 1)).base
+        row = gl.minimum(gl.arange(0, 64, gl.SliceLayout(1, SUMS)), gl.maximum(n - 1 - first, 0))
+        rows = (row >> vector.shift) * vector.stride
+        block = (start + (taken + _place_in_quad()) * C.sharers) * BLOCKS
+        for index in gl.static_range(0, BLOCKS, 4 if C.scale_words else 1):
+            within = gl.minimum(block + index, (k - 1) // C.b_block)
+            if C.scale_words:
+                batch += (gl.load(base.to(gl.pointer_type(gl.int32)) + (rows + within >> 2)),)
+            else:
+                stored = gl.load(base + (rows + within * vector.step))
+                batch += (stored.to(gl.int32, bitcast=BLOCKS == 1),)
+    return batch
 
 
 @gluon.jit
-def _spread(words, UNITS: gl.constexpr):
-    """[row, block] to [row, unit]."""
-    first, second, third, fourth = gl.inline_asm_elementwise(
-        """shfl.sync.idx.b32 $0, $4, 0, 0x1C1F, -1;
-        shfl.sync.idx.b32 $1, $4, 1, 0x1C1F, -1;
-        shfl.sync.idx.b32 $2, $4, 2, 0x1C1F, -1;
-        shfl.sync.idx.b32 $3, $4, 3, 0x1C1F, -1;""",
-        "=&r,=&r,=&r,=&r,r",
-        [words],
-        (gl.int32, gl.int32, gl.int32, gl.int32),
-        is_pure=False,
-        pack=1,
+def as_words(batch):
+    """A batch that came byte by byte, packed."""
+    if len(batch) < 4:
+        return batch
+    else:
+        words = ()
+        for at in gl.static_range(0, len(batch), 4):
+            words += (batch[at] | batch[at + 1] << 8 | batch[at + 2] << 16 | batch[at + 3] << 24,)
+        return words
+
+
+@gluon.jit
+def next_scales(held, batch, taken, source, SUMS: gl.constexpr, C: gl.constexpr):
+    """The words of the step after so many were `taken`; then the quad's, and those on their way."""
+    words = ()
+    if C.b_block > 0:
+        if taken % _QUAD == 0:
+            held, batch = as_words(batch), load_batch(source, taken + _QUAD, SUMS, C)
+        for index in gl.static_range(len(held)):
+            words += (
+                gl.inline_asm_elementwise(
+                    "shfl.sync.idx.b32 $0, $1, $2, 0x1C1F, -1;",
+                    "=r,r,r",
+                    (held[index], taken),
+                    gl.int32,
+                    is_pure=False,
+                    pack=1,
+                ),
+            )
+    return words, held, batch
+
+
+@gluon.jit
+def _along_rows(x, GROUPS: gl.constexpr):
+    """A value for each row, as [row, 1, 1]."""
+    LAYOUT: gl.constexpr = gl.SliceLayout(1, gl.SliceLayout(2, _unit_layout(GROUPS)))
+    return gl.convert_layout(x, LAYOUT, assert_trivial=True)[:, None][:, :, None]
+
+
+@gluon.jit
+def _of_groups(words, GROUPS: gl.constexpr):
+    """The byte of each group's block, as [row, group, 1]."""
+    LAYOUT: gl.constexpr = gl.SliceLayout(0, gl.SliceLayout(2, _unit_layout(GROUPS)))
+    block = gl.arange(0, GROUPS, LAYOUT)[None, :][:, :, None] // (GROUPS // (4 * len(words)))
+    word = gl.where(
+        block < 4, _along_rows(words[0], GROUPS), _along_rows(words[len(words) - 1], GROUPS)
     )
-    BLOCKS: gl.constexpr = words.shape[1]
-    x = gl.join(gl.join(first, third), gl.join(second, fourth))
-    for bit in gl.static_range(2):
-        if (4 * BLOCKS << bit) < UNITS:
-            x = gl.join(x, x)
-    x = x.reshape((64, BLOCKS // 4, 4, UNITS // BLOCKS)).permute((0, 1, 3, 2))
-    return gl.convert_layout(x.reshape((64, UNITS)), _unit_layout(UNITS), assert_trivial=True)
+    return word >> block % 4 * 8 & 0xFF
+
+
+@gluon.jit
+def _load(
+    ring, stage, ROW: gl.constexpr, UNIT: gl.constexpr, SPREAD: gl.constexpr, C: gl.constexpr
+):
+    """The codes in units of this type. Unless SPREAD over the quad, each thread has all."""
+    BYTES: gl.constexpr = C.depth // C.packing
+    UNITS: gl.constexpr = 8 * BYTES // UNIT.primitive_bitwidth
+    GROUPS: gl.constexpr = UNITS // _QUAD if SPREAD else UNITS
+    STORED: gl.constexpr = gl.NVMMASharedLayout(BYTES, UNIT.primitive_bitwidth, rank=2)
+    stages = ring.b._reinterpret(UNIT, [C.stages, C.tile_n, UNITS], STORED)
+    units = stages.index(stage).slice(ROW, 64).load(_flat_layout(GROUPS, SPREAD))
+    if SPREAD:
+        units = units.reshape((64, GROUPS, _QUAD))
+        return gl.convert_layout(units, _unit_layout(GROUPS), assert_trivial=True)
+    else:
+        LAYOUT: gl.constexpr = gl.SliceLayout(2, _unit_layout(GROUPS))
+        return gl.convert_layout(units, LAYOUT, assert_trivial=True)[:, :, None]
 
 
 @gluon.jit
@@ -73,56 +140,56 @@ def _as_operand(x, SUMS: gl.constexpr):
 
 
 @gluon.jit
-def unpacked(weight, SUMS: gl.constexpr):
-    """Bytes that outlive a step travel as words, with their signs flipped. The assembler would
-    merge a plain copy with the running multiply's registers, and then wait for each one."""
-    if weight.dtype == gl.int32:
-        x = _as_operand(widening.bytes_of(weight), SUMS)
-        x = gl.inline_asm_elementwise(
-            "xor.b32 $0, $1, 0x80808080;", "=r,r", (x,), gl.int8, False, pack=4
-        )
-        return x.to(gl.float8e5, bitcast=True)
+def _in_eight_bits(ring, stage, words, ROW: gl.constexpr, SUMS: gl.constexpr, C: gl.constexpr):
+    """MXFP4 or MXFP8 under the largest scale that each row has in this step, and that scale."""
+    largest = widening.largest_byte(words[0])
+    shifts = _of_groups((largest * 0x01010101 - words[0],), 8)
+    if C.packing == 2:
+        x = widening.e2m1_to_e5m2(_load(ring, stage, ROW, gl.int16, True, C), shifts)
+        x = widening.bytes_of(x).to(gl.float8e5, bitcast=True)
     else:
-        return weight
+        x = widening.shifted_words(_load(ring, stage, ROW, gl.int32, True, C), shifts)
+        x = widening.bytes_of(x).to(gl.float8e4nv, bitcast=True)
+    scale = block_scale_value(largest.to(gl.uint8), C.b_block, True)
+    return _as_operand(x, SUMS), (scale * (1 / widening.E5M2_GAIN) if C.packing == 2 else scale)
 
 
 @gluon.jit
-def _of_rows(scales, SUMS: gl.constexpr):
-    flat = scales.reshape((64,))
-    return gl.convert_layout(flat, gl.SliceLayout(1, SUMS), assert_trivial=True)[:, None]
+def _in_sixteen_bits(ring, stage, words, ROW: gl.constexpr, SUMS: gl.constexpr, C: gl.constexpr):
+    """With any scales of short blocks multiplied in."""
+    codes = ring.b.index(stage).slice(ROW, 64)
+    if C.packing == 2:
+        LAYOUT: gl.constexpr = gl.SliceLayout(0, gl.SliceLayout(1, _unit_layout(16)))
+        place = gl.arange(0, _QUAD, LAYOUT)[None, :][:, None, :]
+        own = widening.picked(_load(ring, stage, ROW, gl.int32, False, C), 0, 0x4440 + place)
+        x = widening.e2m1_to_bf16(own)
+    elif C.deals:
+        x = codes.load(gl.DotOperandLayout(0, SUMS, 4)).to(gl.float16)
+        x = x.reshape((64, 8, _QUAD, 2, 2)).permute((0, 1, 3, 2, 4))
+    else:
+        x = codes.load(gl.DotOperandLayout(0, SUMS, 2)).to(gl.float16)
+    x = _as_operand(x, SUMS)
+    if x.dtype != ring.a.dtype:
+        x = widening.e4m3_to_bf16(x)
+    if C.b_block > 0 and C.b_block < C.depth:
+        scales = block_scale_value(_of_groups(words, 16).to(gl.uint8), C.b_block, True)
+        bits = widening.bf16_bits(scales).broadcast_to((64, 16, _QUAD)).to(gl.int16)
+        x = widening.times(x, _as_operand(gl.join(bits, bits), SUMS))
+    return x
 
 
 @gluon.jit
-def weight_operand(ring, stage, scales, ROW: gl.constexpr, SUMS: gl.constexpr, C: gl.constexpr):
+def weight_operand(ring, stage, words, ROW: gl.constexpr, SUMS: gl.constexpr, C: gl.constexpr):
     """The operand, and the scale that its rows have in this step, if there is one."""
-    codes, factor = ring.b.index(stage).slice(ROW, 64), ()
-    if C.blockwise:
-        of_rows = ring.b_scales.index(stage).slice(ROW, 64)
-        factor = (of_rows.load(gl.SliceLayout(1, SUMS))[:, None],)
+    factor = ()
     if C.b_block == C.depth:
-        factor = (_of_rows(scales[0], SUMS),)
-    if ring.a.dtype == ring.b.dtype:
-        return codes, factor
-    elif ring.a.dtype == gl.float8e4nv:
-        WORDS: gl.constexpr = gl.NVMMASharedLayout(64, 16, rank=2)
-        words = ring.b._reinterpret(gl.int16, [C.stages, C.tile_n, 32], WORDS)
-        tables, largest = widening.e5m2_tables(scales[0])
-        units = words.index(stage).slice(ROW, 64).load(_unit_layout(32))
-        x = widening.e2m1_to_e5m2(units, _spread(tables, 32))
-        if C.ahead:
-            x ^= -0x7F7F7F80
-        else:
-            x = _as_operand(widening.bytes_of(x).to(gl.float8e5, bitcast=True), SUMS)
-        return x, (_of_rows(largest, SUMS),)
+        factor = (words[0].to(gl.float32, bitcast=True)[:, None],)
+    if ring.a.dtype.primitive_bitwidth == 16:
+        return _in_sixteen_bits(ring, stage, words, ROW, SUMS, C), factor
+    elif C.b_block == 32:
+        x, scale = _in_eight_bits(ring, stage, words, ROW, SUMS, C)
+        return x, (scale[:, None],)
+    elif C.parts > 2:  # Narrow instructions would each read it again.
+        return ring.b.index(stage).slice(ROW, 64).load(gl.DotOperandLayout(0, SUMS, 4)), factor
     else:
-        if C.packing == 2:
-            x = _as_operand(widening.e2m1_to_bf16(codes.load(_unit_layout(64))), SUMS)
-        else:
-            x = codes.load(gl.DotOperandLayout(0, SUMS, 2)).to(gl.float16)
-            if ring.a.dtype == gl.bfloat16:
-                x = widening.e4m3_to_bf16(x)
-        if C.b_block > 0 and C.b_block < C.depth:
-            bits = widening.bf16_bits(block_scale_value(scales[0], C.b_block, True))
-            bits = _spread(bits, 64).to(gl.int16)
-            x = widening.times(x, _as_operand(gl.join(bits, bits), SUMS))
-        return x, factor
+        return ring.b.index(stage).slice(ROW, 64), factor

@@ -28,6 +28,8 @@ from lineal.tools.selftest.softmax import SoftmaxProbe
 FEW, SOME, NARROW = (13, 208, 912), (50, 3600, 912), (250, 2320, 400)
 SMALL, LARGE = (300, 3600, 912), (2600, 2448, 400)
 """M, N, K for each of an H100's tile sizes. On the last, each program computes several tiles."""
+LONG, SHIFTED = (40, 200, 9216), (1000, 4112, 4112)
+"""Two programs split the first one's K. The second is worth shifting an MXFP8 weight for."""
 SPARSE = (300, 1296, 912)
 FEW_EACH, SOME_EACH = (1, 0, 19, 0, 2, 0, 0, 1), (70, 0, 19, 1, 0, 30)
 MANY_EACH = (0, 2600, 1, 64, 0, 129, 700)
@@ -52,7 +54,7 @@ PROBES: tuple[Probe, ...] = (
     OneLaunchProbe("mx-rebased", "mx", (13, 4300, 2320)),
     *(MatmulProbe("row", "row", shape, bias=True) for shape in (FEW, SOME, NARROW, SMALL, LARGE)),
     *(MatmulProbe("row", "row", (rows, 3601, 250)) for rows in (13, 300)),
-    *(MatmulProbe("row", "row", shape, addend=True) for shape in (FEW, SOME, LARGE)),
+    *(MatmulProbe("row", "row", shape, addend=True) for shape in (FEW, SOME, LONG, LARGE)),
     *(JoinedProbe("row", "row", (rows, 400), (1800, 200, 440), bias=True) for rows in (13, 2600)),
     JoinedProbe("row", "row", (2448, 400), (1800, 200, 328), shares_a=False),
     GatedMatmulProbe(),
@@ -62,8 +64,9 @@ PROBES: tuple[Probe, ...] = (
     *(MatmulProbe("1x128", "128x128", shape) for shape in (FEW, SOME, LARGE)),
     MatmulProbe("1x128", "1x128", LARGE),
     MatmulProbe("1x128", "128x128", LARGE, walk="signals"),
-    *(MatmulProbe("mx-rebased", "mx", shape) for shape in (FEW, SOME, LARGE)),
-    MatmulProbe("mx-rebased", "mx", LARGE, uneven=True),
+    *(MatmulProbe("mx-rebased", "mx", shape) for shape in (FEW, LONG, SHIFTED)),
+    MatmulProbe("mx-rebased", "mx", SHIFTED, uneven=True),
+    *(MatmulProbe("mx-rebased", "mx-rebased", LARGE, uneven=uneven) for uneven in (False, True)),
     MatmulProbe("none", "none", SMALL, walk="signals"),
     MatmulProbe("row", "row", SMALL, walk="signals"),
     MatmulProbe("mx-rebased", "mx", SMALL, walk="signals"),
@@ -94,7 +97,7 @@ PROBES: tuple[Probe, ...] = (
     *(GroupedProbe("int8", "int8", sizes) for sizes in (FEW_EACH, MANY_EACH)),
     SegmentedProbe("int8"),
     *(QuantizeProbe(name) for name in ("mxfp4", "nvfp4")),
-    MatmulProbe("row", "mxfp4", SMALL, bias=True),
+    *(MatmulProbe("row", "mxfp4", shape, bias=True) for shape in ((13, 12304, 1024), SMALL)),
     MatmulProbe("none", "nvfp4", SOME, addend=True),
     GroupedProbe("row", "mxfp4", SOME_EACH),
 )
