@@ -36,7 +36,7 @@ def candidates(
     yield f"chosen {chosen}", chosen
     for plan in candidate_plans(product, gpu):
         if plan.tile_m < 3 * max(m, FEW_ROWS):
-            yield f"{plan}{', dealt' * plan.deals}{', twins' * (plan.tenants > 1)}", plan
+            yield f"{plan}{', twins' * (plan.tenants > 1)}", plan
 
 
 def measure(bench: Bench, recipe: str, m: int, n: int, k: int) -> Case:

@@ -18,22 +18,23 @@ class Rates(NamedTuple):
 
 
 RATES = {
-    "tiled": Rates(65, 2.21, 3300),
+    "tiled": Rates(80, 2.21, 3700),
     "tiled in blocks": Rates(135, 2.46, 3800),
-    "bytes": Rates(115, 2.51, 3200),
-    "blocks": Rates(305, 4.06, 3750),
-    "shifted": Rates(510, 3.20, 10900),
-    "four to eight": Rates(495, 2.90, 2650),
-    "eight to sixteen": Rates(360, 3.83, 1500),
-    "dealt": Rates(0, 4.84, 3100),
-    "dealt in blocks": Rates(580, 4.88, 5050),
-    "four to sixteen": Rates(625, 4.26, 1000),
+    "bytes": Rates(115, 2.39, 3950),
+    "blocks": Rates(295, 4.06, 3750),
+    "shifted": Rates(505, 3.18, 10150),
+    "four to eight": Rates(495, 2.90, 2850),
+    "eight to sixteen": Rates(365, 3.85, 1550),
+    "scaled to sixteen": Rates(580, 4.65, 5350),
+    "four to sixteen": Rates(625, 4.29, 1150),
 }
+REBASING = 8000
+"""What the passes and the second launch add to a tiled MXFP8 matmul."""
 _MEMORY, _CACHE = 3000, 10500
 """Bytes in a nanosecond."""
-_FEEDING, _FINISHING = 0.44, 6.1
+_FEEDING, _FINISHING = 0.46, 5.4
 """Nanoseconds for a token's 128 bytes in each step, and for its 128 results."""
-_MEETING, _EXCHANGING = 650, 25.7
+_MEETING, _EXCHANGING = 650, 23.9
 """What splitting K adds to a tile, and to each of those results."""
 _TWINS = 0.88
 """The share of their time that two programs take if they run side by side."""

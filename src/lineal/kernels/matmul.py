@@ -20,7 +20,6 @@ from lineal.kernels.dequantize import dequantize
 from lineal.kernels.few_rows import matmul as matmul_few_rows
 from lineal.kernels.gpu import Gpu
 from lineal.kernels.hopper import matmul as matmul_hopper
-from lineal.kernels.hopper.deal import dealt
 from lineal.kernels.plan import BYTES, FewRowPlan, HopperPlan, MatmulPlan, Product
 from lineal.kernels.rebase import rebase, survey
 
@@ -94,9 +93,7 @@ def run(
     elif plan.rebases:
         _run_rebased(a, b, bias, out, plan, gpu, **walk)
     elif plan.streams:
-        if plan.deals:
-            a = dealt(a, _DTYPES[plan.element])
-        elif plan.element not in BYTES:
+        if plan.element not in BYTES:
             a = _widened(a, _DTYPES[plan.element], gpu)
         matmul_hopper.matmul_nt(a, b, bias, out, plan, gpu, **walk)
     else:
@@ -133,12 +130,12 @@ def _run_rebased(
         gate=(uneven, 0),
         **walk,
     )
+    a = _widened(a, torch.bfloat16, gpu, uneven)
     plan = plan._replace(promotes=False, programs=1)
     if plan.streams:
-        a = dealt(a, torch.bfloat16, uneven)
-        plan = plan._replace(element="bf16", tile_m=128, deals=True)
+        plan = plan._replace(element="bf16", tile_m=128)
     else:
-        a, b = (_widened(side, torch.bfloat16, gpu, uneven) for side in (a, b))
+        b = _widened(b, torch.bfloat16, gpu, uneven)
     matmul_hopper.matmul_nt(a, b, bias, out, plan, gpu, gate=(uneven, 1), **walk)
 
 

@@ -6,7 +6,6 @@ The figures come from an H100 SXM.
 import functools
 import itertools
 import math
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -33,12 +32,16 @@ _STEP_NANOSECONDS = {128: (300, 380), 256: (585, 650)}
 """What a tile of so many rows takes for 128 of K in FP8: on an idle GPU, and on a full one."""
 _STREAMED_TOKENS = 1024
 """Beyond these, a weight that the tensor cores take as it is gains nothing from streaming."""
+_SHIFTED_TOKENS = 2048
+"""Beyond these, a pass that rebases an MXFP8 weight once beats shifting it for each tile: by 12 %
+here, and by 36 % at 8192."""
 _MOST_PLANS, _MOST_SERVING_PLANS = 7, 11
 """For one weight at all token counts, and for a recipe made for serving. Each is a kernel to
 compile, which takes seconds."""
 _TILE_TOKENS, _SMALL_TOKENS = (16, 32, 64, 96, 128, 160, 192, 256), 96
 """Of streamed tiles, and the most that leave registers for a quantizer."""
 _SAMPLED_TOKENS = (8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 400, 512, 640, 768, 1024)
+_SAMPLED_TOKENS += (2048, 8192)
 _TILE_GROUP = 8
 """Tile rows of 256 that are in flight together. With 16 tile columns they form a square."""
 _STREAMED_ROWS = 256
@@ -97,8 +100,6 @@ class HopperPlan(NamedTuple):
     """b is read as it is stored, and widened in registers if it must be."""
     splits: bool = False
     """Two programs each take half of a streamed tile's K."""
-    deals: bool = False
-    """A pass widens a, and gives its columns the order in which b's codes are cheapest to load."""
     registers: int | None = None
     """A thread's mean. 128 leave room on a multiprocessor for a quantizer, and 80 for a twin."""
 
@@ -133,7 +134,7 @@ def plan_matmul(m: int, n: int, k: int, product: Product, gpu: Gpu) -> MatmulPla
     if (few_rows := plan_few_rows(m, n, k, product, gpu)) is not None:
         return few_rows
     # In a weight's gradient K counts the tokens, and planning for each count would take long.
-    if (m <= _STREAMED_TOKENS or _must_stream(product, gpu)) and (
+    if m <= _streamed_tokens(product, gpu) and (
         plans := _few_plans(n, 1 << (k - 1).bit_length(), product, gpu)
     ):
         return min(plans, key=lambda plan: _nanoseconds(plan, m, n, k, product, gpu))
@@ -312,47 +313,39 @@ def candidate_plans(product: Product, gpu: Gpu) -> list[HopperPlan]:
         if tile_m > _most_tokens(plan, product) or (tile_m == 16 and not product.b.is_packed):
             continue
         plans.append(plan if is_widened or tile_m > _SMALL_TOKENS else plan._replace(registers=128))
-        if is_widened and tile_m <= 32:
+        if is_widened and (tile_m <= 32 or tile_m == tile_n == 64):
             plans.append(plan._replace(registers=80))
-        if (
-            plain.element not in BYTES
-            and not (plain.deals or product.b.is_packed)
-            and tile_m >= 128
-        ):
-            plans.append(plan._replace(deals=True))
-    if _is_rebased(product) and not product.b.rebased:
-        shifted = plain._replace(element="fp8", promotes=True, rebases=True, deals=False)
+    if _is_shifted(product):
+        shifted = plain._replace(element="fp8", promotes=True, rebases=True)
         plans += [shifted._replace(tile_m=tile_m) for tile_m in (128, 160, 256)]
     plans = [plan._replace(group=_TILE_GROUP * 256 // plan.tile_m) for plan in plans]
-    return plans if _must_stream(product, gpu) else plans + _tiled_plans(product, gpu)
+    is_tiled = _streamed_tokens(product, gpu) == _STREAMED_TOKENS
+    return plans + _tiled_plans(product, gpu) * is_tiled
 
 
 @functools.lru_cache(maxsize=1024)
 def _few_plans(n: int, k: int, product: Product, gpu: Gpu) -> tuple[HopperPlan, ...]:
     """Those that long batches take anyway, and then whichever gains most over all token counts."""
-    candidates, has_few_rows = candidate_plans(product, gpu), not product.b.is_packed
-    counts, chosen = [m for m in _SAMPLED_TOKENS if m > FEW_ROWS * has_few_rows], []
-    if _must_stream(product, gpu):
-        counts += [2048, 8192]
-    elif candidates:
-        long = (_plan_hopper("dense", m, n, product, gpu) for m in range(1152, 4097, 128))
-        chosen = [plan for plan in dict.fromkeys(long) if plan is not None]
+    if not (candidates := candidate_plans(product, gpu)):
+        return ()
+    most, has_few_rows = _streamed_tokens(product, gpu), not product.b.is_packed
+    counts = [m for m in _SAMPLED_TOKENS if FEW_ROWS * has_few_rows < m <= most]
     times = {
-        plan: [_nanoseconds(plan, m, n, k, product, gpu) for m in counts]
-        for plan in (*candidates, *chosen)
+        each: [_nanoseconds(each, m, n, k, product, gpu) for m in counts] for each in candidates
     }
+    long = {_plan_hopper("dense", m, n, product, gpu) for m in range(128, 4097, 128) if m > most}
+    chosen = [plan for plan in candidates if plan in long]
 
-    def cost(plans: Iterable[HopperPlan]) -> float:
-        return math.prod(map(min, zip(*(times[plan] for plan in plans), strict=True)))
+    def best_beside(others: list[HopperPlan]) -> HopperPlan:
+        known = [times[plan] for plan in others] or [[math.inf] * len(counts)]
+        return min(candidates, key=lambda plan: math.prod(map(min, times[plan], *known)))
 
     only_serves = product.a == UNSCALED or product.b.is_packed
-    room = (_MOST_SERVING_PLANS if only_serves else _MOST_PLANS) - 2 * has_few_rows - len(chosen)
-    for _ in range(room * bool(candidates)):
-        chosen.append(min(candidates, key=lambda plan: cost([*chosen, plan])))
-    for index in range(len(chosen) - room, len(chosen)) if candidates else ():
-        # An early choice had to serve all counts.
-        others = chosen[:index] + chosen[index + 1 :]
-        chosen[index] = min(candidates, key=lambda plan: cost([*others, plan]))
+    room = (_MOST_SERVING_PLANS if only_serves else _MOST_PLANS) - 2 * has_few_rows - len(long)
+    for _ in range(room):
+        chosen.append(best_beside(chosen))
+    for index in range(len(chosen) - room, len(chosen)):  # An early choice had to serve all counts.
+        chosen[index] = best_beside(chosen[:index] + chosen[index + 1 :])
     return tuple(dict.fromkeys(chosen))
 
 
@@ -371,9 +364,7 @@ def _plan_streamed(product: Product, gpu: Gpu) -> HopperPlan | None:
             return None
         element = "bf16"
     promotes = PROMOTION_DEPTH in (a.columns, b.columns) or element == "fp8"
-    deals = element not in BYTES and a != UNSCALED and not b.is_packed
-    plan = HopperPlan("dense", 128, 128, element, promotes, False, _TILE_GROUP)
-    return plan._replace(streams=True, deals=deals)
+    return HopperPlan("dense", 128, 128, element, promotes, False, _TILE_GROUP, streams=True)
 
 
 def _most_tokens(plan: HopperPlan, product: Product) -> int:
@@ -391,10 +382,15 @@ def _tiled_plans(product: Product, gpu: Gpu) -> list[HopperPlan]:
     return [plan for size in sizes if (plan := _plan_hopper("dense", *size, product, gpu))]
 
 
-def _must_stream(product: Product, gpu: Gpu) -> bool:
-    """Else b would be widened or rebased through memory."""
-    is_shifted = product.b.power_of_two and not product.b.rebased
-    return is_shifted or _hopper_element(product, gpu, rebases=_is_rebased(product)) not in BYTES
+def _streamed_tokens(product: Product, gpu: Gpu) -> float:
+    """The most for which b may be streamed. One that must be widened always is."""
+    if _hopper_element(product, gpu, rebases=_is_rebased(product)) not in BYTES:
+        return math.inf
+    return _SHIFTED_TOKENS if _is_shifted(product) else _STREAMED_TOKENS
+
+
+def _is_shifted(product: Product) -> bool:
+    return _is_rebased(product) and not product.b.rebased
 
 
 def _is_rebased(product: Product) -> bool:
@@ -404,13 +400,12 @@ def _is_rebased(product: Product) -> bool:
 
 def _nanoseconds(plan: HopperPlan, m: int, n: int, k: int, product: Product, gpu: Gpu) -> float:
     is_narrow, b = plan.element in BYTES, product.b
-    if plan.rebases:
+    if plan.rebases and plan.streams:
         way = "shifted"
     elif b.is_packed:
         way = "four to eight" if is_narrow else "four to sixteen"
     elif not is_narrow:
-        way = "dealt in blocks" if b.power_of_two else "dealt"
-        way = way if plan.deals else "eight to sixteen"
+        way = "scaled to sixteen" if b.power_of_two else "eight to sixteen"
     elif plan.streams:
         way = "bytes" if _spans_rows(product) else "blocks"
     else:
@@ -421,7 +416,8 @@ def _nanoseconds(plan: HopperPlan, m: int, n: int, k: int, product: Product, gpu
         *(plan.tile_m, plan.tile_n, tiles * ways, k / 128 / ways, plan.splits, plan.tenants > 1),
         *(2 - is_narrow, 1 / b.elements_in(1), n * k),
     )
-    return costs.nanoseconds(work, costs.RATES[way], gpu.multiprocessors)
+    rebasing = costs.REBASING * (plan.rebases and not plan.streams)
+    return costs.nanoseconds(work, costs.RATES[way], gpu.multiprocessors) + rebasing
 
 
 def _native_element(product: Product, gpu: Gpu) -> str:

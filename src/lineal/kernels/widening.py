@@ -99,9 +99,9 @@ def shifted_words(words, shifts):
 
 
 @gluon.jit
-def picked(low, high, nibbles):
+def _picked(low, high, nibbles):
     """Each of the first four nibbles picks one of eight bytes."""
-    operands = low, gl.to_tensor(high), gl.to_tensor(nibbles)
+    operands = low, high, gl.to_tensor(nibbles)
     return gl.inline_asm_elementwise(
         "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", operands, gl.int32, is_pure=True, pack=1
     )
@@ -114,5 +114,5 @@ def e2m1_to_e5m2(codes, shifts):
     codes = codes.to(gl.uint16, bitcast=True).to(gl.int32)
     large = gl.where(shifts > _E5M2_SHIFTS, 0, 0x7A787674 - shifts * 0x04040404)  # 2, 3, 4 and 6
     small = gl.where(shifts > _E5M2_SHIFTS, 0, 0x72706C00 - shifts * 0x04040400)  # 0 to 1.5
-    signs = picked(codes << 4, codes, 0x5140) & -0x7F7F7F80  # 0x80808080
-    return picked(small, large, codes & 0x7777) | signs
+    signs = _picked(codes << 4, codes, 0x5140) & -0x7F7F7F80  # 0x80808080
+    return _picked(small, large, codes & 0x7777) | signs

@@ -184,7 +184,6 @@ def _streaming_config(
         scales_columns=not blockwise and (b.columns == WHOLE or b.name == "nvfp4"),
         is_aligned=is_aligned,
         splits=plan.splits,
-        deals=plan.deals,
         span=span,
         registers=registers,
     )

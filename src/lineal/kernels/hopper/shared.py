@@ -63,7 +63,6 @@ class Config(Constants):
     is_aligned: bool = True
     """Whether the output's rows are."""
     splits: bool = False
-    deals: bool = False
     """As in the plan."""
     span: int = 0
     """The power of two that holds `tile_m`."""

@@ -1,7 +1,7 @@
 """64 rows of a streamed weight, from a stage to the instruction's first operand.
 
-Loads and shuffles share one pipe with the copy engine and the tensor cores, and it sets the pace.
-So a thread gets all of a row's scales for a step in one word, and works out every block's itself.
+Widening is bound by the number of instructions. A thread gets all of a row's scales for a step in
+one word, and works out every block's itself, which saves a dozen shuffles.
 """
 
 from triton.experimental import gluon
@@ -25,13 +25,11 @@ def _unit_layout(groups):
 
 
 @gluon.constexpr_function
-def _flat_layout(groups, spread):
-    """The same as [row, unit]; unless `spread`, all four threads have the group's one unit."""
-    first = 4 if spread else 1
-    across = [[0, first << bit] for bit in range(groups.bit_length() - 1)]
-    lanes = [[0, int(spread)], [0, 2 * int(spread)], [1, 0], [2, 0], [4, 0]]
-    shape = [64, groups * first]
-    return gl.DistributedLinearLayout([*across, [8, 0]], lanes, [[16, 0], [32, 0]], [], shape)
+def _flat_layout(groups):
+    """The same as [row, unit]."""
+    across = [[0, 4 << bit] for bit in range(groups.bit_length() - 1)]
+    lanes, warps = [[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]]
+    return gl.DistributedLinearLayout([*across, [8, 0]], lanes, warps, [], [64, 4 * groups])
 
 
 @gluon.jit
@@ -115,22 +113,14 @@ def _of_groups(words, GROUPS: gl.constexpr):
 
 
 @gluon.jit
-def _load(
-    ring, stage, ROW: gl.constexpr, UNIT: gl.constexpr, SPREAD: gl.constexpr, C: gl.constexpr
-):
-    """The codes in units of this type. Unless SPREAD over the quad, each thread has all."""
+def _load_units(ring, stage, ROW: gl.constexpr, UNIT: gl.constexpr, C: gl.constexpr):
     BYTES: gl.constexpr = C.depth // C.packing
-    UNITS: gl.constexpr = 8 * BYTES // UNIT.primitive_bitwidth
-    GROUPS: gl.constexpr = UNITS // _QUAD if SPREAD else UNITS
+    GROUPS: gl.constexpr = 8 * BYTES // UNIT.primitive_bitwidth // _QUAD
     STORED: gl.constexpr = gl.NVMMASharedLayout(BYTES, UNIT.primitive_bitwidth, rank=2)
-    stages = ring.b._reinterpret(UNIT, [C.stages, C.tile_n, UNITS], STORED)
-    units = stages.index(stage).slice(ROW, 64).load(_flat_layout(GROUPS, SPREAD))
-    if SPREAD:
-        units = units.reshape((64, GROUPS, _QUAD))
-        return gl.convert_layout(units, _unit_layout(GROUPS), assert_trivial=True)
-    else:
-        LAYOUT: gl.constexpr = gl.SliceLayout(2, _unit_layout(GROUPS))
-        return gl.convert_layout(units, LAYOUT, assert_trivial=True)[:, :, None]
+    stages = ring.b._reinterpret(UNIT, [C.stages, C.tile_n, GROUPS * _QUAD], STORED)
+    units = stages.index(stage).slice(ROW, 64).load(_flat_layout(GROUPS))
+    units = units.reshape((64, GROUPS, _QUAD))
+    return gl.convert_layout(units, _unit_layout(GROUPS), assert_trivial=True)
 
 
 @gluon.jit
@@ -145,10 +135,10 @@ def _in_eight_bits(ring, stage, words, ROW: gl.constexpr, SUMS: gl.constexpr, C:
     largest = widening.largest_byte(words[0])
     shifts = _of_groups((largest * 0x01010101 - words[0],), 8)
     if C.packing == 2:
-        x = widening.e2m1_to_e5m2(_load(ring, stage, ROW, gl.int16, True, C), shifts)
+        x = widening.e2m1_to_e5m2(_load_units(ring, stage, ROW, gl.int16, C), shifts)
         x = widening.bytes_of(x).to(gl.float8e5, bitcast=True)
     else:
-        x = widening.shifted_words(_load(ring, stage, ROW, gl.int32, True, C), shifts)
+        x = widening.shifted_words(_load_units(ring, stage, ROW, gl.int32, C), shifts)
         x = widening.bytes_of(x).to(gl.float8e4nv, bitcast=True)
     scale = block_scale_value(largest.to(gl.uint8), C.b_block, True)
     return _as_operand(x, SUMS), (scale * (1 / widening.E5M2_GAIN) if C.packing == 2 else scale)
@@ -157,18 +147,10 @@ def _in_eight_bits(ring, stage, words, ROW: gl.constexpr, SUMS: gl.constexpr, C:
 @gluon.jit
 def _in_sixteen_bits(ring, stage, words, ROW: gl.constexpr, SUMS: gl.constexpr, C: gl.constexpr):
     """With any scales of short blocks multiplied in."""
-    codes = ring.b.index(stage).slice(ROW, 64)
     if C.packing == 2:
-        LAYOUT: gl.constexpr = gl.SliceLayout(0, gl.SliceLayout(1, _unit_layout(16)))
-        place = gl.arange(0, _QUAD, LAYOUT)[None, :][:, None, :]
-        own = widening.picked(_load(ring, stage, ROW, gl.int32, False, C), 0, 0x4440 + place)
-        x = widening.e2m1_to_bf16(own)
-    elif C.deals:
-        x = codes.load(gl.DotOperandLayout(0, SUMS, 4)).to(gl.float16)
-        x = x.reshape((64, 8, _QUAD, 2, 2)).permute((0, 1, 3, 2, 4))
+        x = _as_operand(widening.e2m1_to_bf16(_load_units(ring, stage, ROW, gl.uint8, C)), SUMS)
     else:
-        x = codes.load(gl.DotOperandLayout(0, SUMS, 2)).to(gl.float16)
-    x = _as_operand(x, SUMS)
+        x = ring.b.index(stage).slice(ROW, 64).load(gl.DotOperandLayout(0, SUMS, 2)).to(gl.float16)
     if x.dtype != ring.a.dtype:
         x = widening.e4m3_to_bf16(x)
     if C.b_block > 0 and C.b_block < C.depth:
