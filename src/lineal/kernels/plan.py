@@ -313,7 +313,8 @@ def candidate_plans(product: Product, gpu: Gpu) -> list[HopperPlan]:
         if tile_m > _most_tokens(plan, product) or (tile_m == 16 and not product.b.is_packed):
             continue
         plans.append(plan if is_widened or tile_m > _SMALL_TOKENS else plan._replace(registers=128))
-        if is_widened and (tile_m <= 32 or tile_m == tile_n == 64):
+        is_light = plain.element in BYTES or not plain.promotes
+        if is_widened and (tile_m <= 32 or (tile_m == tile_n == 64 and is_light)):
             plans.append(plan._replace(registers=80))
     if _is_shifted(product):
         shifted = plain._replace(element="fp8", promotes=True, rebases=True)
