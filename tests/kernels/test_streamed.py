@@ -6,7 +6,7 @@ import torch
 from lineal.core.formats import SCALINGS
 from lineal.kernels import plan
 from lineal.kernels.gpu import Gpu, families_for
-from lineal.tools.selftest.probes import MatmulProbe
+from lineal.tools.selftest.probes import MatmulProbe, operand_of
 
 H100 = Gpu("hopper", 132)
 PAIRS = [
@@ -53,3 +53,19 @@ def test_a_weight_needs_few_plans_for_any_token_count(pair, n, k):
 def test_a_weight_that_must_be_widened_or_shifted_makes_no_pass_through_memory(pair):
     for m in (17, 300, 1025, 2048 if pair[1] == "mx" else 100_000):
         assert plan.plan_matmul(m, 4096, 4096, product_of(pair), H100).streams
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("factor", "is_uneven"), [(1, 0), (0, 0), (2.0**-12, 1), (2.0**-125, 1)])
+def test_only_a_small_block_that_is_not_zero_keeps_a_weight_from_shifting(
+    factor, is_uneven, device
+):
+    if "hopper" not in families_for(device):
+        pytest.skip("this GPU cannot run the hopper kernels")
+    from lineal.kernels.rebase import survey
+
+    weight = torch.randn(300, 400, device=device)
+    weight[299, 352:384] *= factor
+    uneven = torch.zeros(1, dtype=torch.int32, device=device)
+    survey(operand_of(weight, "mx"), uneven)
+    assert uneven.item() == is_uneven

@@ -144,7 +144,7 @@ def plan_matmul(m: int, n: int, k: int, product: Product, gpu: Gpu) -> MatmulPla
         return hopper
     plan = _plan_portable("dense", m, product, gpu)
     is_exact = plan.element == "int8" and not plan.promotes
-    if is_exact and m > SHORT_TILE and _tiles(m, n, (128, 256)) >= gpu.multiprocessors:
+    if is_exact and _tiles(m, n, (128, 256)) >= gpu.multiprocessors:
         # With no partial result, the registers hold four times the sums.
         return plan._replace(tile_n=256, tile_k=64, step=64, stages=4)
     return plan
@@ -162,7 +162,7 @@ def plan_joined(
     if product.a.rotation != product.b.rotation:
         return None
     if isinstance(plan, FewRowPlan) and shares_a:
-        # The warps fix the order of the sum, and decoding keeps its bits when layers are joined.
+        # The warps fix the order of the sum, so only layers that agree on them are joined.
         own: list[Any] = [plan_matmul(*shape, k, product, gpu) for shape in shapes]
         return own[widths.index(max(widths))] if len({each.warps for each in own}) == 1 else None
     if not isinstance(plan, HopperPlan) or plan.rebases:
@@ -313,7 +313,7 @@ def candidate_plans(product: Product, gpu: Gpu) -> list[HopperPlan]:
         if tile_m > _most_tokens(plan, product) or (tile_m == 16 and not product.b.is_packed):
             continue
         plans.append(plan if is_widened or tile_m > _SMALL_TOKENS else plan._replace(registers=128))
-        is_light = plain.element in BYTES or not plain.promotes
+        is_light = plain.element in BYTES or (splits and not plain.promotes)
         if is_widened and (tile_m <= 32 or (tile_m == tile_n == 64 and is_light)):
             plans.append(plan._replace(registers=80))
     if _is_shifted(product):
