@@ -15,7 +15,7 @@ pytest.importorskip("triton")
 def test_every_plan_is_timed_unless_its_result_is_wrong(recipe, monkeypatch):
     def run(a, b, bias, out, plan, gpu):
         reference.matmul_nt(a, b, bias, out, "precise")
-        out[-1, -1] += 100 * plan.ahead
+        out[-1, -1] += 100 * plan.splits
 
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")
     script = importlib.import_module("time_plans")
@@ -24,5 +24,5 @@ def test_every_plan_is_timed_unless_its_result_is_wrong(recipe, monkeypatch):
     bench = Bench(torch.device("cpu"), 2**12, lambda *_: lambda: 10.0)
 
     line = script.line_of(script.measure(bench, recipe, 40, 128, 256))
-    assert "streamed 1.00x" in line and "64x128 warm 1.00x" in line
-    assert "64x128 ahead wrong: 1 of 5120 elements" in line
+    assert "streamed 1.00x" in line and "streamed, twins 1.00x" in line
+    assert "in halves wrong: 1 of 5120 elements" in line

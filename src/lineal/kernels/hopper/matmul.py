@@ -163,7 +163,6 @@ def _streaming_config(
     stage = depth * (plan.tile_m * (1 if plan.element in BYTES else 2) + plan.tile_n // packing)
     span = 1 << (plan.tile_m - 1).bit_length()
     stage += 4 * (span + plan.tile_n) * blockwise + 16
-    # Each consumer has a piece of sums, the tokens' scales, and the columns' scales and biases.
     shared, registers = _SHARES[plan.registers]
     # Each consumer has a piece of sums, the tokens' scales, and the columns' scales and biases.
     free = shared - 1024 - 2 * 4 * (min(plan.tile_m, 32) * 64 + span + 2 * 64) * (not plan.splits)
