@@ -15,9 +15,9 @@ FORMATS = ("fp8", "fp8-tensor", "fp8-block", "mxfp8", "mxfp8-ocp")
 every_format = pytest.mark.parametrize("format", FORMATS)
 
 FEW_ROWS, MANY_ROWS = 16, 256
-"""Row counts on either side of the GPU's switch from the few-row kernel to the large one."""
+"""Row counts on either side of the GPU's switch from the few-row kernel to the streamed one."""
 _UNSTREAMED_ROWS = [1100] if torch.cuda.is_available() else []
-"""Only from here do all scales along K take the large kernel."""
+"""Past the streamed kernel's range, unless the weight must be widened or shifted."""
 every_kernel = pytest.mark.parametrize("rows", [FEW_ROWS, MANY_ROWS, *_UNSTREAMED_ROWS])
 
 TOLERANCE = 2.0**-9

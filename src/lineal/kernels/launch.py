@@ -69,6 +69,12 @@ class Tiled:
         self.shape, self.strides = matrix.shape, matrix.stride()
 
 
+def has_words(matrix: Tensor) -> bool:
+    """Whether its entries are bytes that a kernel can read four at a time."""
+    is_aligned = matrix.stride(0) % 4 == matrix.data_ptr() % 4 == 0
+    return is_aligned and matrix.itemsize == matrix.stride(1) == 1
+
+
 class Kernel:
     """A Triton function and a memory of which binary served which call.
 

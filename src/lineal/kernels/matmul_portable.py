@@ -29,7 +29,7 @@ from lineal.kernels.elements import (
 )
 from lineal.kernels.gpu import Gpu
 from lineal.kernels.groups import Tables, block_at, group_arguments, segment_of
-from lineal.kernels.launch import Constants, Kernel, Options
+from lineal.kernels.launch import Constants, Kernel, Options, has_words
 from lineal.kernels.patterns import PATTERN_SIZES, pattern_arguments, pattern_arrays
 from lineal.kernels.plan import PortablePlan
 
@@ -150,9 +150,7 @@ def _config(
 
 def _has_scale_words(operand: Operand) -> bool:
     scale = operand.scale
-    if scale is None or scale.itemsize == 4:
-        return True
-    return scale.stride(1) == 1 and scale.stride(0) % 4 == scale.data_ptr() % 4 == 0
+    return scale is None or scale.itemsize == 4 or has_words(scale)
 
 
 def _side(operand: Operand) -> tuple[object, ...]:

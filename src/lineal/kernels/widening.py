@@ -66,10 +66,15 @@ def times(x, bits):
 
 
 @gluon.jit
-def largest_byte(words):
-    pair = gl.inline_asm_elementwise(
-        "max.u16x2 $0, $1, $2;", "=r,r,r", (words, words << 8), gl.uint32, is_pure=True, pack=1
+def larger_halves(a, b):
+    return gl.inline_asm_elementwise(
+        "max.u16x2 $0, $1, $2;", "=r,r,r", [a, b], gl.int32, is_pure=True, pack=1
     )
+
+
+@gluon.jit
+def largest_byte(words):
+    pair = larger_halves(words, words << 8).to(gl.uint32)
     return (gl.maximum(pair, pair << 16) >> 24).to(gl.int32)
 
 

@@ -11,14 +11,7 @@ from lineal.kernels.elements import (
     scale_rule,
 )
 from lineal.kernels.few_rows.pieces import axis, piece_layout, row_starts, unpack
-from lineal.kernels.widening import in_pairs
-
-
-@gluon.jit
-def _larger_halves(a, b):
-    return gl.inline_asm_elementwise(
-        "max.u16x2 $0, $1, $2;", "=r,r,r", [a, b], gl.int32, is_pure=True, pack=1
-    )
+from lineal.kernels.widening import in_pairs, larger_halves
 
 
 @gluon.jit
@@ -28,7 +21,7 @@ def _amax(words, DTYPE: gl.constexpr):
     if gl.float32 == DTYPE:
         return gl.max(words & 0x7FFFFFFF, LAST)
     else:
-        pair = gl.reduce(words & 0x7FFF7FFF, LAST, _larger_halves)
+        pair = gl.reduce(words & 0x7FFF7FFF, LAST, larger_halves)
         larger = gl.maximum(pair >> 16, pair & 0xFFFF).to(gl.int16)
         return magnitude_bits(larger.to(DTYPE, bitcast=True).to(gl.float32))
 

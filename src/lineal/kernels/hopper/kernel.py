@@ -45,7 +45,7 @@ def _column_entries(vector, of_up, first, n, C: gl.constexpr):
 
 
 @gluon.jit
-def _consume(work, HALF: gl.constexpr, C: gl.constexpr):
+def _consume_tiled(work, HALF: gl.constexpr, C: gl.constexpr):
     """Compute the first or the second HALF of each tile."""
     parts, addend, out_data, ring, problem = work
     out, vectors = parts[0].out, parts[0][3:6]
@@ -162,6 +162,24 @@ def _consume(work, HALF: gl.constexpr, C: gl.constexpr):
 
 
 @gluon.jit
+def _consume(work, HALF: gl.constexpr, C: gl.constexpr):
+    if C.splits:
+        consume_split(work, HALF, C)
+    elif C.streams:
+        consume_streamed(work, HALF, C)
+    else:
+        _consume_tiled(work, HALF, C)
+
+
+@gluon.jit
+def _idle(C: gl.constexpr):
+    if C.splits:
+        stand_by()
+    else:
+        meet()
+
+
+@gluon.jit
 def _make_ring(a, b, LOADER_WARPS: gl.constexpr, C: gl.constexpr):
     A_ROWS: gl.constexpr = a.block_type.shape[0] * C.programs
     a_stages = gl.allocate_shared_memory(
@@ -181,9 +199,7 @@ def _make_ring(a, b, LOADER_WARPS: gl.constexpr, C: gl.constexpr):
     fence_async_shared()
     a_scales, b_scales, health, sums = (), (), (), ()
     if C.blockwise:
-        a_scales = gl.allocate_shared_memory(
-            gl.float32, [C.stages, max(C.tile_m, C.span)], flat_layout()
-        )
+        a_scales = gl.allocate_shared_memory(gl.float32, [C.stages, C.span], flat_layout())
         b_scales = gl.allocate_shared_memory(gl.float32, [C.stages, C.tile_n], flat_layout())
     if C.walk == "signals":
         health = gl.allocate_shared_memory(gl.float32, [C.stages, 64], flat_layout())
@@ -329,46 +345,22 @@ def matmul_kernel(
     addends = () if addend is None else (addend,)
     edges = () if out_data is None else (out_data,)
     work = parts, addends, edges, ring, problem
-    if C.splits and LOADER_WARPS == 1:
-        gl.warp_specialize(
-            [
-                (consume_split, (work, 0, C)),
-                (consume_split, (work, 1, C)),
-                (load, (work, C)),
-                (stand_by, ()),
-                (stand_by, ()),
-            ],
-            [4, 1, 1, 2],
-            [C.registers, 24, 24, 24],
-        )
-    elif C.splits:
-        gl.warp_specialize(
-            [(consume_split, (work, 0, C)), (consume_split, (work, 1, C)), (load, (work, C))],
-            [4, LOADER_WARPS],
-            [C.registers, 24],
-        )
-    elif C.streams:
-        gl.warp_specialize(
-            [(consume_streamed, (work, 0, C)), (consume_streamed, (work, 1, C)), (load, (work, C))],
-            [4, LOADER_WARPS],
-            [C.registers, 24],
-        )
-    elif C.programs == 2 and LOADER_WARPS == 1:
+    if (C.splits or C.programs == 2) and LOADER_WARPS == 1:
         # Triton pads the loader to four warps, and the cluster waits for the other three as well.
         gl.warp_specialize(
             [
                 (_consume, (work, 0, C)),
                 (_consume, (work, 1, C)),
                 (load, (work, C)),
-                (meet, ()),
-                (meet, ()),
+                (_idle, (C,)),
+                (_idle, (C,)),
             ],
             [4, 1, 1, 2],
-            [240, 24, 24, 24],
+            [C.registers, 24, 24, 24],
         )
     else:
         gl.warp_specialize(
             [(_consume, (work, 0, C)), (_consume, (work, 1, C)), (load, (work, C))],
             [4, LOADER_WARPS],
-            [240, 24],
+            [C.registers, 24],
         )

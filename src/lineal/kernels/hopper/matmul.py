@@ -16,7 +16,7 @@ from lineal.kernels.hopper.kernel import matmul_kernel
 from lineal.kernels.hopper.pairs import PairedKernel
 from lineal.kernels.hopper.shared import Config
 from lineal.kernels.hopper.walk import order_of
-from lineal.kernels.launch import Kernel, Options, Tiled
+from lineal.kernels.launch import Kernel, Options, Tiled, has_words
 from lineal.kernels.patterns import pattern_arguments
 from lineal.kernels.plan import BYTES, PROMOTION_DEPTH, HopperPlan
 from lineal.kernels.signals import NO_ARRIVALS, Arrivals
@@ -151,6 +151,7 @@ def _config(
         *(plan.walk, plan.tile_m, plan.tile_n, parts, width, depth, block_k, stages),
         *(plan.promotes, blockwise, shared_b_scale, combines_scales, *transposed, buffers, joins),
         *(activation, plan.tile_n // 2 if activation else plan.tile_n, plan.programs),
+        span=plan.tile_m,
     )
 
 
@@ -190,8 +191,7 @@ def _streaming_config(
 
 def _has_scale_words(operand: Operand, k: int) -> bool:
     scale, blocks = scale_of(operand), -(-k // (operand.scaling.columns or k))
-    is_aligned = scale.stride(0) % 4 == scale.data_ptr() % 4 == blocks % 4 == 0
-    return is_aligned and scale.itemsize == scale.stride(1) == 1
+    return blocks % 4 == 0 and has_words(scale)
 
 
 def _output(out: Tensor, config: Config) -> Tensor | Tiled:

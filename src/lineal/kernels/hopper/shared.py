@@ -1,6 +1,6 @@
 """What the loader and the consumers have in common."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
@@ -33,6 +33,8 @@ class Config(Constants):
     promotes: bool
     blockwise: bool
     """Scales change along K, so they travel through the ring."""
+    span: int = field(kw_only=True)
+    """The power of two that holds `tile_m`."""
     shared_b_scale: bool = False
     combines_scales: bool = False
     """The loader multiplies a's scales by b's shared one, which saves the consumers 12 %. It must
@@ -64,8 +66,6 @@ class Config(Constants):
     """Whether the output's rows are."""
     splits: bool = False
     """As in the plan."""
-    span: int = 0
-    """The power of two that holds `tile_m`."""
     registers: int = 240
     """A consumer's."""
 
