@@ -40,9 +40,13 @@ def test_each_candidate_matches_the_reference(pair, chosen, device, monkeypatch)
     from lineal.kernels import dispatch
 
     monkeypatch.setattr(dispatch, "plan_matmul", lambda *_: chosen)
-    # Past an edge of each kind, with an odd number of steps; and too short for a second half.
-    for shape in ((2 * chosen.tile_m + 5, 4496, 2688), (chosen.tile_m - 3, 208, 128)):
-        MatmulProbe(*pair, shape, massive=pair[1] == "mx").launch(dispatch, device)()
+    # Past an edge of each kind, with an odd number of steps; too short for a second half; and with
+    # parts that have no token.
+    tokens, is_mx = chosen.tile_m, pair[1] == "mx"
+    for shape in ((2 * tokens + 5, 4496, 2688), (tokens - 3, 208, 128), (tokens // 3, 208, 2688)):
+        MatmulProbe(*pair, shape, massive=is_mx, uneven=is_mx).launch(dispatch, device)()
+    if is_mx:
+        MatmulProbe(*pair, (2 * tokens + 5, 4496, 2688)).launch(dispatch, device)()
 
 
 @pytest.mark.parametrize("pair", PAIRS)
@@ -88,6 +92,29 @@ def test_an_mxfp8_block_far_under_its_neighbours_counts_wherever_it_is(side, tok
         small[-2, is_kept] *= 2.0**-40
         other[::2, ~is_kept] = 0
         check_mxfp8(x, weight)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [40, 300])
+@pytest.mark.parametrize("largest", [0, 100])
+@pytest.mark.parametrize("seen", range(4))
+def test_each_of_four_distant_mxfp8_blocks_counts(seen, largest, tokens, device):
+    x, weight = (random_matrix(rows, 4224, torch.float32, device) for rows in (tokens, 2000))
+    powers = torch.tensor([0.0, -3, -20, -40, -60, -torch.inf], device=device) + largest
+    choices = torch.randint(len(powers), (2000, 4224 // 32), device=device)
+    weight *= powers[choices].exp2().repeat_interleave(32, 1)
+    x[:, torch.arange(4224, device=device) // 32 != 64 + seen] = 0
+    x[5, 0] = 2.0**14
+    check_mxfp8(x, weight)
+
+
+@pytest.mark.gpu
+def test_a_tiny_mxfp8_block_meets_a_huge_one_without_overflow(device):
+    x, weight = (random_matrix(rows, 1024, torch.float32, device) for rows in (70, 200))
+    x[:, :32] *= 2.0**100
+    weight[:, :32] *= 2.0**-50
+    weight[:, 32:] *= 2.0**70
+    check_mxfp8(x, weight)
 
 
 @pytest.mark.gpu

@@ -117,6 +117,12 @@ def picked(low, high, nibbles):
 
 
 @gluon.jit
+def exceeds(words, LIMIT: gl.constexpr):
+    """Says so in the top bit of each byte."""
+    return (words & 0x7F7F7F7F) + (0x7F - LIMIT) * 0x01010101 | words
+
+
+@gluon.jit
 def e4m3_factors(shifts):
     """From four bytes of shifts, the high bytes of their factors in fp16."""
     return (0x0F0F0F0F - (shifts & E4M3_SHIFTS * 0x01010101)) * 4
@@ -150,8 +156,7 @@ def shifted_words(words, factors, block):
 @gluon.jit
 def e5m2_marks(shifts):
     """The same four bytes, with the top bit set where a block stays normal."""
-    is_far = (shifts & 0x7F7F7F7F) + (0x7F - _E5M2_SHIFTS) * 0x01010101 | shifts
-    return shifts & 0x7F7F7F7F | ~is_far & -0x7F7F7F80  # 0x80808080
+    return shifts & 0x7F7F7F7F | ~exceeds(shifts, _E5M2_SHIFTS) & -0x7F7F7F80  # 0x80808080
 
 
 @gluon.jit

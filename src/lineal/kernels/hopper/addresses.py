@@ -72,6 +72,24 @@ def for_consumer(ring):
 
 
 @gluon.jit
+def expect(ring, stage, size):
+    """The loader's arrival. Gluon would take only a constant size."""
+    word_of(
+        """{
+        .reg .pred first;
+        setp.eq.u32 first, $3, 0;
+        @first mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;
+        } // $0""",
+        (
+            ring.addresses.full + 8 * stage,
+            gl.to_tensor(size),
+            gl.arange(0, 32 * gl.num_warps(), lane_layout(gl.num_warps())),
+        ),
+        False,
+    )
+
+
+@gluon.jit
 def is_full(ring, stage, phase):
     return word_of(
         """{

@@ -7,6 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from lineal.kernels.compat import barrier, copy_to_shared, tma_load
 from lineal.kernels.elements import prefetch, start_next_kernel, wait_for_previous_kernel
+from lineal.kernels.hopper.addresses import expect
 from lineal.kernels.hopper.pairs import for_both, meet, stand_by
 from lineal.kernels.hopper.shared import (
     addend_slots,
@@ -85,6 +86,21 @@ def _wait_for_rows(tile, problem, deadline, C: gl.constexpr):
 
 
 @gluon.jit
+def _load_streamed_tokens(a, b, tile, end, depth, ring, stage, C: gl.constexpr):
+    """Only the pieces that begin before the `end`, since the copy engine is slow to fill rows with
+    zeros. The stage's other rows give sums that nobody reads."""
+    ROWS: gl.constexpr = ring.a.shape[1]
+    DOWN: gl.constexpr = C.tile_m // ROWS
+    ACROSS: gl.constexpr = C.depth // ring.a.shape[2]
+    pieces = gl.minimum((end - tile.row - 1).to(gl.uint32) // ROWS + 1, DOWN).to(gl.int32)
+    expect(ring, stage, pieces * ACROSS * a.block_type.nbytes + b.block_type.nbytes)
+    for index in gl.static_range(DOWN * ACROSS):
+        at = tile.row + index % DOWN * ROWS, depth + index // DOWN * ring.a.shape[2]
+        slot = ring.a.index(DOWN * ACROSS * stage + index)
+        tma_load(a, at, ring.full.index(stage), slot, pred=index % DOWN < pieces)
+
+
+@gluon.jit
 def load(work, C: gl.constexpr):
     parts, addend, _, ring, problem = work
     if C.streams:
@@ -95,7 +111,6 @@ def load(work, C: gl.constexpr):
     if SIGNALS:
         deadline = deadline_after(problem.signals.seconds)
     SIDES: gl.constexpr = C.tile_n // C.out_n
-    PIECES: gl.constexpr = ring.a.shape[0] // C.stages * C.programs
     b_slots = ring.b
     if SIDES == 2:
         b_slots = ring.b._reinterpret(ring.b.dtype, [2 * C.stages, C.out_n, C.depth], ring.b.layout)
@@ -138,18 +153,18 @@ def load(work, C: gl.constexpr):
                     second = b_pointer + gl.where(tile.column + C.width < part.n, of_b.stride, 0)
                     second_scale = gl.load(second + block * b_scales.step)
             mbarrier.wait(ring.empty.index(stage), phase)
-            mbarrier.expect(arrived, PIECES * a.block_type.nbytes + SIDES * b.block_type.nbytes)
-            if C.programs == 2:
-                half = a_halves.index(2 * stage + rank)
-                for_both()
-                tma_load(a, (tile.row + rank * HALF, depth), arrived, half)
-            elif C.streams:
-                for piece in gl.static_range(PIECES):
-                    down = piece * ring.a.shape[1]
-                    at = tile.row + down % C.tile_m, depth + down // C.tile_m * ring.a.shape[2]
-                    tma_load(a, at, arrived, ring.a.index(PIECES * stage + piece))
+            if C.streams:
+                end = tile.out_end if len(problem.groups) > 0 else part.m
+                _load_streamed_tokens(a, b, tile, end, depth, ring, stage, C)
             else:
-                tma_load(a, a_at, arrived, ring.a.index(stage))
+                SIZE: gl.constexpr = C.programs * a.block_type.nbytes + SIDES * b.block_type.nbytes
+                mbarrier.expect(arrived, SIZE)
+                if C.programs == 2:
+                    half = a_halves.index(2 * stage + rank)
+                    for_both()
+                    tma_load(a, (tile.row + rank * HALF, depth), arrived, half)
+                else:
+                    tma_load(a, a_at, arrived, ring.a.index(stage))
             tma_load(b, b_at, arrived, b_slots.index(SIDES * stage))
             if SIDES == 2:
                 tma_load(parts[1].b, b_at, arrived, b_slots.index(2 * stage + 1))

@@ -34,6 +34,8 @@ _SHARES = {None: (_SHARED_BYTES, 240), 128: (208 * 1024, 176), 80: (113 * 1024, 
 _BARRIER_BYTES = 2048 + 320
 """The ring's, and Triton's own."""
 _MOST_WARM_ROWS = 16384
+_PIECED_TOKENS = 128
+"""A streamed tile of up to so many loads them part by part, and so can leave out empty ones."""
 
 
 def matmul_nt(
@@ -110,6 +112,8 @@ def matmul_nt(
         warmth = min(out.shape[1], _MOST_WARM_ROWS) * is_short
     programs = min(tiles, multiprocessors * plan.tenants // config.programs) * config.programs
     a_rows, a_depth = plan.tile_m // config.programs, min(config.depth, _LINE // a.data.itemsize)
+    if plan.streams and plan.tile_m <= _PIECED_TOKENS:
+        a_rows = min(a_rows, config.width)
     (_PAIRED if plan.splits or plan.programs == 2 else _SINGLE)(
         out.get_device(),
         2 * tiles if plan.splits else programs,

@@ -3,6 +3,7 @@
 The usual loop needs one scale for a token, and shifts a weight's blocks to the largest scale in a
 step. A consumer first reads its tile's scales. Where they do not allow that, as for a token with a
 massive activation, it multiplies a part of 32 tokens block by block, with both blocks' own scales.
+A step in which a weight's blocks lie too far apart takes further rounds, for those left over.
 """
 
 from triton.experimental import gluon
@@ -17,8 +18,10 @@ from lineal.kernels.hopper.sums import promoted
 from lineal.kernels.hopper.weights import as_words, in_eight_bits, load_scales, scale_rows
 
 _PART = gl.constexpr(32)
+_FAR = gl.constexpr(1 << 8)
+"""The bit after the parts': some step of the weight takes several rounds."""
 _ALL = gl.constexpr(0xFFFF)
-"""The bits of all parts, and more: the weight itself is uneven."""
+"""The bits of all parts, and more: the weight's blocks keep their own scales too."""
 _LARGEST_EXPONENT = gl.constexpr(127 + 80)
 """Under a larger scale of the weight's, a sum could overflow before it meets the token's."""
 _SURVEY = gl.constexpr(gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0]))
@@ -56,7 +59,7 @@ def uneven_parts(tile, weight, tokens, C: gl.constexpr):
         for index in gl.static_range(len(of_weight)):
             largest = widening.largest_byte(of_weight[index])
             far = (largest * 0x01010101 - of_weight[index]) & ~(widening.E4M3_SHIFTS * 0x01010101)
-            found |= gl.where((far != 0) | (largest > _LARGEST_EXPONENT), _ALL, 0)
+            found |= gl.where(largest > _LARGEST_EXPONENT, _ALL, gl.where(far != 0, _FAR, 0))
     return gl.reduce(found.reshape((found.numel,)), 0, _either)
 
 
@@ -107,6 +110,43 @@ def _by_blocks(ring, stage, weight, part, of_rows, of_token, C: gl.constexpr):
 
 
 @gluon.jit
+def _round(scales, pending, uneven):
+    """Of the `pending` blocks, whose bytes are set: the scales that this round gives them, the
+    factors for that, and those left over. The others get a factor of zero."""
+    scales &= pending
+    common = gl.where(uneven == _ALL, scales, widening.largest_byte(scales) * 0x01010101)
+    left = widening.picked(widening.exceeds(common - scales, widening.E4M3_SHIFTS), 0, 0xBA98)
+    taken = pending & ~left
+    return common & taken, widening.e4m3_factors(common - scales) & taken, pending & left
+
+
+@gluon.jit
+def _add_round(ring, stage, totals, weight, of_rows, tokens, block, uneven, C: gl.constexpr):
+    remaining, updated = uneven & (1 << C.parts) - 1, ()
+    of_token = _token_word(tokens, remaining, block, C)
+    for first in gl.static_range(0, C.parts, C.run):
+        sums = totals[first : first + C.run]
+        sums = waited(multiply(ring, stage, weight, first, sums, False, C))
+        common = _scale_of(widening.largest_byte(of_rows), 0)
+        for part in gl.static_range(first, first + C.run):
+            factor = gl.where(uneven >> part & 1 == 0, common, 0.0)
+            updated += (promoted(totals[part], sums[part - first], (factor[:, None],)),)
+    totals = updated
+    while remaining != 0:
+        chosen, remaining = _lowest(remaining), remaining & remaining - 1
+        term, updated = _by_blocks(ring, stage, weight, chosen, of_rows, of_token, C), ()
+        if remaining != 0:
+            of_token = _token_word(tokens, remaining, block, C)
+        for part in gl.static_range(C.parts):
+            total = totals[part]
+            if chosen == part:
+                total = promoted(total, term, ())
+            updated += (total,)
+        totals = updated
+    return totals
+
+
+@gluon.jit
 def sum_uneven(ring, stage, phase, steps, sources, uneven, HALF: gl.constexpr, C: gl.constexpr):
     """The sums of an uneven part have its tokens' scales in."""
     ROW: gl.constexpr = 64 * (HALF // C.sharers)
@@ -114,34 +154,22 @@ def sum_uneven(ring, stage, phase, steps, sources, uneven, HALF: gl.constexpr, C
     SUMS: gl.constexpr = totals[0].type.layout
     rows, uneven = gl.arange(0, 64, gl.SliceLayout(1, SUMS)), from_lane(uneven, 0)
     source, tokens = sources
-    block = 4 * source.start
-    ahead = _words(source, rows, block, 4, C)[0]
-    for _step in range(steps):
-        of_rows = gl.where(uneven == _ALL, ahead, widening.largest_byte(ahead) * 0x01010101)
-        factors, remaining = widening.e4m3_factors(of_rows - ahead), uneven & (1 << C.parts) - 1
-        ahead = _words(source, rows, block + 4 * C.sharers, 4, C)[0]
-        of_token = _token_word(tokens, remaining, block, C)
+    block, end = 4 * source.start, 4 * (source.start + steps * C.sharers)
+    scales = _words(source, rows, block, 4, C)[0]
+    pending = gl.full_like(scales, -1)
+    while block < end:
+        of_rows, factors, pending = _round(scales, pending, uneven)
+        repeats = 0
+        if uneven & _FAR != 0:
+            repeats = from_lane(gl.reduce(pending, 0, _either), 0)
+        following = gl.where(repeats != 0, block, block + 4 * C.sharers)
+        scales = _words(source, rows, following, 4, C)[0]
         wait_until_full(ring, stage, phase)
-        weight, updated = as_operand(in_eight_bits(ring, stage, factors, ROW, C), SUMS, C), ()
-        for first in gl.static_range(0, C.parts, C.run):
-            sums = totals[first : first + C.run]
-            sums = waited(multiply(ring, stage, weight, first, sums, False, C))
-            for part in gl.static_range(first, first + C.run):
-                factor = gl.where(uneven >> part & 1 == 0, _scale_of(of_rows, 0), 0.0)
-                updated += (promoted(totals[part], sums[part - first], (factor[:, None],)),)
-        totals = updated
-        while remaining != 0:
-            chosen, remaining = _lowest(remaining), remaining & remaining - 1
-            term, updated = _by_blocks(ring, stage, weight, chosen, of_rows, of_token, C), ()
-            if remaining != 0:
-                of_token = _token_word(tokens, remaining, block, C)
-            for part in gl.static_range(C.parts):
-                total = totals[part]  # type: ignore[var-annotated]
-                if chosen == part:
-                    total = promoted(total, term, ())
-                updated += (total,)
-            totals = updated
-        release(ring, stage)
-        stage, phase = advance(stage, phase, C.stages, C.sharers)
-        block += 4 * C.sharers
+        weight = as_operand(in_eight_bits(ring, stage, factors, ROW, C), SUMS, C)
+        totals = _add_round(ring, stage, totals, weight, of_rows, tokens, block, uneven, C)
+        if repeats == 0:
+            release(ring, stage)
+            stage, phase = advance(stage, phase, C.stages, C.sharers)
+            pending = gl.full_like(scales, -1)
+        block = following
     return totals, stage, phase
