@@ -1,6 +1,6 @@
 """What a Hopper matmul of up to a few waves takes: a model, fitted to `scripts/time_plans.py`.
 
-On an H100 SXM it is off by 6 % in the mean.
+On an H100 SXM it is off by 7 % in the mean.
 """
 
 from typing import NamedTuple
@@ -18,13 +18,13 @@ class Rates(NamedTuple):
 
 
 RATES = {
-    "tiled": Rates(105, 1.75, 2500),
+    "tiled": Rates(110, 1.25, 4300),
     "tiled in blocks": Rates(155, 1.84, 3350),
-    "bytes": Rates(150, 1.80, 2450),
+    "bytes": Rates(155, 1.23, 3100),
     "blocks": Rates(190, 2.96, 3150),
-    "shifted": Rates(275, 2.48, 4250),
+    "shifted": Rates(260, 2.16, 4300),
     "four to eight": Rates(270, 2.00, 2750),
-    "eight to sixteen": Rates(285, 2.69, 400),
+    "eight to sixteen": Rates(285, 2.59, 150),
     "scaled to sixteen": Rates(350, 2.60, 900),
     "four to sixteen": Rates(400, 2.37, 700),
 }

@@ -311,7 +311,9 @@ def candidate_plans(product: Product, gpu: Gpu) -> list[HopperPlan]:
             continue
         is_light = plain.element in BYTES or (splits and not plain.promotes)
         has_twin = is_widened and (tile_m <= 32 or (tile_m == tile_n == 64 and is_light))
-        is_small = not is_widened and tile_m <= _SMALL_TOKENS
+        is_small = tile_m <= _SMALL_TOKENS
+        if is_widened:
+            is_small = tile_m == _SMALL_TOKENS and plain.element in BYTES and not splits
         # Without a quantizer between them, a twin also lets the next matmul start early.
         if not (splits and tile_m <= 32 and plain.element not in BYTES):
             plans.append(plan._replace(registers=128) if is_small else plan)

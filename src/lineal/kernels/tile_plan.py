@@ -55,7 +55,11 @@ def plan_quantize(
     shares = max(inputs, 2 if scaling.rotation and gpu.family != "hopper" else 1)
     fits_rows = scaling.rows == 1 and not columnwise and columns <= LONGEST_ROW // shares
     if fits_rows and (spans_rows or few_rows):
-        return plan_rows(columns, scaling, gpu)
+        plan = plan_rows(columns, scaling, gpu)
+        # Left alone, the assembler saves registers here. Programs then crowd onto the few
+        # multiprocessors that the last matmul leaves free, which costs up to 3 µs.
+        is_lean = rebases and inputs == 1 and columns <= LONGEST_ROW // 2
+        return plan._replace(registers=64) if is_lean else plan
     # A thread holds 8 x 8 elements. At 128 registers, 16 warps fit a multiprocessor.
     registers = 128 if gpu.family == "hopper" else None
     if scaling.columns == WHOLE and not scaling.rotation:
