@@ -91,7 +91,8 @@ def _lowest(bits):
 @gluon.jit
 def _token_word(tokens, remaining, block, C: gl.constexpr):
     """A step's scales of the first of these parts: one token's in each lane."""
-    return _words(tokens, _lowest(remaining) * _PART + widening.lane(), block, 4, C)[0]
+    part = gl.maximum(_lowest(remaining), 0)  # There may be none.
+    return _words(tokens, part * _PART + widening.lane(), block, 4, C)[0]
 
 
 @gluon.jit
