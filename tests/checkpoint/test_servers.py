@@ -149,7 +149,7 @@ def test_each_layer_of_experts_is_built_as_it_is_stored(kind, tmp_path):
     [
         ("qwen3_moe", "fp8-block", 128, None),
         ("qwen3_moe", "fp8-block", 192, "128 and 192, are not both multiples of 128"),
-        ("qwen3_moe", "mxfp8", 40, "multiples of 32"),
+        ("qwen3_moe", "mxfp8", 40, "transformers, vLLM .* multiples of 32"),
         ("qwen3_moe", Recipe(weight_only=True), 32, "with unquantized inputs"),
         ("gpt_oss", "fp8", 32, "only lineal.load .* interleaved gate"),
     ],

@@ -30,6 +30,7 @@ HEADS = ("lm_head", "embed_out")
 """How the names of their heads end. A head is no `Linear` there, and has a loader of its own."""
 _EXPERTS = ".experts."
 SERVERS = "vLLM and SGLang"
+_ALL_READERS = f"transformers, {SERVERS}"
 
 
 def names_of_experts(block: str) -> list[str]:
@@ -89,7 +90,7 @@ def _faults(model: nn.Module, layers: Mapping[str, Any]) -> Iterator[tuple[str, 
         width = (scaling if has_groups else activation_scaling(layer.recipe)).columns
         if columns % (width or 1):
             reason = f"the {columns} columns of {name} are no multiple of {width}"
-            yield f"transformers, {SERVERS}", reason, f"skip it, or {cure}"
+            yield _ALL_READERS, reason, f"skip it, or {cure}"
 
 
 def _faults_of_experts(
@@ -104,7 +105,7 @@ def _faults_of_experts(
             yield SERVERS, reason, "skip the experts, or leave out weight_only"
         if hidden % (width := scaling.columns or 1) or inner % width:
             reason = f"the sides of {name}, {hidden} and {inner}, are not both multiples of {width}"
-            yield SERVERS, reason, 'skip the experts, or use the recipe "fp8"'
+            yield _ALL_READERS, reason, 'skip the experts, or use the recipe "fp8"'
 
 
 def _as_served(layer: Any) -> object:
