@@ -70,6 +70,8 @@ def assert_same_model(ours, theirs):
     for name in frozen_names(ours):
         key = name if ".experts." in name else f"{name}.weight"
         weight = ours.get_parameter(key).clone()
+        if ".experts." in name:  # transformers 5.17 rounds them to bf16 in any model.
+            weight = weight.to(BF16)
         assert_same_bits(weight, theirs.get_parameter(key).to(weight.dtype))
     assert relative_error(logits(ours), logits(theirs)) < 0.05
 

@@ -218,7 +218,7 @@ def test_an_optimizer_inside_accelerates_wrapper_is_reached(device):
     accelerate = pytest.importorskip("accelerate")
     layer = nn.Linear(64, 64)
     inner = torch.optim.SGD(layer.parameters(), momentum=0.9)
-    optimizer = accelerate.Accelerator(cpu=True).prepare(inner)
+    optimizer = accelerate.Accelerator(device_placement=False).prepare(inner)
     pruner = Pruner(layer, optimizer, 0.5, 32, end=1)
     for _ in range(2):
         layer(torch.ones(64)).sum().backward()
