@@ -69,10 +69,11 @@ def open_theirs(folder, kind=transformers.LlamaForCausalLM, dtype=BF16):
 def assert_same_model(ours, theirs):
     for name in frozen_names(ours):
         key = name if ".experts." in name else f"{name}.weight"
-        weight = ours.get_parameter(key).clone()
-        if ".experts." in name:  # transformers 5.17 rounds them to bf16 in any model.
+        weight, read = ours.get_parameter(key).clone(), theirs.get_parameter(key)
+        # transformers 5.17 rounds experts to bf16 in any model, and 5.27 does not.
+        if ".experts." in name and (read == read.to(BF16)).all():
             weight = weight.to(BF16)
-        assert_same_bits(weight, theirs.get_parameter(key).to(weight.dtype))
+        assert_same_bits(weight, read.to(weight.dtype))
     assert relative_error(logits(ours), logits(theirs)) < 0.05
 
 

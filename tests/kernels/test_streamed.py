@@ -1,5 +1,7 @@
 """The plans for a few hundred tokens: each one that a shape could choose, and the choice."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -42,11 +44,10 @@ def test_each_candidate_matches_the_reference(pair, chosen, device, monkeypatch)
     monkeypatch.setattr(dispatch, "plan_matmul", lambda *_: chosen)
     # Past an edge of each kind, with an odd number of steps; too short for a second half; and with
     # parts that have no token.
-    tokens, is_mx = chosen.tile_m, pair[1] == "mx"
-    for shape in ((2 * tokens + 5, 4496, 2688), (tokens - 3, 208, 128), (tokens // 3, 208, 2688)):
-        MatmulProbe(*pair, shape, massive=is_mx, uneven=is_mx).launch(dispatch, device)()
-    if is_mx:
-        MatmulProbe(*pair, (2 * tokens + 5, 4496, 2688)).launch(dispatch, device)()
+    tokens, options = chosen.tile_m, (False, True) if pair[1] == "mx" else (False,)
+    shapes = (2 * tokens + 5, 4496, 2688), (tokens - 3, 208, 128), (tokens // 3, 208, 2688)
+    for shape, massive, uneven in itertools.product(shapes, options, options):
+        MatmulProbe(*pair, shape, massive=massive, uneven=uneven).launch(dispatch, device)()
 
 
 @pytest.mark.parametrize("pair", PAIRS)
